@@ -1,0 +1,1 @@
+"""The agent: reports a host's load and runs its jobs."""

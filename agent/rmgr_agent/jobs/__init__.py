@@ -1,0 +1,1 @@
+"""Spawning, freezing, killing and reaping jobs."""

@@ -1,0 +1,1 @@
+"""What the host is and how loaded it is."""

@@ -1,0 +1,1 @@
+"""The commands that run the master's side in their own process."""

@@ -1,0 +1,1 @@
+"""Records, units and the configuration. No I/O."""

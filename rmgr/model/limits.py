@@ -1,0 +1,14 @@
+"""Stated bounds on what users and agents may send."""
+
+MAX_BODY_BYTES = 8 * 2**20
+MAX_SCRIPT_BYTES = 4 * 2**20
+MAX_ENVIRONMENT_BYTES = 2**20
+MAX_COMMAND_BYTES = 2**20
+MAX_CONFIG_BYTES = 4 * 2**20
+MAX_NAME_CHARS = 1024
+MAX_TEXT_CHARS = 4096
+MAX_HOSTS = 100_000
+MAX_PAGE = 1000
+MAX_WAIT_SECONDS = 300
+# Of one read of a job's log, and of one piece of a task's input or output.
+MAX_CHUNK_BYTES = 256 * 2**10

@@ -1,0 +1,127 @@
+"""Why a job waits, stands still or ended: data first, and worded here alone."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from rmgr.model.units import format_value
+
+
+class Reason(Struct, frozen=True, omit_defaults=True):
+    code: str
+    host: str | None = None
+    index: str | None = None
+    value: float | None = None
+    threshold: float | None = None
+    # The unit of `value` and `threshold`.
+    unit: str = "number"
+    by: str | None = None
+    detail: str | None = None
+
+
+SUSPENSION_CODES = ("user", "host_lock", "hard_lock", "load", "stop_condition", "window", "preempted")
+
+_WORDS = {
+    # Suspended
+    "user": "suspended by {by}",
+    "host_lock": "{host} is locked by {by}{colon_detail}",
+    "hard_lock": "{host} is hard-locked by {by}{colon_detail}",
+    "load": "{index} on {host} reached {value}; its stop threshold is {threshold}",
+    "stop_condition": "the queue's stop_when is true on {host}: {detail}",
+    "window": "the run window is closed on {host}: {detail}",
+    "preempted": "its slots are lent to job {by}",
+    # What must happen for a suspended job to resume
+    "needs_resume": "rmgr resume must be run for it",
+    "needs_unlock": "{by} must unlock {host}{comma_detail}",
+    "needs_window": "the run window must open on {host}: {detail}",
+    "needs_slots": "its slots on {host} must be free again",
+    "needs_value": "{index} on {host} must be known",
+    "needs_below_stop": "{index} on {host} is {value} and must come back from its stop threshold, {threshold}",
+    "needs_sched": "{index} on {host} is {value} and must be within its sched threshold, {threshold}",
+    "needs_condition_false": "stop_when must stop being true on {host}: {detail}",
+    "needs_condition_true": "resume_when must be true on {host}: {detail}",
+    "needs_calm": "the load on {host} must stay clear for {threshold}; it has for {value}",
+    "needs_turn": "it resumes in its turn on {host}, one job every {threshold}",
+    # Running although a stop test matches
+    "spared": "spared as the last running job on {host}, although {detail}",
+    "urgent": "started as urgent by {by}, so the system never stops it",
+    "stop_due": "will be stopped if this holds: {detail}",
+    # Ordered, but not yet confirmed by the agent
+    "starting": "starting on {host}",
+    "suspending": "suspend pending: {host} has not confirmed",
+    "resuming": "resume pending: {host} has not confirmed",
+    "ending": "being ended{colon_detail}; {host} has not confirmed",
+    "finishing": "running its post-execution step on {host}",
+    # Pending
+    "held": "held by {by}",
+    "begin": "not before {detail}",
+    "dependency": "waits for {detail}",
+    "array_limit": "the array may run {threshold} elements at once",
+    "queue_paused": "queue {detail} is paused",
+    "queue_window": "the queue's window is closed: {detail}",
+    "limit": "{detail} is {threshold}, and {value} would be in use",
+    "no_hosts": "no host has joined the cluster",
+    "never_fits": "no known host can ever hold it: {detail}",
+    "too_few_slots": "it needs {threshold} slots, and its hosts have {value} free",
+    "reserved": "the free resources are reserved for job {by}",
+    "behind": "job {by} is ahead of it, and backfill is off",
+    "queued": "waiting for its turn",
+    "entering_mode": "waits for {host} to enter mode {detail}",
+    "requeued": "requeued: {detail}",
+    # A host that takes no job, or not this one
+    "host_unavail": "{host} is unavail: it has sent no load",
+    "host_unreach": "{host} is unreach: its load arrives but its control link is down",
+    "host_reconnecting": "{host} is reconnecting",
+    "host_closed": "{host} is closed by {by}{colon_detail}",
+    "host_unready": "{host} cannot start jobs now: {detail}",
+    "host_window": "the window of {host} is closed: {detail}",
+    "host_load": "{index} on {host} is {value}; jobs start within {threshold}",
+    "host_stop": "{index} on {host} is {value}, at its stop threshold of {threshold}",
+    "host_max_load": "the load of {host} is {value} and must fall under {threshold}",
+    "host_projected": "the load of {host} would be {value}, over its max_load of {threshold}",
+    "index_unknown": "{index} is required, and unknown on {host}",
+    "host_suspended_job": "{host} holds suspended job {by}, which resumes first",
+    "host_exclusive": "{host} is taken by exclusive job {by}",
+    "host_not_empty": "{host} has other jobs, and this one is exclusive",
+    "host_other_user": "the agent on {host} is not root and runs only the jobs of {detail}",
+    "host_not_in_queue": "{host} is not one of the queue's hosts",
+    "host_where": "{host} does not satisfy --where {detail}",
+    "host_no_mode": "{host} does not offer mode {detail}",
+    "host_failed_job": "it could not start on {host}: {detail}",
+    "mode_failed": "{host} is barred from mode {index} for now: {detail}",
+    "host_short": "{host} has {value} {detail} free, and it needs {threshold}",
+    # Ended
+    "exit": "exited with status {value}",
+    "signal": "killed by signal {value}",
+    "killed": "killed by {by}",
+    "time_limit": "reached its time limit of {threshold}",
+    "memory_limit": "went over its memory limit of {threshold}",
+    "cannot_start": "could not start: {detail}",
+    "host_fault": "{host} could not start it: {detail}",
+    "host_lost": "lost with {host}: {detail}",
+    "status_lost": "ended on {host}, but its exit status was lost",
+    "orphaned": "ended because {host} was out of reach for orphan_after",
+    "dependency_never": "its dependency can never hold: {detail}",
+    "stopped": "ended by the queue's on_stop: {detail}",
+    "evicted": "evicted from {host} by {by}",
+    "moved": "moved after being suspended for {threshold}",
+    "requeue": "requeued by {by}",
+    "mode_revoked": "mode {detail} was revoked on {host} by {by}",
+    "elements": "{detail}",
+}
+
+
+def word(reason: Reason) -> str:
+    def amount(value: float | None) -> str:
+        return "unknown" if value is None else format_value(value, reason.unit)
+
+    return _WORDS.get(reason.code, reason.code).format(
+        host=reason.host,
+        index=reason.index,
+        value=amount(reason.value),
+        threshold=amount(reason.threshold),
+        by=reason.by,
+        detail=reason.detail,
+        colon_detail=f": {reason.detail}" if reason.detail else "",
+        comma_detail=f", {reason.detail}" if reason.detail else "",
+    )

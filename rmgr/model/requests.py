@@ -1,0 +1,200 @@
+"""The bodies of HTTP requests. Sizes are bytes and durations seconds."""
+
+from __future__ import annotations
+
+from datetime import datetime
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+
+from rmgr.model.config import OPEN_SLOTS
+from rmgr.model.limits import MAX_CHUNK_BYTES, MAX_HOSTS, MAX_NAME_CHARS, MAX_TEXT_CHARS
+from rmgr.model.units import MAX_BYTES, MAX_SECONDS
+
+Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_CHARS)]
+Text = Annotated[str, Meta(max_length=MAX_TEXT_CHARS)]
+Selector = Annotated[str, Meta(min_length=1, max_length=2**20)]
+Slots = Annotated[int, Meta(ge=1, le=OPEN_SLOTS)]
+Bytes = Annotated[int, Meta(ge=1, le=MAX_BYTES)]
+Seconds = Annotated[float, Meta(gt=0, le=MAX_SECONDS)]
+Quantity = Annotated[int, Meta(ge=0, le=2**31)]
+Priority = Annotated[int, Meta(ge=-(10**6), le=10**6)]
+SignalNumber = Annotated[int, Meta(ge=1, le=64)]
+Instant = Annotated[datetime, Meta(tz=True)]
+Cells = Annotated[int, Meta(ge=1, le=10_000)]
+Role = Literal["viewer", "user", "operator", "admin"]
+
+
+class Body(Struct, forbid_unknown_fields=True, omit_defaults=True):
+    pass
+
+
+class HostLimit(Body):
+    name: Name
+    # The most that the job takes there, and the most tasks that `launch --oversubscribe` starts there.
+    slots: Slots | None = None
+    max_slots: Slots | None = None
+
+
+class Terminal(Body):
+    rows: Cells = 24
+    columns: Cells = 80
+
+
+class JobRequest(Body):
+    # The program and its arguments; with a script, the script's arguments.
+    command: list[str] = field(default_factory=list)
+    script: str | None = None
+    # For a script that is not UTF-8.
+    script_base64: bytes | None = None
+    name: Name | None = None
+    queue: Name | None = None
+    slots: Slots | None = None
+    # With `slots`, a range: the job gets the most that can be had. 9999999 leaves it open.
+    max_slots: Slots | None = None
+    # Exactly this many on each host, whatever the parallel environment's rule.
+    slots_per_host: Slots | None = None
+    pe: Name | None = None
+    mem: Bytes | None = None
+    mem_per_slot: Bytes | None = None
+    time: Seconds | None = None
+    # On each of the job's hosts.
+    gpus: Quantity | None = None
+    use: Annotated[dict[Name, Quantity], Meta(max_length=64)] = field(default_factory=dict)
+    where: Text | None = None
+    # A string may be a range, a glob or a group. Once a name repeats, each mention is one slot.
+    hosts: Annotated[list[Selector | HostLimit], Meta(max_length=MAX_HOSTS)] = field(default_factory=list)
+    exclusive: bool = False
+    mode: Name | None = None
+    array: Annotated[str, Meta(max_length=2**16)] | None = None
+    depend: Annotated[str, Meta(max_length=2**16)] | None = None
+    begin: Instant | None = None
+    hold: bool = False
+    priority: Priority = 0
+    # None: as the queue says.
+    rerunnable: bool | None = None
+    retries: Annotated[int, Meta(ge=0, le=1000)] = 0
+    # None: the user's home.
+    cwd: Text | None = None
+    env: dict[str, str] | None = None
+    # More variables, whose values are patterns filled in where the job starts.
+    env_patterns: Annotated[dict[Name, Text], Meta(max_length=64)] = field(default_factory=dict)
+    umask: Annotated[int, Meta(ge=0, le=0o777)] = 0o022
+    stdin: Text | None = None
+    # None: rmgr-%j.out, and for stderr wherever stdout goes.
+    stdout: Text | None = None
+    stderr: Text | None = None
+    append: bool = False
+    # Input, and output that has no file, go through the job's task `main`.
+    attach: bool = False
+    terminal: Terminal | None = None
+    suspend_signal: SignalNumber | None = None
+    # Sent in place of SIGTERM.
+    kill_signal: SignalNumber | None = None
+    # Kept with the job and never acted on.
+    notes: Annotated[dict[Name, Text], Meta(max_length=64)] = field(default_factory=dict)
+
+
+class JobChanges(Body):
+    """What `modify` changes. Only `name`, `time`, `priority` and `rerunnable` once the job has started."""
+
+    name: Name | None = None
+    queue: Name | None = None
+    slots: Slots | None = None
+    max_slots: Slots | None = None
+    mem: Bytes | None = None
+    mem_per_slot: Bytes | None = None
+    time: Seconds | None = None
+    gpus: Quantity | None = None
+    # For these two, "" removes it.
+    where: Text | None = None
+    depend: Annotated[str, Meta(max_length=2**16)] | None = None
+    begin: Instant | None = None
+    priority: Priority | None = None
+    rerunnable: bool | None = None
+    array_limit: Quantity | None = None
+
+
+class KillRequest(Body):
+    # Only send this signal to the job's processes.
+    signal: SignalNumber | None = None
+
+
+class RequeueRequest(Body):
+    failed: bool = False
+
+
+class StartRequest(Body):
+    urgent: bool = True
+    host: Name | None = None
+
+
+class TaskRequest(Body):
+    host: Name
+    command: list[str]
+    # Added to the job's environment.
+    env: dict[str, str] = field(default_factory=dict)
+    cwd: Text | None = None
+    # Start it even where the job's tasks already fill its slots.
+    oversubscribe: bool = False
+
+
+class TaskInput(Body):
+    # Counts from 1; a piece that was already taken is ignored.
+    sequence: Annotated[int, Meta(ge=1, le=2**62)]
+    data: Annotated[bytes, Meta(max_length=MAX_CHUNK_BYTES)] = b""
+    eof: bool = False
+
+
+class TaskControl(Body):
+    signal: SignalNumber | None = None
+    terminal: Terminal | None = None
+
+
+class LockRequest(Body):
+    reason: Text | None = None
+    seconds: Seconds | None = None
+    hard: bool = False
+    evict: bool = False
+
+
+class CloseRequest(Body):
+    reason: Text | None = None
+
+
+class HostsRequest(Body):
+    # None: the caller's own host, which is the relaying agent's, or else those whose boot id is `boot_id`.
+    hosts: Selector | None = None
+    boot_id: Name | None = None
+
+
+class LockHostsRequest(HostsRequest):
+    reason: Text | None = None
+    seconds: Seconds | None = None
+    hard: bool = False
+    evict: bool = False
+
+
+class UnlockHostsRequest(HostsRequest):
+    all: bool = False
+
+
+class CloseHostsRequest(HostsRequest):
+    reason: Text | None = None
+
+
+class QueueChanges(Body):
+    enabled: bool | None = None
+    paused: bool | None = None
+
+
+class TokenRequest(Body):
+    user: Name
+    role: Role = "user"
+    seconds: Seconds | None = None
+
+
+class JoinTokenRequest(Body):
+    seconds: Seconds = 3600
+    host: Name | None = None
+    replace: bool = False

@@ -1,0 +1,1 @@
+"""The few operating-system habits that daemons and clients share."""

@@ -1,0 +1,1 @@
+"""What masters and agents say to each other. No sockets."""
