@@ -1,0 +1,5 @@
+import sys
+
+from rmgr.main import main
+
+sys.exit(main())

@@ -1,0 +1,126 @@
+"""Tables, JSON and messages. Whatever a user wrote passes through `printable` on its way to a terminal."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Sequence
+
+_GREEN, _YELLOW, _RED, _DIM, _BOLD = "32", "33", "31", "2", "1"
+_COLOURS = {
+    **dict.fromkeys(("ok", "running", "open", "on"), _GREEN),
+    **dict.fromkeys(("busy", "closed", "locked", "suspended", "paused", "held"), _YELLOW),
+    **dict.fromkeys(("unavail", "unreach", "unknown", "failed", "disabled"), _RED),
+    **dict.fromkeys(("done", "cancelled"), _DIM),
+}
+_COLOURED_COLUMNS = ("STATE", "STATUS")
+# Free text, which may be cut to fit a terminal. Ids, states and numbers never are.
+_ELASTIC_COLUMNS = ("REASON", "NOTE", "NAME", "HOSTS", "LABELS", "JOBS", "QUEUES", "ERROR", "USER")
+_GAP = 2
+_NARROWEST = 8
+
+
+def printable(text: str) -> str:
+    """The text on one line, with control characters written out as escapes."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def printable_lines(text: str) -> str:
+    lines = text.replace("\r\n", "\n").split("\n")
+    return "\n".join("\t".join(map(printable, line.split("\t"))) for line in lines)
+
+
+def write(text: str) -> None:
+    """One or more lines on stdout, whatever its encoding lacks."""
+    encoding = sys.stdout.encoding or "utf-8"
+    sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n")
+
+
+def say(text: str) -> None:
+    write(printable(text))
+
+
+def warn(message: str) -> None:
+    # Line breaks stay, since an expression's error points at its column from the next line.
+    print(f"rmgr: {printable_lines(message)}", file=sys.stderr, flush=True)
+
+
+def show_json(value: object) -> None:
+    write(json.dumps(value, indent=2 if sys.stdout.isatty() else None))
+
+
+def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    write("\n".join(table_lines(header, rows, terminal_columns(), wants_colour())))
+
+
+def terminal_columns() -> int | None:
+    try:
+        return (os.get_terminal_size(sys.stdout.fileno()).columns or 80) if sys.stdout.isatty() else None
+    except OSError:
+        return None
+
+
+def wants_colour() -> bool:
+    return sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def table_lines(
+    header: Sequence[str], rows: Iterable[Sequence[object]], columns: int | None, colour: bool
+) -> list[str]:
+    """Aligned lines, within `columns` where cutting free text can achieve that. An empty cell is `-`."""
+    cells = [list(header)]
+    cells += [["-" if value in (None, "") else printable(str(value)) for value in row] for row in rows]
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+    elastic = [i for i, name in enumerate(header) if name in _ELASTIC_COLUMNS]
+    while columns and elastic and (excess := sum(widths) + _GAP * (len(widths) - 1) - columns) > 0:
+        widest = max(elastic, key=widths.__getitem__)
+        if widths[widest] <= _NARROWEST:
+            break
+        widths[widest] = max(_NARROWEST, widths[widest] - max(1, excess // len(elastic)))
+    lines = []
+    for number, row in enumerate(cells):
+        parts = []
+        for name, text, width in zip(header, row, widths, strict=True):
+            text = _cut(text, width)
+            padding = " " * (width - _width(text))
+            style = _BOLD if number == 0 else _COLOURS.get(text) if name in _COLOURED_COLUMNS else None
+            parts.append((f"\x1b[{style}m{text}\x1b[0m" if colour and style else text) + padding)
+        lines.append((" " * _GAP).join(parts).rstrip())
+    return lines
+
+
+def _width(text: str) -> int:
+    if text.isascii():
+        return len(text)
+    from unicodedata import combining, east_asian_width
+
+    return sum(0 if combining(char) else 2 if east_asian_width(char) in "WF" else 1 for char in text)
+
+
+def _cut(text: str, width: int) -> str:
+    if _width(text) <= width:
+        return text
+    text = text[: width - 2]
+    while _width(text) > width - 2:
+        text = text[:-1]
+    return text + ".."
+
+
+def local_time(instant: str | None, seconds: bool = False) -> str | None:
+    """An RFC 3339 time as the user's clock shows it."""
+    if instant is None:
+        return None
+    from datetime import datetime
+
+    local = datetime.fromisoformat(instant).astimezone()
+    return local.strftime("%Y-%m-%d %H:%M:%S" if seconds else "%Y-%m-%d %H:%M")
+
+
+def counted(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count} {state}" for state, count in counts.items() if count)
