@@ -20,6 +20,7 @@ from rmgr.model.config import (
     vocabulary,
 )
 from rmgr.model.configfile import parse_cpus
+from rmgr.model.confignames import check_expression_name, check_name, check_user
 from rmgr.model.configvalues import KeyPath, at, show_path, wrong
 from rmgr.model.errors import nearest, quoted
 from rmgr.model.hostnames import Selector, check_host_name
@@ -30,7 +31,6 @@ from rmgr.policy.checkwarnings import find_warnings
 from rmgr.policy.expression import compile_expression
 from rmgr.policy.windows import parse_window
 
-_RESERVED_WORDS = ("and", "or", "not", "true", "false", "defined")
 _AMOUNT_UNITS = {"slots": "number", "mem": "bytes", "time": "seconds", "gpus": "number"}
 _CLUSTER_INTERVALS = {
     "exchange_interval": (0.01, 60.0),
@@ -89,10 +89,8 @@ def _check_cluster(cluster: ClusterConfig) -> None:
 
 
 def _check_name(path: KeyPath, name: str) -> None:
-    if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}", name):
-        raise wrong(
-            path, "a name is 1 to 64 letters, digits, underscores, dots and dashes, not starting with . or -"
-        )
+    with at(*path):
+        check_name(name)
 
 
 def _check_names(section: str, names: Iterable[str]) -> None:
@@ -110,11 +108,9 @@ def _check_known(path: KeyPath, names: Iterable[str], known: Collection[str], wh
 
 
 def _check_users(path: KeyPath, users: Iterable[str] | None) -> None:
-    for user in users or ():
-        if user.startswith("@"):
-            raise wrong(path, f"{quoted(user)} is not a user; write a Unix group as {quoted('%' + user[1:])}")
-        if not user.isprintable() or not re.fullmatch(r"%?[^\s%:,*-](?:[^:,*]{0,254}[^\s:,*])?", user):
-            raise wrong(path, f"{quoted(user)} is not the name of one user or %group")
+    with at(*path):
+        for user in users or ():
+            check_user(user)
 
 
 def _check_hosts(path: KeyPath, text: str | None, config: Config) -> None:
@@ -129,11 +125,8 @@ def _check_vocabulary(config: Config) -> None:
     spellings = {name: name for name in meanings}
 
     def define(path: KeyPath, name: str, meaning: str) -> None:
-        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,63}", name):
-            rule = "use 1 to 64 letters, digits and underscores, not starting with a digit"
-            raise wrong(path, f"{quoted(name)} cannot be written in an expression; {rule}")
-        if name.lower() in _RESERVED_WORDS:
-            raise wrong(path, f"{name!r} is a word of the expression language")
+        with at(*path):
+            check_expression_name(name)
         if (other := spellings.setdefault(name.lower(), name)) != name:
             raise wrong(path, f"{name!r} differs from {other!r} only in letter case")
         if (earlier := meanings.setdefault(name, meaning)) != meaning:

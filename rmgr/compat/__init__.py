@@ -1,0 +1,1 @@
+"""Translations from LSF, Grid Engine and PBS. The rest of rmgr knows no dialect."""

@@ -1,0 +1,1 @@
+"""LSF and OpenLava."""
