@@ -63,16 +63,20 @@ class Table:
 class Draft:
     def __init__(self) -> None:
         self.tables: dict[tuple[str, ...], Table] = {}
+        self._sections: dict[str, dict[str, Table]] = {}
         # Comments that belong to no table.
         self.top = self.table()
         self.cluster = self.table("cluster")
         self.groups = self.table("groups")
 
     def table(self, *path: str) -> Table:
-        return self.tables.setdefault(path, Table())
+        table = self.tables.setdefault(path, Table())
+        if len(path) == 2:
+            self.section(path[0])[path[1]] = table
+        return table
 
     def section(self, section: str) -> dict[str, Table]:
-        return {path[1]: table for path, table in self.tables.items() if path[:-1] == (section,)}
+        return self._sections.setdefault(section, {})
 
     def render(self, heading: str) -> str:
         sections = ["", *schema_of(Config)]

@@ -6,12 +6,13 @@ import re
 from collections.abc import Callable, Iterable
 
 from rmgr.compat.draft import Draft, Setting, Table, Unsupported
-from rmgr.model.confignames import check_expression_name, check_name, check_user
+from rmgr.model.confignames import check_expression_name, check_user
 from rmgr.model.errors import Refusal, invalid, quoted
 from rmgr.model.hostnames import Selector
 from rmgr.model.indices import BUILT_IN_FACTS, BUILT_IN_INDICES
 from rmgr.model.units import MAX_BYTES, MAX_SECONDS, parse_signal
 
+MAX_DEFINITIONS = 1000
 NUMBER = r"(?:[0-9]{1,18}(?:\.[0-9]{0,18})?|\.[0-9]{1,18})"
 
 
@@ -121,6 +122,8 @@ def add_users(table: Table, key: str, users: Iterable[str]) -> None:
 
 def define(draft: Draft, section: str, name: Setting) -> Table:
     """A new queue's or environment's table, under the closest name that rmgr allows."""
+    if len(draft.section(section)) >= MAX_DEFINITIONS:
+        raise invalid(f"{name.where}: an import takes at most {MAX_DEFINITIONS:,} {section}")
     safe = safe_name(name.value)
     if safe.lower() in map(str.lower, draft.section(section)):
         raise invalid(f"{name.where}: {quoted(name.value)} is defined twice")
@@ -131,6 +134,4 @@ def define(draft: Draft, section: str, name: Setting) -> Table:
 
 
 def safe_name(name: str) -> str:
-    safe = re.sub(r"^[.-]|[^A-Za-z0-9_.-]", "_", name)[:64] or "_"
-    check_name(safe)
-    return safe
+    return re.sub(r"^[.-]|[^A-Za-z0-9_.-]", "_", name)[:64] or "_"

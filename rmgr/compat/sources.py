@@ -85,7 +85,9 @@ def _read(path: str, name: str) -> bytes:
 
 
 def _kind_of(text: str) -> str | None:
-    starts = "\n".join(" ".join(line[:1000].split()) for line in text.split("\n"))
+    # Comments stay, since a job script is known by them.
+    joined = re.sub(r"(?m)^([^#\n]*)\\[ \t]*\n", r"\1 ", text)
+    starts = "\n".join(" ".join(line[:1000].split()) for line in joined.split("\n"))
     signs = {kind: "(?im)^(?:" + sign.replace("[^#]", r"[^#\n]") + ")" for kind, (*_, sign) in _KINDS.items()}
     return next((kind for kind, sign in signs.items() if re.search(sign, starts)), None)
 

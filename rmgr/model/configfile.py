@@ -117,6 +117,8 @@ def _explain_syntax(error: str, text: str) -> str:
         hint = "" if "twice" in cause else f"; quote the hosts: [hosts.{toml_key(header[1])}]"
     elif re.match(r"(?i)begin\s|(create|set)\s+(queue|server)\s|(pe_name|qname)\s+\w", line):
         hint = "; `rmgr config import` converts the files of LSF, Grid Engine and PBS"
+    elif "\xa0" in lines[number - 1]:
+        hint = "; the line holds a no-break space, which must be a plain one"
     elif re.search("[\u2018\u2019\u201c\u201d]", line):
         hint = "; use straight quotes"
     elif re.search(r"=\s*(?!true\b|false\b)(True|TRUE|False|FALSE)\b", line):

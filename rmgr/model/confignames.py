@@ -11,7 +11,7 @@ _CHARACTERS = "1 to 64 letters, digits, underscores, dots and dashes"
 
 
 def check_name(name: str) -> None:
-    """Of a cluster, group, queue, parallel environment, resource or mode."""
+    """Of a group, queue, parallel environment, resource or mode."""
     if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}", name):
         raise invalid(f"{quoted(name)} cannot be a name: use {_CHARACTERS}, not starting with a dot or dash")
 

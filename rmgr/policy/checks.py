@@ -65,7 +65,8 @@ def check_config(config: Config) -> list[str]:
 
 
 def _check_cluster(cluster: ClusterConfig) -> None:
-    _check_name(("cluster", "name"), cluster.name)
+    if not cluster.name.strip() or not cluster.name.isprintable() or len(cluster.name.encode()) > 64:
+        raise wrong(("cluster", "name"), "must be 1 to 64 bytes of printable text")
     for key, (least, most) in _CLUSTER_INTERVALS.items():
         if not least <= getattr(cluster, key) <= most:
             raise wrong(("cluster", key), f"must be from {format_duration(least)} to {format_duration(most)}")

@@ -23,6 +23,8 @@ class Site:
         self.kinds: dict[str, str] = {}
         self.servers: dict[str, Table] = {}
         self._declared: dict[str, str] = {}
+        # The hosts of each type and model, by which lsb.hosts may name them.
+        self._by_sort: dict[str, list[str]] = {}
         self._used: set[str] = set()
         self._groups: dict[str, str] = {}
 
@@ -73,10 +75,11 @@ class Site:
         if cell.key in ("MODEL", "TYPE"):
             if cell.value != "!":
                 host.put("facts", self._claim(cell.key, "text"), cell.value)
+                self._by_sort.setdefault(cell.value.lower(), []).append(name)
         elif cell.key == "SERVER":
             if not fields.boolean(cell.value):
                 host.values["slots"] = 0
-                del self.servers[name]
+                self.servers.pop(name, None)
         else:
             is_lim = cell.key == "RUNWINDOW" or load.index_named(cell.key, self.indices)
             raise Unsupported(_LIM_ONLY if is_lim else "")
@@ -161,12 +164,9 @@ class Site:
     def _batch_selector(self, name: str) -> str:
         if name == "default":
             return "*"
-        of_that_sort = [
-            server
-            for server, table in self.servers.items()
-            if name in (table.values.get("facts", {}).get(key, "").lower() for key in ("type", "model"))
-        ]
-        return ",".join(of_that_sort) or self._term(name)
+        return ",".join(host for host in self._by_sort.get(name, ()) if host in self.servers) or self._term(
+            name
+        )
 
     def _batch_cell(self, host: Table, cell: Setting) -> None:
         if cell.key == "MXJ":

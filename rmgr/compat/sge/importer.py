@@ -134,9 +134,9 @@ def _rule(word: str, choices: tuple[str, ...]) -> str | int:
 
 
 def _finish_pe(pe: Table) -> None:
-    # Where Grid Engine's defaults differ from rmgr's.
+    # Grid Engine's defaults, which differ from those of rmgr's own environments.
     defaults = {"allocation_rule": "pe_slots", "control_slaves": False, "accounting_summary": False}
-    for key, value in defaults.items():
+    for key, value in (defaults | {"job_is_first_task": True}).items():
         pe.values.setdefault(key, value)
     rule, slots = pe.values["allocation_rule"], pe.values.get("slots", OPEN_SLOTS)
     if isinstance(rule, int) and 0 < slots < rule:
