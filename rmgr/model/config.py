@@ -169,7 +169,10 @@ class ModeConfig(Struct, frozen=True):
     retry_after: Duration = 60.0
 
 
-DEFAULT_PES = {"smp": PeConfig(), "mpi": PeConfig(allocation_rule="fill_up")}
+DEFAULT_PES = {
+    "smp": PeConfig(job_is_first_task=False),
+    "mpi": PeConfig(allocation_rule="fill_up", job_is_first_task=False),
+}
 
 
 class Config(Struct, frozen=True):

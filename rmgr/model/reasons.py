@@ -19,6 +19,7 @@ class Reason(Struct, frozen=True, omit_defaults=True):
     detail: str | None = None
 
 
+# In the order in which a job lists them.
 SUSPENSION_CODES = ("user", "host_lock", "hard_lock", "load", "stop_condition", "window", "preempted")
 
 _WORDS = {
@@ -36,7 +37,7 @@ _WORDS = {
     "needs_window": "the run window must open on {host}: {detail}",
     "needs_slots": "its slots on {host} must be free again",
     "needs_value": "{index} on {host} must be known",
-    "needs_below_stop": "{index} on {host} is {value} and must come back from its stop threshold, {threshold}",
+    "needs_below_stop": "{index} on {host} is {value} and must be back from its stop threshold, {threshold}",
     "needs_sched": "{index} on {host} is {value} and must be within its sched threshold, {threshold}",
     "needs_condition_false": "stop_when must stop being true on {host}: {detail}",
     "needs_condition_true": "resume_when must be true on {host}: {detail}",
@@ -97,6 +98,7 @@ _WORDS = {
     "time_limit": "reached its time limit of {threshold}",
     "memory_limit": "went over its memory limit of {threshold}",
     "cannot_start": "could not start: {detail}",
+    "pre_command": "could not start on {host}: {detail}",
     "host_fault": "{host} could not start it: {detail}",
     "host_lost": "lost with {host}: {detail}",
     "status_lost": "ended on {host}, but its exit status was lost",

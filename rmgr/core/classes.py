@@ -1,0 +1,134 @@
+"""Pending jobs with the same request share a class, so that a scheduling pass costs by classes."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from typing import NamedTuple
+
+from rmgr.core.jobs import Job
+from rmgr.core.plan import Plan
+from rmgr.core.queues import Queue
+from rmgr.model.config import OPEN_SLOTS
+from rmgr.model.reasons import Reason
+from rmgr.model.records import Needs
+from rmgr.policy.expression import compile_expression
+
+# Something counted over the whole cluster: its kind, then whose it is.
+Pool = tuple[str, ...]
+
+
+class ClassKey(NamedTuple):
+    queue: str
+    user: str
+    needs: Needs
+    pes: tuple[str, ...]
+    barred: tuple[Reason, ...]
+
+    @classmethod
+    def of(cls, job: Job) -> ClassKey:
+        record = job.record
+        return cls(record.queue, record.user, record.needs, record.pes, job.barred)
+
+
+class Cap(NamedTuple):
+    """A limit on a pool, and what one job of a class draws from it."""
+
+    pool: Pool
+    limit: float
+    setting: str
+    unit: str
+    per_job: float = 0
+    per_slot: float = 0
+
+
+class Shape(NamedTuple):
+    """One way to lay a job out over hosts."""
+
+    pe: str | None
+    rule: str | int
+    caps: tuple[Cap, ...]
+    # The size at which a range is ranked and reserved for.
+    urgency: int
+
+
+class JobClass:
+    def __init__(self, key: ClassKey, queue: Queue, plan: Plan) -> None:
+        self.key = key
+        self.queue = queue
+        self.user = key.user
+        self.needs = key.needs
+        self.picks = {pick.name: pick for pick in key.needs.hosts}
+        self.barred = {reason.host: reason for reason in key.barred}
+        # Negated priority, number, index, ticket. A job whose ticket has changed has left.
+        self._waiting: list[tuple[int, int, float, int, Job]] = []
+        self.size = 0
+        self.compile(plan)
+
+    def compile(self, plan: Plan) -> None:
+        needs, config = self.needs, self.queue.config
+        self.where = compile_expression(needs.where, plan.book.kinds) if needs.where else None
+        self.where_reads_load = self.where is not None and not self.where.names.isdisjoint(plan.book.indices)
+        self.cpus = plan.cpus.get(self.queue.name)
+        self.host_use = tuple((name, n) for name, n in needs.use if name not in plan.config.resources)
+        most = min(needs.max_slots or needs.slots, config.max.slots or OPEN_SLOTS)
+        if needs.mem_per_slot and config.max.mem:
+            most = min(most, config.max.mem // needs.mem_per_slot)
+        self.most_slots = max(most, needs.slots)
+        self.shapes = tuple(self._shape(plan, pe) for pe in self.key.pes or (None,))
+        # No host had room at the last try, so only one that has changed since can.
+        self.stuck = False
+        # Not even the end of every running job would let it start.
+        self.hopeless = False
+        self.explained: tuple[int, Reason] | None = None
+
+    def _shape(self, plan: Plan, pe: str | None) -> Shape:
+        needs, config, queue = self.needs, self.queue.config, self.queue.name
+        total = config.total
+        limits = [
+            (("jobs", queue), config.max_running, "max_running", "number", 1, 0),
+            (("jobs", queue, self.user), config.max_running_per_user, "max_running_per_user", "number", 1, 0),
+            (("slots", queue), total.slots, "total.slots", "number", 0, 1),
+            (("mem", queue), total.mem, "total.mem", "bytes", needs.mem or 0, needs.mem_per_slot or 0),
+            (("time", queue), total.time, "total.time", "seconds", math.ceil(needs.time or 0), 0),
+            (("gpus", queue), total.gpus, "total.gpus", "number", needs.gpus, 0),
+        ]
+        caps = [
+            Cap(pool, limit, f"queues.{queue}.{setting}", unit, per_job, per_slot)
+            for pool, limit, setting, unit, per_job, per_slot in limits
+            if limit is not None and (per_job or per_slot)
+        ]
+        for name, count in needs.use:
+            if resource := plan.config.resources.get(name):
+                caps.append(
+                    Cap(("resource", name), resource.count, f"resources.{name}.count", "number", count)
+                )
+        if pe is None:
+            return Shape(None, "pe_slots", tuple(caps), needs.slots)
+        environment = plan.config.pes[pe]
+        caps.append(Cap(("pe", pe), environment.slots, f"pes.{pe}.slots", "number", per_slot=1))
+        least, most = needs.slots, max(needs.slots, min(self.most_slots, environment.slots))
+        named: dict[str | int, int] = {"min": least, "max": most, "avg": (least + most) // 2}
+        urgency = named.get(environment.urgency_slots) or int(environment.urgency_slots)
+        rule = needs.slots_per_host or environment.allocation_rule
+        return Shape(pe, rule, tuple(caps), min(max(urgency, least), most))
+
+    def add(self, job: Job, ticket: int) -> None:
+        record = job.record
+        job.klass, job.ticket = self, ticket
+        # An element that has been put back goes before those that have never started.
+        index = math.inf if record.index is None else record.index
+        heapq.heappush(self._waiting, (-record.priority, record.number, index, ticket, job))
+        self.size += 1
+
+    def remove(self, job: Job) -> None:
+        job.klass, job.ticket = None, 0
+        self.size -= 1
+        if len(self._waiting) > 2 * self.size + 64:
+            self._waiting = [entry for entry in self._waiting if entry[4].ticket == entry[3]]
+            heapq.heapify(self._waiting)
+
+    def first(self) -> Job:
+        while (entry := self._waiting[0])[4].ticket != entry[3]:
+            heapq.heappop(self._waiting)
+        return entry[4]

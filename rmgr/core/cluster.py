@@ -1,0 +1,97 @@
+"""The core's single entry. The daemon, the tests and the simulators all drive it the same way:
+
+    cluster.apply(now, operation, ...)     any number of times
+    effects = cluster.settle(now)          then commit, and only then send and reply
+    cluster.committed(effects)
+
+An operation is a function of the state. It checks first and changes after, so one that raises a
+Refusal has changed nothing. After any other exception the state must be thrown away.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Callable
+from typing import Concatenate, ParamSpec, TypeVar
+
+from rmgr.core import control, dependencies, modes, orders
+from rmgr.core.access import Caller
+from rmgr.core.effects import Effects, LinkWork
+from rmgr.core.plan import Plan
+from rmgr.core.restore import Snapshot, restore
+from rmgr.core.scheduler.passes import run_pass
+from rmgr.core.state import SYSTEM, Seating, State
+from rmgr.model.clock import Now
+from rmgr.model.records import ShareRecord
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Cluster:
+    def __init__(
+        self,
+        plan: Plan,
+        now: Now,
+        snapshot: Snapshot | None = None,
+        epoch: int = 1,
+        seating: Seating | None = None,
+    ) -> None:
+        self.state = State(plan, epoch, now, seating or Seating())
+        restore(self.state, snapshot or Snapshot())
+
+    def apply(
+        self, now: Now, operation: Callable[Concatenate[State, P], R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> R:
+        state = self.state
+        state.now = now
+        state.actor = args[0].user if args and isinstance(args[0], Caller) else SYSTEM
+        return operation(state, *args, **kwargs)
+
+    def has_work(self) -> bool:
+        """Whether `settle` would do anything, timers apart."""
+        state = self.state
+        return (
+            bool(state.pass_due or state.to_review or state.to_switch or state.to_order or state.to_tell)
+            or not state.effects.is_empty()
+        )
+
+    def next_timer(self) -> float | None:
+        return self.state.timers[0][0] if self.state.timers else None
+
+    def take_link_work(self) -> list[LinkWork]:
+        work, self.state.link_work = self.state.link_work, []
+        return work
+
+    def settle(self, now: Now) -> Effects:
+        """Draws the consequences of what was applied. A pass is bounded, so repeat while `has_work`."""
+        state = self.state
+        state.now, state.actor = now, SYSTEM
+        while state.timers and state.timers[0][0] <= now.mono:
+            heapq.heappop(state.timers)[2](state)
+        self._follow_up()
+        if state.pass_due:
+            run_pass(state)
+        while state.to_switch:
+            modes.switch_as_needed(state, state.to_switch.popitem()[0])
+        # Orders must not leave before the locks and stops that apply to them.
+        self._follow_up()
+        orders.send_orders(state)
+        effects, state.effects = state.effects, Effects()
+        for user in {attempt.user for attempt in effects.attempts}:
+            effects.records["share", user] = ShareRecord(state.share(user).slot_seconds, now.wall)
+        return effects
+
+    def _follow_up(self) -> None:
+        state = self.state
+        while state.to_review or state.to_tell:
+            while state.to_review:
+                control.review_host(state, state.to_review.popitem()[0], fresh_load=False)
+            dependencies.tell_dependents(state)
+
+    def committed(self, effects: Effects) -> None:
+        """Finished jobs are read from the store from now on."""
+        state = self.state
+        for id, job in effects.jobs.items():
+            if job.record.finished and id not in state.effects.jobs and state.jobs.get(id) is job:
+                del state.jobs[id]

@@ -1,0 +1,116 @@
+"""What must hold of a settled state, worked out the slow way. Tests and the fault simulator call this."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from rmgr.core import ledger, pending
+from rmgr.core.classes import Pool
+from rmgr.core.hosts import Host
+from rmgr.core.state import State
+
+
+class BrokenInvariant(Exception):
+    pass
+
+
+def _same(what: str, kept: object, true: object) -> None:
+    if kept != true:
+        raise BrokenInvariant(f"{what}: kept as {kept!r}, but is {true!r}")
+
+
+def check_invariants(state: State, within_limits: bool = True) -> None:
+    """A reload may shrink a host or a limit under its running jobs; pass `within_limits=False` after one."""
+    live = [job for job in state.jobs.values() if not job.record.finished]
+    placed = [job for job in live if job.record.parts]
+    pools: Counter[Pool] = Counter()
+    for job in placed:
+        pools.update(dict(ledger.draws(job.record)))
+    _same("the pools", {pool: n for pool, n in state.pools.items() if n}, dict(+pools))
+    for host in state.hosts:
+        _check_host(state, host, within_limits)
+    for name, resource in state.plan.config.resources.items():
+        _same(
+            f"{name} within its count", not within_limits or pools["resource", name] <= resource.count, True
+        )
+    for name, queue in state.queues.items():
+        counts: Counter[str] = Counter()
+        for job in (job for job in live if job.record.queue == name):
+            counts["pending" if job.array else job.record.state] += job.weight()
+        _same(f"the counts of {name}", {key: n for key, n in queue.counts.items() if n}, dict(+counts))
+        _same(
+            f"the placed jobs of {name}", set(queue.booked), {j.id for j in placed if j.record.queue == name}
+        )
+    advancing = [job for job in placed if not job.record.reasons and job.record.state != "unknown"]
+    _same("the timeline", sorted(job.id for _, _, job in state.timeline), sorted(job.id for job in advancing))
+    for user, share in state.shares.items():
+        _same(
+            f"the slots of {user}",
+            share.slots,
+            sum(job.slots for job in advancing if job.record.user == user),
+        )
+    _same(
+        "the classes", sum(k.size for k in state.classes.values()), sum(job.klass is not None for job in live)
+    )
+    for job in live:
+        array = (job.parent or job).array
+        in_line = job.klass is not None or (array is not None and job.id in array.parked)
+        if pending.is_waiting(job) and not pending.own_obstacles(state, job):
+            _same(f"job {job.id} in line", in_line, True)
+        else:
+            _same(f"the class of job {job.id}", job.klass, None)
+        _same(f"job {job.id} placed", job.subject is not None, bool(job.record.parts))
+        if job.subject:
+            _same(f"the reasons of job {job.id}", job.record.reasons, job.subject.reasons)
+            _same(
+                f"job {job.id} lent",
+                job.lent,
+                any(reason.code == "preempted" for reason in job.record.reasons),
+            )
+        if job.array and (totals := job.record.array):
+            elements = job.array.elements.values()
+            _same(
+                f"array {job.id}",
+                job.weight() + len(elements) + sum(totals.finished.values()),
+                job.array.indices.size,
+            )
+            _same(
+                f"the active elements of {job.id}", job.array.active, sum(bool(e.subject) for e in elements)
+            )
+            _same(f"the counts of {job.id}", +job.array.counts, Counter(e.record.state for e in elements))
+
+
+def _check_host(state: State, host: Host, within_limits: bool) -> None:
+    for id, job in host.jobs.items():
+        _same(
+            f"job {id} on {host.name}", state.jobs.get(id) is job and host.parts[id] in job.record.parts, True
+        )
+    holding = [host.parts[id] for id, job in host.jobs.items() if not job.lent]
+    resources: Counter[str] = Counter()
+    for job in host.jobs.values():
+        resources.update(dict(job.record.needs.use))
+    _same(f"the slots of {host.name}", host.slots_used, sum(part.slots for part in holding))
+    _same(f"the memory of {host.name}", host.mem_used, sum(part.mem for part in host.parts.values()))
+    _same(
+        f"the GPUs of {host.name}",
+        sorted(host.gpus_used),
+        sorted(n for p in host.parts.values() for n in p.gpus),
+    )
+    _same(
+        f"the CPUs of {host.name}", sorted(host.cpus_used), sorted(n for part in holding for n in part.cpus)
+    )
+    _same(
+        f"the resources of {host.name}", {k: n for k, n in host.resources_used.items() if n}, dict(resources)
+    )
+    _same(f"the seats of {host.name}", set(host.site.seats), set(host.jobs))
+    _same(
+        f"{host.name} open", host.rank is not None, host.takes_jobs() and host.slots_used < host.slots_total
+    )
+    if host.exclusive_job:
+        _same(f"the jobs of {host.name}", list(host.jobs), [host.exclusive_job])
+    if within_limits:
+        own = host.profile.settings.resources
+        fits = host.slots_used <= host.slots_total and host.mem_used <= host.mem_total
+        fits = fits and all(n < len(host.gpus) for n in host.gpus_used)
+        fits = fits and all(resources[name] <= own.get(name, 0) for name in state.plan.host_resources)
+        _same(f"{host.name} within its size", fits, True)

@@ -1,0 +1,145 @@
+"""The one place that books and releases slots, memory, GPUs, CPUs and counted resources."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left, insort
+
+from rmgr.core.classes import Pool
+from rmgr.core.hosts import Host
+from rmgr.core.jobs import Job
+from rmgr.core.state import State
+from rmgr.model.records import JobRecord, Part
+from rmgr.policy.jobcontrol import adopt_reasons
+from rmgr.policy.seats import Seat, Subject
+
+
+def draws(record: JobRecord) -> list[tuple[Pool, int]]:
+    """What a placed job takes from each pool, whether or not that pool has a limit today."""
+    needs, queue = record.needs, record.queue
+    slots = sum(part.slots for part in record.parts)
+    drawn: list[tuple[Pool, int]] = [
+        (("jobs", queue), 1),
+        (("jobs", queue, record.user), 1),
+        (("slots", queue), slots),
+        (("mem", queue), needs.mem_for(slots)),
+        (("time", queue), math.ceil(needs.time or 0)),
+        (("gpus", queue), needs.gpus * len(record.parts)),
+    ]
+    if record.pe:
+        drawn.append((("pe", record.pe), slots))
+    drawn += [(("resource", name), count) for name, count in needs.use]
+    return drawn
+
+
+def draw_from_pools(state: State, job: Job, sign: int) -> None:
+    for pool, amount in draws(job.record):
+        if amount:
+            state.pools[pool] += sign * amount
+
+
+def hosts_of(state: State, job: Job) -> list[tuple[Host, Part]]:
+    """A part has no host once that host has been removed."""
+    return [
+        (host, part)
+        for part in job.record.parts
+        if (host := state.hosts.exactly(part.host)) and host.parts.get(job.id) is part
+    ]
+
+
+def book(state: State, job: Job) -> None:
+    record = job.record
+    job.subject = subject = Subject(job.id, age(record), record.needs.exclusive)
+    subject.urgent = record.urgent_by is not None
+    subject.ending = record.ending is not None
+    for part in record.parts:
+        if host := state.hosts.exactly(part.host):
+            host.jobs[job.id], host.parts[job.id] = job, part
+            Seat(subject, host.site, host.profile.rules[record.queue])
+            if record.needs.exclusive:
+                host.exclusive_job = job.id
+            _hold(host, job, part, 1)
+            _occupy(state, host, job, part, 1)
+    adopt_reasons(subject, record.reasons)
+    draw_from_pools(state, job, 1)
+    state.queues[record.queue].booked[job.id] = job
+    if job.parent and job.parent.array:
+        job.parent.array.active += 1
+    state.version += 1
+    follow_timeline(state, job)
+
+
+def release(state: State, job: Job) -> None:
+    record = job.record
+    for host, _ in hosts_of(state, job):
+        vacate(state, host, job)
+    job.subject, job.lent = None, False
+    follow_timeline(state, job)
+    state.lent.pop(job.id, None)
+    draw_from_pools(state, job, -1)
+    del state.queues[record.queue].booked[job.id]
+    if job.parent and job.parent.array:
+        job.parent.array.active -= 1
+    state.pass_due = True
+
+
+def vacate(state: State, host: Host, job: Job) -> None:
+    part = host.parts.pop(job.id)
+    del host.jobs[job.id]
+    host.stopped.pop(job.id, None)
+    host.site.seats[job.id].leave()
+    if host.exclusive_job == job.id:
+        host.exclusive_job = None
+    _hold(host, job, part, -1)
+    if not job.lent:
+        _occupy(state, host, job, part, -1)
+    if host.record.modes:
+        state.to_switch[host] = None
+    if host.stopped:
+        state.to_review[host] = None
+    state.touch(host)
+
+
+def set_lent(state: State, job: Job, lent: bool) -> None:
+    """A preempted job lends its slots and CPUs, and keeps all else."""
+    job.lent = lent
+    if lent:
+        state.lent[job.id] = job
+    else:
+        del state.lent[job.id]
+    for host, part in hosts_of(state, job):
+        _occupy(state, host, job, part, -1 if lent else 1)
+
+
+def _hold(host: Host, job: Job, part: Part, sign: int) -> None:
+    host.mem_used += sign * part.mem
+    (host.gpus_used.update if sign > 0 else host.gpus_used.difference_update)(part.gpus)
+    for name, count in job.record.needs.use:
+        host.resources_used[name] += sign * count
+
+
+def _occupy(state: State, host: Host, job: Job, part: Part, sign: int) -> None:
+    host.slots_used += sign * part.slots
+    (host.cpus_used.update if sign > 0 else host.cpus_used.difference_update)(part.cpus)
+    host.unseen_15s.add(sign * part.slots, job.booked_at, state.now.mono)
+    host.unseen_1m.add(sign * part.slots, job.booked_at, state.now.mono)
+    state.open_hosts.update(host, state.now.mono)
+
+
+def age(record: JobRecord) -> tuple[int, int]:
+    return record.number, record.index or 0
+
+
+def follow_timeline(state: State, job: Job, moved: bool = False) -> None:
+    """The timeline has the jobs whose slots can be counted on to come free; only they are charged."""
+    record = job.record
+    advancing = job.subject is not None and not record.reasons and record.state != "unknown"
+    if job.timeline_key and (moved or not advancing):
+        del state.timeline[bisect_left(state.timeline, job.timeline_key)]
+        job.timeline_key = None
+        state.share(record.user).slots -= job.slots
+    if advancing and not job.timeline_key:
+        left = math.inf if record.needs.time is None else record.needs.time - job.run_seconds(state.now.mono)
+        job.timeline_key = (state.now.mono + left, state.serial())
+        insort(state.timeline, (*job.timeline_key, job))
+        state.share(record.user).slots += job.slots

@@ -1,0 +1,210 @@
+"""How jobs enter memory, change state, and finish; and how an array follows its elements."""
+
+from __future__ import annotations
+
+from msgspec.structs import replace
+
+from rmgr.core import pending
+from rmgr.core.jobs import TRANSITIONS, InvalidTransition, Job
+from rmgr.core.state import State
+from rmgr.model.ranges import RangeSet
+from rmgr.model.reasons import Reason
+from rmgr.model.records import FINAL_STATES, JobRecord, Result
+from rmgr.model.views import JobState
+
+
+def enter(state: State, job: Job) -> None:
+    """Makes an unfinished job known. An element's parent must be set."""
+    record = job.record
+    state.jobs[job.id] = job
+    job.counted_at = state.now.mono
+    count_in_queue(state, job, 1)
+    if job.parent and (array := job.parent.array):
+        array.elements[job.position] = job
+        array.counts[record.state] += 1
+        array.ended.discard(job.position)
+        array.done.discard(job.position)
+        if record.started_at is None:
+            array.started.discard(job.position)
+    else:
+        index_name(state, job)
+    pending.wait_for_begin(state, job)
+
+
+def index_name(state: State, job: Job) -> None:
+    state.named.setdefault(job.record.user, {}).setdefault(job.record.name, {})[job.id] = job
+
+
+def unindex_name(state: State, job: Job) -> None:
+    names = state.named[job.record.user]
+    del names[job.record.name][job.id]
+    if not names[job.record.name]:
+        del names[job.record.name]
+
+
+def count_in_queue(state: State, job: Job, sign: int) -> None:
+    record = job.record
+    tally(state, record, "pending" if job.array else record.state, sign * job.weight())
+
+
+def tally(state: State, record: JobRecord, job_state: str, jobs: int) -> None:
+    queue = state.queues[record.queue]
+    queue.tally(record.user, job_state, jobs)
+    idle = not any(queue.counts.values())
+    if idle != (queue.record.idle_since is not None):
+        queue.record.idle_since = state.now.wall if idle else None
+        state.effects.records["queue", queue.name] = queue.record
+
+
+def set_state(state: State, job: Job, new: JobState, why: tuple[Reason, ...] = ()) -> None:
+    record, old = job.record, job.record.state
+    if new == old:
+        return
+    if new not in TRANSITIONS[old]:
+        raise InvalidTransition(f"job {job.id} cannot go from {old} to {new}")
+    mono = state.now.mono
+    record.run_seconds, record.suspended_seconds = job.run_seconds(mono), job.suspended_seconds(mono)
+    job.counted_at = mono
+    record.state = new
+    state.save(job)
+    kind = "resumed" if (old, new) == ("suspended", "running") else new
+    state.tell(
+        f"job.{kind}", job.id, why, by=next((r.by for r in why if r.by and r.code != "preempted"), None)
+    )
+    if job.array:
+        return
+    if new not in FINAL_STATES:
+        tally(state, record, new, 1)
+    tally(state, record, old, -1)
+    if job.parent and (array := job.parent.array):
+        array.counts[old] -= 1
+        if new not in FINAL_STATES:
+            array.counts[new] += 1
+            follow_elements(state, job.parent)
+
+
+def note_started(state: State, job: Job, wall: float) -> None:
+    job.record.started_at = max(wall, job.record.submitted_at)
+    if (parent := job.parent) and parent.array:
+        parent.array.started.add(job.position)
+        if parent.record.started_at is None:
+            parent.record.started_at = job.record.started_at
+            state.save(parent)
+    tell_dependents(state, job)
+
+
+def tell_dependents(state: State, job: Job) -> None:
+    if job.id in state.dependents:
+        state.to_tell.append((job, job.positions()))
+    if job.parent and job.parent.id in state.dependents:
+        state.to_tell.append((job.parent, RangeSet.of(job.position)))
+
+
+def finish(state: State, job: Job, final: JobState, result: Result, ended_at: float | None = None) -> None:
+    """The job holds nothing by now."""
+    record = job.record
+    pending.withdraw(state, job)
+    record.result, record.ending, record.reasons = result, None, ()
+    # A step of the wall clock must not make a job end before it began.
+    record.ended_at = max(ended_at or state.now.wall, record.started_at or record.submitted_at)
+    set_state(state, job, final, (result.reason,))
+    tell_dependents(state, job)
+    if not (parent := job.parent):
+        unindex_name(state, job)
+        return
+    array, totals = parent.array, parent.record.array
+    assert array and totals
+    del array.elements[job.position]
+    array.parked.pop(job.id, None)
+    parent.record.run_seconds += record.run_seconds
+    parent.record.suspended_seconds += record.suspended_seconds
+    _count_ended(state, parent, RangeSet.of(job.position), final, result)
+
+
+def drop_unstarted(state: State, parent: Job, positions: RangeSet, reason: Reason) -> None:
+    """Cancels elements without making a job of each."""
+    array, totals = parent.array, parent.record.array
+    assert array and totals
+    if positions := positions & array.unstarted:
+        totals.dropped_for = reason
+        array.unstarted.remove(positions)
+        array.dropped.update(positions)
+        tally(state, parent.record, "pending", -len(positions))
+        pending.reconsider(state, parent)
+        if parent.id in state.dependents:
+            state.to_tell.append((parent, positions))
+        _count_ended(state, parent, positions, "cancelled", Result(reason, unstarted=True))
+
+
+def _count_ended(state: State, parent: Job, positions: RangeSet, final: JobState, result: Result) -> None:
+    array, totals = parent.array, parent.record.array
+    assert array and totals
+    array.ended.update(positions)
+    totals.finished[final] = totals.finished.get(final, 0) + len(positions)
+    if final == "done":
+        array.done.update(positions)
+    elif totals.lowest_failure is None or positions.bounds[0] <= totals.lowest_failure[0]:
+        totals.lowest_failure = (positions.bounds[0], result)
+    state.save(parent)
+    follow_elements(state, parent)
+
+
+def follow_elements(state: State, parent: Job) -> None:
+    array, totals = parent.array, parent.record.array
+    assert array and totals
+    if array.unstarted or array.elements:
+        liveliest: tuple[JobState, ...] = ("running", "unknown", "suspended")
+        set_state(state, parent, next((name for name in liveliest if array.counts[name]), "pending"))
+        pending.unpark(state, parent)
+        return
+    totals.done = list(array.done.bounds)
+    failures = array.indices.size - totals.finished.get("done", 0)
+    if not failures:
+        finish(state, parent, "done", Result(Reason("exit", value=0), exit_code=0))
+        return
+    final: JobState = "failed" if totals.finished.get("failed") else "cancelled"
+    summary = Result(
+        Reason("elements", detail=f"{failures} of its {array.indices.size} elements did not succeed")
+    )
+    finish(state, parent, final, totals.lowest_failure[1] if totals.lowest_failure else summary)
+
+
+def element_record(parent: Job, position: int) -> JobRecord:
+    """An element as it is before anything has happened to it."""
+    assert parent.array
+    return replace(
+        parent.record,
+        index=parent.array.indices.index_at(position),
+        array=None,
+        condition=None,
+        state="pending",
+        result=None,
+        started_at=None,
+        ended_at=None,
+        run_seconds=0.0,
+        suspended_seconds=0.0,
+    )
+
+
+def split_off(state: State, parent: Job, position: int) -> Job:
+    """Makes a job of one unstarted element."""
+    assert parent.array
+    job = Job(element_record(parent, position), parent.env, parent.script)
+    job.parent, job.position = parent, position
+    enter(state, job)
+    parent.array.unstarted.discard(position)
+    tally(state, parent.record, "pending", -1)
+    if pending.next_position(parent) is None:
+        pending.withdraw(state, parent)
+    state.save(parent)
+    state.save(job)
+    return job
+
+
+def clear_attempt(job: Job) -> None:
+    record = job.record
+    record.parts, record.pe, record.orphan_after = (), None, None
+    record.ending = record.result = record.started_at = record.ended_at = record.suspended_at = None
+    record.reasons = tuple(reason for reason in record.reasons if reason.code == "user")
+    record.run_seconds = record.suspended_seconds = 0.0
+    record.urgent_by = job.stopped_at = None

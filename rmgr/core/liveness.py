@@ -1,0 +1,244 @@
+"""Load vectors, rounds and control links: which hosts are in reach."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+
+from rmgr.core import attempts, control, locks, modes, orders, reports
+from rmgr.core.effects import LinkWork
+from rmgr.core.hosts import Host, Reach
+from rmgr.core.state import State
+from rmgr.model.reasons import Reason
+from rmgr.policy.seats import refusal
+from rmgr.wire.messages import AskLoad, Hello, Ping, Vector, Welcome
+
+# After a start or a stall, hosts with no link are not judged while others keep reconnecting.
+PATIENCE_SECONDS = 3.0
+MAX_PATIENCE_SECONDS = 120.0
+_CLOCK_STEP_SECONDS = 1.0
+
+
+def take_vector(state: State, host: Host, vector: Vector) -> None:
+    if vector.sequence <= host.sequence:
+        return
+    host.sequence, host.clock, host.heard_round = vector.sequence, vector.clock, state.round
+    if vector.cut_off and host.link is not None:
+        close_link(state, host)
+    if host.link is None:
+        waited = state.round - host.unlinked_round >= state.plan.cluster.inactivity_limit
+        if waited or host.reach == "unavail":
+            _set_reach(state, host, "unreach")
+    _take_load(state, host, vector)
+    if host.site.seats:
+        control.review_host(state, host, fresh_load=True)
+
+
+def _take_load(state: State, host: Host, vector: Vector) -> None:
+    load = vector.load
+    if not math.isfinite(sum(load.values())):
+        load = {name: value for name, value in load.items() if math.isfinite(value)}
+    host.site.load, host.stale = load, vector.stale
+    host.unready, host.gpus_foreign = vector.unready, vector.gpus_in_use
+    if state.plan.shared_indices:
+        _share(state, host, load)
+    _follow_load(state, host)
+
+
+def _follow_load(state: State, host: Host) -> None:
+    profile = host.profile
+    if profile.max_load is None or profile.ideal_load is None:
+        host.overloaded = False
+    elif "r1m" in host.site.load:
+        overloaded = host.load_average() >= (profile.ideal_load if host.overloaded else profile.max_load)
+        if overloaded != host.overloaded:
+            host.overloaded = overloaded
+            state.tell("host.busy" if overloaded else "host.ok", host.name, tuple(host.obstacles()))
+    state.open_hosts.update(host, state.now.mono)
+    if not state.classes or (host.rank is None and not state.plan.preempts):
+        host.admits = None
+        return
+    # Blocked classes look at this host again only if the vector changes what it would admit.
+    admits = (
+        host.takes_jobs(),
+        host.gpus_foreign,
+        profile.max_load is not None and host.projected_load(state.now.mono) < profile.max_load,
+        *[refusal(host.site, rules, state.now.wall) is None for rules in profile.refusing_rules],
+    )
+    if admits != host.admits:
+        host.admits = admits
+        state.touch(host)
+    elif state.watching_load:
+        state.resampled_hosts[host] = None
+        state.pass_due = True
+
+
+def _share(state: State, host: Host, load: dict[str, float]) -> None:
+    """A shared index has one reporter: the first to supply it, until that one stops."""
+    for name in state.plan.shared_indices:
+        offered = load.pop(name, None) if name in host.profile.probes else None
+        value, reporter = state.shared.get(name, (None, host))
+        if reporter is host and offered != value:
+            _set_shared(state, name, offered, host)
+            value = offered
+        if value is None:
+            load.pop(name, None)
+        else:
+            load[name] = value
+
+
+def _set_shared(state: State, name: str, value: float | None, reporter: Host) -> None:
+    if value is None:
+        del state.shared[name]
+    else:
+        state.shared[name] = (value, reporter)
+    for host in state.hosts:
+        if host is not reporter and host.site.load:
+            if value is None:
+                host.site.load.pop(name, None)
+            else:
+                host.site.load[name] = value
+            if host.profile.refusing_rules:
+                state.to_review[host] = None
+                _follow_load(state, host)
+
+
+def withdraw_shared(state: State, host: Host) -> None:
+    for name in [name for name, (_, reporter) in state.shared.items() if reporter is host]:
+        _set_shared(state, name, None, host)
+
+
+def open_link(state: State, host: Host, link: int, hello: Hello) -> None:
+    """The agent has shown its key. Both sides now say all that they know."""
+    if host.link is not None:
+        close_link(state, host)
+    before = host.record.machine
+    rebooted = before is not None and before.boot_id != hello.machine.boot_id
+    if hello.machine != before:
+        host.record.machine = hello.machine
+        host.fit_out(host.profile)
+        state.save_host(host)
+    if state.now.mono < state.patient_until:
+        state.patient_until = min(state.now.mono + _patience(state), state.patience_bound)
+
+    # Changes come before the link, so that the agent's first word of its locks already has them.
+    for change in hello.lock_changes:
+        locks.adopt_change(state, host, change)
+    host.link, host.heard_round = link, state.round
+    host.sequence, host.clock = hello.vector.sequence, hello.vector.clock
+    state.send(host, Welcome(state.stamp(), orders.settings_of(state, host), orders.locks_of(host)))
+    was, host.reach, host.site.live = host.reach, "live", True
+    _take_load(state, host, hello.vector)
+    for report in hello.reports:
+        reports.take_report(state, host, report)
+    reported = {(report.job, report.attempt) for report in hello.reports}
+    for job in list(host.jobs.values()):
+        stage = host.parts[job.id].stage
+        # An order that never arrived is sent again, unless a reboot has wiped out the proof of that.
+        missing = stage in ("running", "suspended") or (stage == "sent" and rebooted)
+        if missing and (job.id, job.record.attempt) not in reported:
+            detail = "it has rebooted" if rebooted else "its agent has no record of the job"
+            attempts.lose_part(state, job, host, Reason("host_lost", host.name, detail=detail))
+    modes.resend(state, host, rebooted)
+    _follow_reach(state, host, announce=was in ("unavail", "unreach") or before is None)
+    state.to_order.update(host.jobs)
+    state.to_review[host] = None
+
+
+def close_link(state: State, host: Host) -> None:
+    if host.link is not None:
+        state.link_work.append(LinkWork(host.link, None))
+        host.link, host.unlinked_round = None, state.round
+        state.touch(host)
+
+
+def _set_reach(state: State, host: Host, reach: Reach) -> None:
+    if reach == host.reach:
+        return
+    host.reach, host.site.live = reach, False
+    close_link(state, host)
+    if reach == "unavail":
+        host.site.load, host.stale, host.overloaded = {}, (), False
+        withdraw_shared(state, host)
+    _follow_reach(state, host, announce=True)
+
+
+def _follow_reach(state: State, host: Host, announce: bool) -> None:
+    if host.record.unavail != (host.reach == "unavail"):
+        host.record.unavail = not host.record.unavail
+        state.save_host(host)
+    if announce:
+        state.tell(f"host.{'ok' if host.in_reach else host.reach}", host.name, tuple(host.obstacles()))
+    if host.in_reach:
+        host.lost_at = None
+    else:
+        note_lost(state, host)
+    for job in list(host.jobs.values()):
+        if attempts.is_unordered(job) and not host.in_reach:
+            attempts.take_back(state, job, Reason(f"host_{host.reach}", host.name))
+        else:
+            attempts.follow_parts(state, job)
+    state.touch(host)
+
+
+def orphan_margin(state: State, orphan_after: float) -> float:
+    """For two clocks that run at different rates, and for the kill to take effect."""
+    return max(1.0, 2 * state.plan.cluster.exchange_interval) + orphan_after / 20
+
+
+def note_lost(state: State, host: Host) -> None:
+    """The host has no link from now on, so no lease there can reach past now plus `orphan_after`."""
+    if host.lost_at is not None:
+        return
+    host.lost_at = state.now.mono
+    for job in host.jobs.values():
+        if (after := job.record.orphan_after) is not None:
+            give_up = partial(_give_up, name=host.name, id=job.id, lost_at=host.lost_at)
+            state.at(host.lost_at + after + orphan_margin(state, after), give_up)
+
+
+def _give_up(state: State, name: str, id: str, lost_at: float) -> None:
+    host = state.hosts.exactly(name)
+    if host and host.lost_at == lost_at and (job := host.jobs.get(id)):
+        attempts.lose_part(state, job, host, Reason("orphaned", host.name))
+
+
+def _patience(state: State) -> float:
+    return max(PATIENCE_SECONDS, 3 * state.plan.cluster.exchange_interval)
+
+
+def be_patient(state: State) -> None:
+    state.patient_until = state.now.mono + _patience(state)
+    state.patience_bound = state.now.mono + max(MAX_PATIENCE_SECONDS, _patience(state))
+
+
+def run_round(state: State, late_seconds: float = 0.0) -> None:
+    cluster = state.plan.cluster
+    offset = state.now.wall - state.now.mono
+    if abs(offset - state.wall_offset) > _CLOCK_STEP_SECONDS:
+        state.wall_offset = offset
+        locks.restate_deadlines(state)
+    if late_seconds > cluster.exchange_interval:
+        # The master slept: vectors may lie unread, and agents may have given up their links.
+        be_patient(state)
+        return
+    state.round += 1
+    state.version += 1
+    patient = state.now.mono < state.patient_until
+    awaited = False
+    for host in state.hosts:
+        if host.reach == "unavail":
+            continue
+        if host.link is None and patient:
+            awaited = True
+            host.heard_round = host.unlinked_round = state.round
+        silent = state.round - host.heard_round
+        if silent > cluster.inactivity_limit + cluster.retry_limit:
+            _set_reach(state, host, "unavail")
+        elif host.link is not None:
+            if silent > cluster.inactivity_limit:
+                state.link_work.append(LinkWork(host.link, AskLoad()))
+            if (state.round + host.link) % cluster.inactivity_limit == 0:
+                state.link_work.append(LinkWork(host.link, Ping(host.clock)))
+    if not awaited:
+        state.patient_until = state.now.mono

@@ -1,0 +1,37 @@
+"""A queue's switches and tallies."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from rmgr.core.hosts import Host
+from rmgr.core.jobs import Job
+from rmgr.model.config import QueueConfig
+from rmgr.model.records import QueueRecord
+
+
+class Queue:
+    __slots__ = ("booked", "config", "counts", "hosts", "name", "pending_by_user", "record")
+
+    def __init__(self, name: str, config: QueueConfig, record: QueueRecord) -> None:
+        self.name = name
+        self.config = config
+        self.record = record
+        self.hosts: dict[Host, None] = {}
+        # Unfinished jobs, in which each element of an array counts.
+        self.counts: Counter[str] = Counter()
+        self.pending_by_user: Counter[str] = Counter()
+        self.booked: dict[str, Job] = {}
+
+    @property
+    def enabled(self) -> bool:
+        return self.config.enabled if self.record.enabled is None else self.record.enabled
+
+    @property
+    def paused(self) -> bool:
+        return self.config.paused if self.record.paused is None else self.record.paused
+
+    def tally(self, user: str, state: str, jobs: int) -> None:
+        self.counts[state] += jobs
+        if state == "pending":
+            self.pending_by_user[user] += jobs

@@ -1,0 +1,90 @@
+"""Laying a job's slots out over hosts by an allocation rule. All or nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from rmgr.core.classes import JobClass, Shape
+from rmgr.core.hosts import Host
+from rmgr.core.scheduler.fit import Free, free_gpus
+from rmgr.model.records import Part
+
+Layout = list[tuple[Host, int]]
+
+
+class Placement(NamedTuple):
+    shape: Shape
+    layout: Layout
+
+    @property
+    def slots(self) -> int:
+        return sum(slots for _, slots in self.layout)
+
+
+def lay_out(rule: str | int, offers: Iterable[tuple[Host, int]], least: int, most: int) -> Layout | None:
+    """`offers` are hosts, best first, with the slots that each could give. It reads no more than it needs."""
+    if rule == "pe_slots":
+        layout = _on_one_host(offers, most)
+    elif rule == "round_robin":
+        layout = _round_robin(offers, most)
+    else:
+        layout = _fill_up(offers, most, rule if isinstance(rule, int) else None)
+    return layout if sum(slots for _, slots in layout) >= least else None
+
+
+def usable_slots(rule: str | int, offered: int) -> int:
+    """What one host's offer adds to a job on several."""
+    return offered if not isinstance(rule, int) else rule if offered >= rule else 0
+
+
+def _on_one_host(offers: Iterable[tuple[Host, int]], most: int) -> Layout:
+    best: Layout = []
+    for host, offered in offers:
+        if offered >= most:
+            return [(host, most)]
+        if not best or offered > best[0][1]:
+            best = [(host, offered)]
+    return best
+
+
+def _fill_up(offers: Iterable[tuple[Host, int]], most: int, each: int | None) -> Layout:
+    layout = []
+    for host, offered in offers:
+        if offered >= (each or 1) <= most:
+            layout.append((host, each or min(offered, most)))
+            most -= layout[-1][1]
+        if most < (each or 1):
+            break
+    return layout
+
+
+def _round_robin(offers: Iterable[tuple[Host, int]], most: int) -> Layout:
+    offered: Layout = []
+    for offer in offers:
+        if offer[1]:
+            offered.append(offer)
+        if len(offered) == most:
+            break
+    taken = [0] * len(offered)
+    while most and (
+        turn := [which for which, (_, slots) in enumerate(offered) if taken[which] < slots][:most]
+    ):
+        for which in turn:
+            taken[which] += 1
+        most -= len(turn)
+    return [(host, slots) for (host, _), slots in zip(offered, taken, strict=True)]
+
+
+def part_on(klass: JobClass, free: Free, slots: int, total: int) -> Part:
+    needs = klass.needs
+    # Rounded down, so that the parts together never take more than the job asked for.
+    mem = max(1, needs.mem * slots // total) if needs.mem else needs.mem_for(slots)
+    gpus = tuple(free_gpus(free.host)[: needs.gpus]) if needs.gpus else ()
+    cpus = tuple(free.cpus(klass)[:slots]) if klass.queue.config.bind else ()
+    return Part(free.host.name, slots, mem, gpus, cpus)
+
+
+def parts_of(klass: JobClass, placement: Placement) -> tuple[Part, ...]:
+    total = placement.slots
+    return tuple(part_on(klass, Free(host, klass), slots, total) for host, slots in placement.layout)

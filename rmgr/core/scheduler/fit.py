@@ -1,0 +1,181 @@
+"""Whether one host would take a job of a class, and how many of its slots."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+
+from rmgr.core.classes import Cap, JobClass, Pool
+from rmgr.core.hosts import Host
+from rmgr.core.jobs import Job
+from rmgr.core.state import State
+from rmgr.model.reasons import Reason
+from rmgr.model.records import Needs, Part
+from rmgr.policy.seats import refusal
+
+
+def lasting_obstacle(klass: JobClass, host: Host) -> Reason | None:
+    """What only a new configuration could change."""
+    if klass.queue.name not in host.profile.queues:
+        return Reason("host_not_in_queue", host.name)
+    if host.machine.only_user not in (None, klass.user):
+        return Reason("host_other_user", host.name, detail=host.machine.only_user)
+    if klass.needs.mode and klass.needs.mode not in host.profile.modes:
+        return Reason("host_no_mode", host.name, detail=klass.needs.mode)
+    if klass.where and not klass.where_reads_load and not klass.where.evaluate({}, host.site.facts):
+        return Reason("host_where", host.name, detail=klass.where.text)
+    return None
+
+
+def obstacle(state: State, klass: JobClass, host: Host) -> Reason | None:
+    """What keeps the class off the host, whatever is free there."""
+    if lasting := lasting_obstacle(klass, host):
+        return lasting
+    if not host.takes_jobs():
+        return next(host.obstacles())
+    rules = host.profile.rules[klass.queue.name]
+    if rules.can_refuse and (refused := refusal(host.site, rules, state.now.wall)):
+        return refused
+    if klass.where and klass.where_reads_load and not klass.where.evaluate(host.site.load, host.site.facts):
+        return Reason("host_where", host.name, detail=klass.where.text)
+    if klass.barred and host.name in klass.barred:
+        return klass.barred[host.name]
+    if (mode := host.record.modes.get(klass.needs.mode or "")) and mode.barred_until is not None:
+        return Reason("mode_failed", host.name, klass.needs.mode, detail=mode.error)
+    for job in host.stopped.values():
+        if state.queues[job.record.queue].config.priority >= klass.queue.config.priority:
+            return Reason("host_suspended_job", host.name, by=job.id)
+    most = host.profile.max_load
+    if most is not None and (projected := host.projected_load(state.now.mono)) >= most:
+        return Reason("host_projected", host.name, "r1m", projected + klass.needs.slots, most)
+    return None
+
+
+class Free:
+    """What is free on a host, now or at a time that a reservation looks ahead to."""
+
+    __slots__ = ("cpus_used", "exclusive", "gpus", "host", "jobs", "mem", "resources_used", "slots")
+
+    def __init__(self, host: Host, klass: JobClass | None) -> None:
+        """With no class, what the host would have with no job at all."""
+        self.host = host
+        self.slots, self.mem, self.gpus = host.slots_total, host.mem_total, len(host.gpus)
+        self.jobs, self.exclusive = 0, False
+        # Shared with the host until `change` copies them.
+        self.cpus_used: set[int] = host.cpus_used if klass else set()
+        self.resources_used: Counter[str] = host.resources_used if klass else Counter()
+        if klass is None:
+            return
+        self.slots -= host.slots_used
+        self.mem -= host.mem_used
+        self.jobs, self.exclusive = len(host.jobs), host.exclusive_job is not None
+        if self.gpus:
+            self.gpus = len(free_gpus(host))
+        for id, job in host.stopped.items():
+            # Lent slots are for the queues that may preempt their owner, and go back to it before any other.
+            if job.lent and job.record.queue not in klass.queue.config.preempts:
+                self.slots -= host.parts[id].slots
+
+    def give_back(self, job: Job, only_slots: bool = False) -> None:
+        part = self.host.parts[job.id]
+        self.slots += part.slots
+        if part.cpus:
+            self.cpus_used = self.cpus_used.difference(part.cpus)
+        if not only_slots:
+            self._change(job.record.needs, part.mem, 1)
+
+    def take(self, needs: Needs, part: Part) -> None:
+        self.slots -= part.slots
+        if part.cpus:
+            self.cpus_used = self.cpus_used.union(part.cpus)
+        self._change(needs, part.mem, -1)
+
+    def _change(self, needs: Needs, mem: int, sign: int) -> None:
+        self.mem += sign * mem
+        self.gpus += sign * needs.gpus
+        self.jobs -= sign
+        if needs.exclusive:
+            self.exclusive = sign < 0
+        if needs.use:
+            self.resources_used = self.resources_used.copy()
+            self.resources_used.subtract({name: sign * count for name, count in needs.use})
+
+    def cpus(self, klass: JobClass) -> list[int]:
+        """The queue's CPUs on this host, less those that are bound if the queue binds."""
+        own = self.host.machine.cpus
+        allowed = own if klass.cpus is None else sorted(set(own).intersection(klass.cpus))
+        return [cpu for cpu in allowed if not (klass.queue.config.bind and cpu in self.cpus_used)]
+
+    def resource(self, name: str) -> int:
+        return self.host.profile.settings.resources.get(name, 0) - self.resources_used[name]
+
+
+def free_gpus(host: Host) -> list[int]:
+    return [n for n in range(len(host.gpus)) if n not in host.gpus_used and n not in host.gpus_foreign]
+
+
+def mem_per_slot(needs: Needs) -> int:
+    """For a job that may span hosts. Its memory is split by slots, so this is the most that one can need."""
+    return needs.mem_per_slot or math.ceil((needs.mem or 0) / needs.slots)
+
+
+def capacity(klass: JobClass, free: Free, one_host: bool) -> int:
+    needs, slots = klass.needs, free.slots
+    if slots <= 0 or free.exclusive or (needs.exclusive and free.jobs) or needs.gpus > free.gpus:
+        return 0
+    for name, count in klass.host_use:
+        if free.resource(name) < count:
+            return 0
+    if needs.mem and one_host:
+        if needs.mem > free.mem:
+            return 0
+    elif each := mem_per_slot(needs):
+        slots = min(slots, free.mem // each)
+    if klass.queue.config.bind:
+        slots = min(slots, len(free.cpus(klass)))
+    elif klass.cpus is not None and not free.cpus(klass):
+        return 0
+    if klass.picks:
+        pick = klass.picks.get(free.host.name)
+        slots = min(slots, pick.slots or slots) if pick else 0
+    return max(slots, 0)
+
+
+def shortage(klass: JobClass, free: Free, slots: int, one_host: bool) -> Reason | None:
+    """In words, why `capacity` is less than `slots`."""
+    needs, host = klass.needs, free.host
+    if free.exclusive:
+        return Reason("host_exclusive", host.name, by=host.exclusive_job)
+    if needs.exclusive and free.jobs:
+        return Reason("host_not_empty", host.name)
+    mem = needs.mem if needs.mem and one_host else mem_per_slot(needs) * slots
+    amounts = [("slots", free.slots, slots), ("memory", free.mem, mem), ("GPUs", free.gpus, needs.gpus)]
+    amounts += [(name, free.resource(name), count) for name, count in klass.host_use]
+    if klass.queue.config.bind or klass.cpus is not None:
+        amounts.append(("CPUs", len(free.cpus(klass)), slots if klass.queue.config.bind else 1))
+    if (pick := klass.picks.get(host.name)) and pick.slots:
+        amounts.append(("slots of the host list", pick.slots, slots))
+    for what, there, needed in amounts:
+        if needed and there < needed:
+            unit = "bytes" if what == "memory" else "number"
+            return Reason("host_short", host.name, None, max(there, 0), needed, unit, detail=what)
+    return None
+
+
+def load_room(state: State, host: Host, ideal: bool) -> int:
+    """For a queue that balances load: the slots that keep the projected load within the host's limit."""
+    limit = host.profile.ideal_load if ideal else host.profile.max_load
+    return max(
+        0, math.floor((host.ncpus if limit is None else limit) - host.projected_load(state.now.mono) + 1e-9)
+    )
+
+
+def slots_within(caps: tuple[Cap, ...], used: Counter[Pool], least: int, most: int) -> int | Cap:
+    """The most slots that the pools allow one more job, or the cap that allows it too few."""
+    for cap in caps:
+        room = cap.limit - used[cap.pool] - cap.per_job
+        if room < cap.per_slot * least:
+            return cap
+        if cap.per_slot:
+            most = min(most, int(room // cap.per_slot))
+    return most

@@ -1,0 +1,146 @@
+"""Finding hosts for one job of a class, as things stand now."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+
+from rmgr.core.classes import Cap, JobClass, Shape
+from rmgr.core.hosts import Host
+from rmgr.core.scheduler.allocate import Placement, lay_out
+from rmgr.core.scheduler.fit import Free, capacity, load_room, obstacle, slots_within
+from rmgr.core.scheduler.reserve import Reservation
+from rmgr.core.state import State
+from rmgr.model.reasons import Reason
+
+# Of the least loaded hosts, a queue that balances load sorts this many exactly.
+_BALANCED_HOSTS = 256
+
+
+def queue_obstacle(state: State, klass: JobClass) -> Reason | None:
+    return Reason("queue_paused", detail=klass.queue.name) if klass.queue.paused else None
+
+
+def cap_in_the_way(state: State, klass: JobClass) -> Cap | None:
+    """A limit that leaves the class no shape."""
+    cap = None
+    for shape in klass.shapes:
+        allowed = slots_within(shape.caps, state.pools, klass.needs.slots, klass.most_slots)
+        if isinstance(allowed, int):
+            return None
+        cap = cap or allowed
+    return cap
+
+
+def possible_hosts(state: State, klass: JobClass) -> Iterable[Host]:
+    if klass.picks:
+        return [host for name in klass.picks if (host := state.hosts.exactly(name))]
+    return klass.queue.hosts
+
+
+def open_hosts(state: State, klass: JobClass) -> Iterable[Host]:
+    """Best first: in the order of the job's own list, or else least loaded."""
+    if klass.picks:
+        return [host for host in possible_hosts(state, klass) if host.rank is not None]
+    hosts: Iterable[Host] = state.open_hosts
+    if len(klass.queue.hosts) * 8 < len(state.open_hosts):
+        hosts = sorted(
+            (host for host in klass.queue.hosts if host.rank is not None), key=lambda host: host.rank or 0
+        )
+    if not klass.queue.config.load_balance:
+        return hosts
+    rest = iter(hosts)
+    best = sorted(
+        islice(rest, _BALANCED_HOSTS), key=lambda host: host.projected_load(state.now.mono) / host.ncpus
+    )
+    return chain(best, rest)
+
+
+def place(state: State, klass: JobClass, reservations: Sequence[Reservation] = ()) -> Placement | None:
+    """Of the job's shapes, the one that gives it the most."""
+    best = None
+    for shape in klass.shapes:
+        found = _place_shape(state, klass, shape, reservations)
+        if found and (best is None or found.slots > best.slots):
+            best = found
+    return best
+
+
+def _place_shape(
+    state: State, klass: JobClass, shape: Shape, reservations: Sequence[Reservation]
+) -> Placement | None:
+    least = klass.needs.slots
+    most = slots_within(shape.caps, state.pools, least, klass.most_slots)
+    for reservation in reservations:
+        if isinstance(most, int):
+            promised = tuple(cap for cap in shape.caps if cap.pool in reservation.capped)
+            most = slots_within(promised, reservation.pools, least, most)
+    if not isinstance(most, int):
+        return None
+    for ideal in (True, False) if klass.queue.config.load_balance else (None,):
+        offers: Iterable[tuple[Host, int]] = _offers(state, klass, shape, reservations, ideal)
+        if shape.pe in state.plan.hooks and not klass.picks:
+            offers = list(offers)
+            if lay_out(shape.rule, offers, least, most):
+                offers = _ordered_by_hook(state, klass, shape.pe or "", offers)
+        layout = lay_out(shape.rule, offers, least, most)
+        if layout and _gpus_within_limits(state, klass, len(layout)):
+            return Placement(shape, layout)
+    return None
+
+
+def _gpus_within_limits(state: State, klass: JobClass, hosts: int) -> bool:
+    """GPUs are asked for on each host, so their number is known only with the layout."""
+    config, gpus = klass.queue.config, klass.needs.gpus * hosts
+    return (
+        config.total.gpus is None
+        or state.pools["gpus", klass.queue.name] + gpus <= config.total.gpus
+        or not gpus
+    )
+
+
+def _offers(
+    state: State, klass: JobClass, shape: Shape, reservations: Sequence[Reservation], ideal: bool | None
+) -> Iterator[tuple[Host, int]]:
+    one_host = shape.rule == "pe_slots"
+    least = klass.needs.slots if one_host else 1
+    for host in open_hosts(state, klass):
+        if host.slots_total - host.slots_used < least or obstacle(state, klass, host):
+            continue
+        slots = capacity(klass, Free(host, klass), one_host)
+        for reservation in reservations:
+            if spare := reservation.spare.get(host):
+                slots = min(slots, capacity(klass, spare, one_host)) if state.plan.cluster.backfill else 0
+        if ideal is not None:
+            slots = min(slots, load_room(state, host, ideal))
+        if slots >= least:
+            yield host, slots
+
+
+def _ordered_by_hook(
+    state: State, klass: JobClass, pe: str, offers: list[tuple[Host, int]]
+) -> list[tuple[Host, int]]:
+    """The site's function returns names, best first. A host that it leaves out is not used."""
+    record = klass.first().record
+    job = {
+        "id": record.id,
+        "name": record.name,
+        "user": record.user,
+        "queue": record.queue,
+        "pe": pe,
+        "slots": record.needs.slots,
+        "max_slots": klass.most_slots,
+    }
+    hosts = [
+        {"name": host.name, "free_slots": slots, "load": dict(host.site.load), "facts": dict(host.site.facts)}
+        for host, slots in offers
+    ]
+    by_name = {host.name: (host, slots) for host, slots in offers}
+    try:
+        names = [
+            entry["name"] if isinstance(entry, dict) else entry for entry in state.plan.hooks[pe](job, hosts)
+        ]
+        return [by_name[name] for name in dict.fromkeys(names)]
+    except (Exception, SystemExit) as error:
+        state.effects.warnings.append(f"pes.{pe}.order_hosts failed and is passed over: {error!r}")
+        return offers

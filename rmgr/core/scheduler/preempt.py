@@ -1,0 +1,87 @@
+"""Suspending just enough jobs to lend their slots to another, and giving the slots back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from rmgr.core import control, ledger
+from rmgr.core.classes import JobClass, Shape
+from rmgr.core.hosts import Host
+from rmgr.core.jobs import Job
+from rmgr.core.scheduler.allocate import Placement, lay_out
+from rmgr.core.scheduler.fit import Free, capacity
+from rmgr.core.state import State
+from rmgr.model.reasons import Reason
+from rmgr.policy.jobcontrol import is_exempt
+
+
+def lenders_on(state: State, host: Host, queues: Iterable[str]) -> list[Job]:
+    """In the order in which they are asked: those already suspended, then lowest priority, then newest."""
+    seats = [
+        seat
+        for id, seat in host.site.seats.items()
+        if host.jobs[id].record.queue in queues
+        and not (host.jobs[id].lent or seat.subject.ending or is_exempt(seat, state.now))
+    ]
+    seats.sort(key=lambda seat: (bool(seat.subject.reasons), seat.rank()), reverse=True)
+    return [host.jobs[seat.subject.id] for seat in seats]
+
+
+def capacity_with(klass: JobClass, host: Host, lenders: Iterable[Job], one_host: bool) -> int:
+    free = Free(host, klass)
+    for job in lenders:
+        free.give_back(job, only_slots=True)
+    return capacity(klass, free, one_host)
+
+
+def plan_preemption(
+    state: State,
+    klass: JobClass,
+    shape: Shape,
+    hosts: Iterable[Host],
+    queues: Iterable[str],
+    obstacle: Callable[[Host], Reason | None],
+) -> tuple[Placement, list[Job]] | None:
+    """A range gets its least this way: no job is stopped to make another larger."""
+    one_host = shape.rule == "pe_slots"
+    lenders = {host: lenders_on(state, host, queues) for host in hosts if not obstacle(host)}
+    order = (
+        list(lenders) if klass.picks else sorted(lenders, key=lambda host: host.slots_used - host.slots_total)
+    )
+    offers = ((host, capacity_with(klass, host, lenders[host], one_host)) for host in order)
+    least = klass.needs.slots
+    most = -(-least // shape.rule) * shape.rule if isinstance(shape.rule, int) else least
+    layout = lay_out(shape.rule, offers, least, most)
+    if layout is None:
+        return None
+    victims: dict[str, Job] = {}
+    for host, slots in layout:
+        given = [job for job in victims.values() if job.id in host.jobs]
+        asked: list[Job] = []
+        for job in lenders[host]:
+            if job.id not in victims and capacity_with(klass, host, given + asked, one_host) < slots:
+                asked.append(job)
+        # A wide job at the end may make the narrow ones before it needless.
+        for job in reversed(asked[:-1]):
+            rest = [other for other in asked if other is not job]
+            if capacity_with(klass, host, given + rest, one_host) >= slots:
+                asked = rest
+        victims.update((job.id, job) for job in asked)
+    return Placement(shape, layout), list(victims.values())
+
+
+def lend(state: State, victims: list[Job], borrower: Job) -> None:
+    for job in victims:
+        ledger.set_lent(state, job, True)
+        control.change_reasons(state, job, add=Reason("preempted", by=borrower.id))
+
+
+def take_slots_back(state: State, job: Job) -> None:
+    """If every one of them is free."""
+    for host, part in ledger.hosts_of(state, job):
+        # A reload may have left the host fewer slots than the job has. It then runs there alone.
+        full = host.slots_used and host.slots_used + part.slots > host.slots_total
+        if full or not host.cpus_used.isdisjoint(part.cpus):
+            return
+    ledger.set_lent(state, job, False)
+    control.change_reasons(state, job, drop=("preempted",))

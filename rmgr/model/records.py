@@ -1,0 +1,286 @@
+"""What the master stores. Times are seconds since 1970 in UTC.
+
+These are a stored format: a field may be added with a default, but a field's name, meaning and
+default never change without a migration.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Literal
+
+from msgspec import Struct, field
+
+from rmgr.model.errors import invalid, quoted
+from rmgr.model.indices import Fact
+from rmgr.model.reasons import Reason
+from rmgr.model.views import JobState, ModeState
+
+FINAL_STATES = ("done", "failed", "cancelled")
+
+
+def job_id(number: int, index: int | None) -> str:
+    return str(number) if index is None else f"{number}.{index}"
+
+
+def split_job_id(text: str) -> tuple[int, int | None]:
+    match = re.fullmatch(r"([0-9]{1,18})(?:\.([0-9]{1,18}))?", text)
+    if not match:
+        raise invalid(f"{quoted(text)} is not a job id; ids look like 41, or 41.7 in an array")
+    return int(match[1]), None if match[2] is None else int(match[2])
+
+
+class HostPick(Struct, frozen=True, omit_defaults=True):
+    name: str
+    slots: int | None = None
+    max_slots: int | None = None
+
+
+class Needs(Struct, frozen=True, omit_defaults=True, cache_hash=True):
+    """All of a request that bears on where and when it can start."""
+
+    slots: int = 1
+    max_slots: int | None = None
+    slots_per_host: int | None = None
+    pe: str | None = None
+    mem: int | None = None
+    mem_per_slot: int | None = None
+    time: float | None = None
+    gpus: int = 0
+    use: tuple[tuple[str, int], ...] = ()
+    where: str | None = None
+    hosts: tuple[HostPick, ...] = ()
+    exclusive: bool = False
+    mode: str | None = None
+
+    def mem_for(self, slots: int) -> int:
+        """The whole job's memory at that size; 0 where it asked for none."""
+        return self.mem or (self.mem_per_slot or 0) * slots
+
+
+class Launch(Struct, frozen=True, omit_defaults=True):
+    """How a job's process is started."""
+
+    command: tuple[str, ...] = ()
+    # Digests of blobs, which equal jobs share.
+    script: str | None = None
+    env: str | None = None
+    env_patterns: tuple[tuple[str, str], ...] = ()
+    cwd: str | None = None
+    umask: int = 0o022
+    stdin: str | None = None
+    stdout: str | None = None
+    stderr: str | None = None
+    append: bool = False
+    attach: bool = False
+    # Rows and columns.
+    terminal: tuple[int, int] | None = None
+    suspend_signal: int | None = None
+    kill_signal: int | None = None
+
+
+class Part(Struct, omit_defaults=True):
+    """An attempt's share of one host. The first part runs the job's command."""
+
+    host: str
+    slots: int
+    mem: int = 0
+    gpus: tuple[int, ...] = ()
+    cpus: tuple[int, ...] = ()
+    # `booked` waits for a mode; `sent` is ordered; the rest are the agent's word.
+    stage: Literal["booked", "sent", "running", "suspended", "ended"] = "booked"
+    cpu_seconds: float = 0.0
+    peak_mem: int = 0
+
+
+class Ending(Struct, frozen=True, omit_defaults=True):
+    """The master's decision to end an attempt, and what becomes of the job."""
+
+    reason: Reason
+    then: Literal["cancel", "fail", "requeue"]
+
+
+class Result(Struct, frozen=True, omit_defaults=True):
+    """How an attempt ended on one host."""
+
+    reason: Reason
+    exit_code: int | None = None
+    signal: int | None = None
+    # The command was never run, so that another attempt is still the first.
+    unstarted: bool = False
+
+
+class Condition(Struct, omit_defaults=True):
+    """A node of a dependency."""
+
+    test: Literal["and", "or", "not", "done", "failed", "ended", "started"]
+    operands: list[Condition] = field(default_factory=list)
+    job: str = ""
+    # Element by element.
+    each: bool = False
+    # Once that job has finished: the bounds of the positions at which the test holds.
+    settled: list[int] | None = None
+
+
+class ArrayRecord(Struct, omit_defaults=True):
+    indices: str
+    limit: int | None = None
+    # Bounds of positions. Every other element has a record of its own.
+    unstarted: list[int] = field(default_factory=list)
+    dropped: list[int] = field(default_factory=list)
+    dropped_for: Reason | None = None
+    finished: dict[str, int] = field(default_factory=dict)
+    # Filled in when the array finishes. Until then the elements' records say it.
+    done: list[int] | None = None
+    lowest_failure: tuple[int, Result] | None = None
+
+
+class JobRecord(Struct, omit_defaults=True):
+    number: int
+    name: str
+    user: str
+    queue: str
+    needs: Needs
+    launch: Launch
+    submitted_at: float
+    index: int | None = None
+    array: ArrayRecord | None = None
+    # The parallel environments that it may use, and the one that this attempt does.
+    pes: tuple[str, ...] = ()
+    pe: str | None = None
+    priority: int = 0
+    rerunnable: bool = False
+    retries: int = 0
+    retried: int = 0
+    false_starts: int = 0
+    notes: tuple[tuple[str, str], ...] = ()
+    held_by: str | None = None
+    urgent_by: str | None = None
+    begin: float | None = None
+    depend: str | None = None
+    condition: Condition | None = None
+    state: JobState = "pending"
+    # Why it is, or is to be, suspended.
+    reasons: tuple[Reason, ...] = ()
+    suspended_at: float | None = None
+    attempt: int = 0
+    parts: tuple[Part, ...] = ()
+    orphan_after: float | None = None
+    ending: Ending | None = None
+    result: Result | None = None
+    # Why the last attempt was not the last.
+    requeued: Reason | None = None
+    started_at: float | None = None
+    ended_at: float | None = None
+    run_seconds: float = 0.0
+    suspended_seconds: float = 0.0
+
+    @property
+    def id(self) -> str:
+        return job_id(self.number, self.index)
+
+    @property
+    def finished(self) -> bool:
+        return self.state in FINAL_STATES
+
+
+class AttemptRecord(Struct, omit_defaults=True):
+    job: str
+    attempt: int
+    name: str
+    user: str
+    queue: str
+    hosts: dict[str, int]
+    # What usage is charged for.
+    slots: int
+    submitted_at: float
+    ended_at: float
+    result: Result
+    task: str | None = None
+    time_limit: float | None = None
+    started_at: float | None = None
+    run_seconds: float = 0.0
+    suspended_seconds: float = 0.0
+    cpu_seconds: float = 0.0
+    peak_mem: int = 0
+
+
+class LockRecord(Struct, frozen=True, omit_defaults=True):
+    by: str
+    since: float
+    reason: str | None = None
+    until: float | None = None
+    hard: bool = False
+
+
+class ClosureRecord(Struct, frozen=True, omit_defaults=True):
+    by: str
+    since: float
+    reason: str | None = None
+
+
+class ModeRecord(Struct, omit_defaults=True):
+    state: ModeState = "off"
+    # Each switch has a number, so that a repeated order runs its command once.
+    switch: int = 0
+    command: str | None = None
+    timeout: float = 60.0
+    error: str | None = None
+    barred_until: float | None = None
+
+
+class Machine(Struct, frozen=True, omit_defaults=True):
+    """What an agent says of its host at each connection."""
+
+    boot_id: str
+    version: str
+    facts: dict[str, Fact] = field(default_factory=dict)
+    cpus: tuple[int, ...] = ()
+    gpus: tuple[str, ...] = ()
+    # None where the agent is root.
+    only_user: str | None = None
+
+
+class HostRecord(Struct, omit_defaults=True):
+    name: str
+    key_digest: str
+    machine: Machine | None = None
+    locks: tuple[LockRecord, ...] = ()
+    closed: ClosureRecord | None = None
+    modes: dict[str, ModeRecord] = field(default_factory=dict)
+    unavail: bool = False
+    # The last lock change, of those that the agent made while cut off, that is adopted.
+    adopted: int = 0
+
+
+class TokenRecord(Struct, omit_defaults=True):
+    id: str
+    digest: str
+    # "join" for a join token.
+    role: str
+    by: str
+    created_at: float
+    user: str | None = None
+    host: str | None = None
+    replace: bool = False
+    expires_at: float | None = None
+
+
+class QueueRecord(Struct, omit_defaults=True):
+    # None: as configured.
+    enabled: bool | None = None
+    paused: bool | None = None
+    idle_since: float | None = None
+
+
+class ShareRecord(Struct):
+    slot_seconds: float
+    at: float
+
+
+class ReplyRecord(Struct, array_like=True):
+    """What a request with an idempotency key did, so that a repeat need not do it again."""
+
+    fingerprint: bytes
+    subject: str
+    at: float

@@ -1,0 +1,64 @@
+"""Messages on a byte stream: four bytes of length, then msgpack."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Generic, TypeVar
+
+import msgspec
+
+from rmgr.wire.messages import Message
+
+MAX_FRAME_BYTES = 16 * 2**20
+# Before a peer has shown its key. A Hello with some thousands of reports fits.
+MAX_FIRST_FRAME_BYTES = 2**20
+
+T = TypeVar("T")
+_encode = msgspec.msgpack.Encoder().encode
+
+
+class OversizedFrame(Exception):
+    """The stream cannot be read any further."""
+
+
+class MalformedFrame(Exception):
+    """This frame was dropped; the next can be read."""
+
+
+def frames(messages: Iterable[Message]) -> bytes:
+    pieces = []
+    for message in messages:
+        body = _encode(message)
+        pieces += [len(body).to_bytes(4), body]
+    return b"".join(pieces)
+
+
+class FrameReader(Generic[T]):
+    __slots__ = ("_buffer", "_decoder", "limit")
+
+    def __init__(self, decoder: msgspec.msgpack.Decoder[T], limit: int = MAX_FRAME_BYTES) -> None:
+        self._decoder = decoder
+        self._buffer = bytearray()
+        self.limit = limit
+
+    def feed(self, data: bytes) -> None:
+        self._buffer += data
+
+    def buffered(self) -> int:
+        return len(self._buffer)
+
+    def next(self) -> T | None:
+        """The next message, or None until all of it has arrived."""
+        if len(self._buffer) < 4:
+            return None
+        size = int.from_bytes(self._buffer[:4])
+        if size > self.limit:
+            raise OversizedFrame(f"a frame of {size} bytes is over the limit of {self.limit}")
+        if len(self._buffer) < 4 + size:
+            return None
+        body = self._buffer[4 : 4 + size]
+        del self._buffer[: 4 + size]
+        try:
+            return self._decoder.decode(body)
+        except (msgspec.DecodeError, ValueError, RecursionError) as error:
+            raise MalformedFrame(str(error)) from None

@@ -1,0 +1,336 @@
+"""The messages between an agent and the master.
+
+A connection is TLS, and its first message says what it is for:
+
+    GetCa  -> Ca                 the agent checks it against the join token's fingerprint
+    Join   -> Joined | Refused
+    Relay  -> Joined | Refused   and then a local user's HTTP, byte for byte
+    Hello  -> Session, Welcome, an Order for each attempt | Refused     the control link
+
+Orders state what is wanted and reports what is; both are safe to repeat. A link delivers in order or
+breaks, and each new link exchanges the whole of both, so an agent ignores whatever is stamped no later
+than what it has already obeyed. It keeps an ended attempt until Forget, which follows the commit.
+
+Fields that a reader does not know are ignored, and a new field needs a default.
+"""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+
+from rmgr.model.config import HostConfig, IndexConfig, QueueConfig
+from rmgr.model.indices import Fact, Index, Kind
+from rmgr.model.reasons import Reason
+from rmgr.model.records import Launch, LockRecord, Machine, Result
+from rmgr.model.requests import TaskControl, TaskInput
+from rmgr.model.views import Answer, InputTaken, TaskOutput
+
+WIRE_VERSION = 1
+OLDEST_WIRE_VERSION = 1
+MAX_INDICES = 512
+
+Short = Annotated[str, Meta(max_length=256)]
+Amount = Annotated[float, Meta(ge=0, le=1e15)]
+ByteCount = Annotated[int, Meta(ge=0, le=2**62)]
+# The master's epoch, and a sequence number within it.
+Stamp = tuple[int, int]
+Want = Literal["running", "suspended", "gone"]
+
+
+class Message(Struct, tag=True, tag_field="t", omit_defaults=True):
+    pass
+
+
+# From the agent.
+
+
+class GetCa(Message):
+    pass
+
+
+class Join(Message):
+    name: Short
+    secret: Short
+    # The agent makes and saves its key first, so that a join whose answer was lost can be repeated.
+    key: Annotated[str, Meta(min_length=32, max_length=256)]
+
+
+class Relay(Message):
+    name: Short
+    key: Short
+    user: Short
+
+
+class Vector(Message):
+    sequence: ByteCount
+    # The agent's CLOCK_BOOTTIME, which Ping returns to it.
+    clock: float
+    load: Annotated[dict[str, float], Meta(max_length=MAX_INDICES)]
+    stale: Annotated[tuple[Short, ...], Meta(max_length=MAX_INDICES)] = ()
+    gpus_in_use: Annotated[tuple[int, ...], Meta(max_length=1024)] = ()
+    # Why no job can start just now.
+    unready: str | None = None
+    # The agent has given up the control link, which the master may still think is open.
+    cut_off: bool = False
+
+
+class TaskUsage(Struct, omit_defaults=True):
+    task: Short
+    result: Result
+    run_seconds: Amount = 0.0
+    cpu_seconds: Amount = 0.0
+    peak_mem: ByteCount = 0
+
+
+class Report(Message):
+    job: Short
+    attempt: int
+    stage: Literal["starting", "running", "suspended", "ended"]
+    # The job's command has been run here.
+    started: bool = False
+    finishing: bool = False
+    run_seconds: Amount = 0.0
+    suspended_seconds: Amount = 0.0
+    cpu_seconds: Amount = 0.0
+    peak_mem: ByteCount = 0
+    result: Result | None = None
+    # How long ago it ended.
+    ended_ago: Amount = 0.0
+    tasks: tuple[TaskUsage, ...] = ()
+    # In a Hello: the job's reasons, where the agent changed them while it was cut off.
+    reasons: tuple[Reason, ...] | None = None
+
+
+class LockChange(Struct, omit_defaults=True):
+    """What a user did on the host while its agent was cut off."""
+
+    number: int
+    by: Short
+    # None: unlocked.
+    lock: LockRecord | None = None
+    evict: bool = False
+
+
+class ModeReport(Message):
+    name: Short
+    switch: int
+    error: str | None = None
+
+
+class Hello(Message):
+    name: Short
+    key: Short
+    wire_version: int
+    machine: Machine
+    vector: Vector
+    reports: tuple[Report, ...] = ()
+    lock_changes: tuple[LockChange, ...] = ()
+
+
+class LogChunk(Struct):
+    data: bytes
+    offset: int
+    size: int
+
+
+class Reply(Message):
+    """The answer to a Question: one of its fields, or an error."""
+
+    number: int
+    error_code: Short | None = None
+    error: str | None = None
+    answers: list[Answer] | None = None
+    log: LogChunk | None = None
+    output: TaskOutput | None = None
+    taken: InputTaken | None = None
+
+
+# From the master.
+
+
+class Ca(Message):
+    pem: str
+
+
+class Joined(Message):
+    pass
+
+
+class Refused(Message):
+    code: str
+    message: str
+
+
+class Session(Message):
+    """Sent without waiting for a commit, so that a slow disk holds up no load vector."""
+
+    wire_version: int
+    epoch: int
+    number: int
+    key: bytes
+
+
+class Settings(Message):
+    """The host's part of the configuration, with all that it needs to apply job control alone."""
+
+    exchange_interval: float
+    control_interval: float
+    # The link is dead after this long without a message.
+    silence_limit: float
+    timezone: str
+    masters: tuple[str, ...]
+    indices: tuple[Index, ...]
+    kinds: dict[str, Kind]
+    probes: dict[str, IndexConfig]
+    host: HostConfig
+    facts: dict[str, Fact]
+    queues: dict[str, QueueConfig]
+    # Users who may lock this host; % marks a group.
+    lockers: tuple[str, ...]
+
+
+class Locks(Message):
+    locks: tuple[LockRecord, ...]
+    # The agent may drop its own lock changes up to this one.
+    adopted: int
+
+
+class Welcome(Message):
+    stamp: Stamp
+    settings: Settings
+    locks: Locks
+
+
+class Share(Struct, omit_defaults=True):
+    host: str
+    slots: int
+    max_slots: int | None = None
+
+
+class Start(Struct, omit_defaults=True):
+    """All that an agent needs to run its part of an attempt."""
+
+    user: str
+    name: str
+    queue: str
+    launch: Launch
+    allocation: tuple[Share, ...]
+    # Lower is older.
+    age: tuple[float, ...]
+    # The environment, as msgpack.
+    env: bytes | None = None
+    script: bytes | None = None
+    allow_root: bool = False
+    exclusive: bool = False
+    mem: int | None = None
+    gpus: tuple[str, ...] = ()
+    cpus: tuple[int, ...] = ()
+    nice: int = 0
+    orphan_after: float | None = None
+    pe: str | None = None
+    pe_start: str | None = None
+    pe_stop: str | None = None
+    max_tasks: int = 0
+    account_tasks: bool = False
+    pre_command: str | None = None
+    post_command: str | None = None
+    suspend_command: str | None = None
+    resume_command: str | None = None
+    command_timeout: float = 30.0
+    suspend_signal: int | None = None
+
+
+class Order(Message):
+    stamp: Stamp
+    job: str
+    attempt: int
+    want: Want
+    reasons: tuple[Reason, ...] = ()
+    urgent: bool = False
+    time_limit: float | None = None
+    kill_grace: float = 10.0
+    # Until the agent has reported the attempt.
+    start: Start | None = None
+
+
+class Forget(Message):
+    job: str
+    attempt: int
+
+
+class SendSignal(Message):
+    job: str
+    attempt: int
+    signal: int
+
+
+class SwitchMode(Message):
+    name: str
+    switch: int
+    command: str | None
+    timeout: float
+
+
+class AskLoad(Message):
+    pass
+
+
+class DatagramsArrive(Message):
+    pass
+
+
+class Ping(Message):
+    # From the newest vector that the master has. Leases count from it, so a late Ping extends none.
+    clock: float
+
+
+class Question(Message, kw_only=True):
+    number: int = 0
+
+
+class Query(Question):
+    names: list[str]
+
+
+class ReadLog(Question):
+    job: str
+    attempt: int
+    start: Start
+    stream: Literal["stdout", "stderr"]
+    offset: int
+
+
+class TaskQuestion(Question):
+    job: str
+    attempt: int
+    task: str
+
+
+class StartTask(TaskQuestion):
+    command: list[str]
+    env: dict[str, str] = field(default_factory=dict)
+    cwd: str | None = None
+    oversubscribe: bool = False
+
+
+class ReadTask(TaskQuestion):
+    after: int
+    wait: float
+
+
+class WriteTask(TaskQuestion):
+    piece: TaskInput
+    wait: float
+
+
+class ControlTask(TaskQuestion):
+    control: TaskControl
+
+
+FromAgent = GetCa | Join | Relay | Hello | Vector | Report | ModeReport | Reply
+FromMaster = (
+    Ca | Joined | Refused | Session | Welcome | Settings | Locks | Order | Forget | SendSignal | SwitchMode
+    | AskLoad | DatagramsArrive | Ping | Query | ReadLog | StartTask | ReadTask | WriteTask | ControlTask
+)  # fmt: skip
