@@ -1,0 +1,73 @@
+"""The HTTP API in Python: `Client`, `AsyncClient`, and the types that they take and return."""
+
+# Names load on first use: the rmgr command imports this package too, and must start without msgspec.
+
+from __future__ import annotations
+
+from rmgr.model.errors import Refusal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from rmgr.client.asynchronous import AsyncClient
+    from rmgr.client.blocking import Client
+    from rmgr.client.routes import LogChunk
+    from rmgr.model.requests import HostLimit, JobChanges, JobRequest, TaskRequest, Terminal
+    from rmgr.model.views import (
+        Allocation,
+        Answer,
+        Attempt,
+        Closure,
+        Cluster,
+        Configuration,
+        Environment,
+        Event,
+        Host,
+        HostLoad,
+        HostsResult,
+        HostTest,
+        Identity,
+        IndexInfo,
+        InputTaken,
+        Job,
+        Lock,
+        Mode,
+        Pe,
+        Queue,
+        Reason,
+        Request,
+        Task,
+        TaskOutput,
+        Token,
+        Usage,
+        Use,
+        Why,
+    )
+
+__all__ = [
+    "Allocation", "Answer", "AsyncClient", "Attempt", "Client", "Closure", "Cluster", "Configuration",
+    "Environment", "Event", "Host", "HostLimit", "HostLoad", "HostTest", "HostsResult", "Identity",
+    "IndexInfo", "InputTaken", "Job", "JobChanges", "JobRequest", "Lock", "LogChunk", "Mode", "Pe", "Queue",
+    "Reason", "Refusal", "Request", "Task", "TaskOutput", "TaskRequest", "Terminal", "Token", "Usage", "Use",
+    "Why",
+]  # fmt: skip
+
+_HOMES = {
+    "Client": "rmgr.client.blocking",
+    "AsyncClient": "rmgr.client.asynchronous",
+    "LogChunk": "rmgr.client.routes",
+    **dict.fromkeys(
+        ("HostLimit", "JobChanges", "JobRequest", "TaskRequest", "Terminal"), "rmgr.model.requests"
+    ),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from importlib import import_module
+
+        return getattr(import_module(_HOMES.get(name, "rmgr.model.views")), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,171 @@
+"""The argument parser that every command uses, and the kinds of value that several take."""
+
+from __future__ import annotations
+
+import argparse
+import re
+import sys
+
+from rmgr.cli.output import printable, terminal_columns
+from rmgr.model.errors import Refusal, invalid, nearest, quoted
+from rmgr.model.units import parse_duration
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from typing import Any, NoReturn
+
+# rmgr.model.config has the same number, but importing that costs more than a whole command.
+OPEN_SLOTS = 9_999_999
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str, example: str, usage: str | None = None) -> None:
+        super().__init__(
+            prog=f"rmgr {command}",
+            usage=usage and f"%(prog)s {usage}",
+            description=description,
+            epilog=f"example:\n  {example}",
+            # Left to find the width itself, argparse imports shutil and three compression modules.
+            formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, 2, 28, _help_width()),
+            allow_abbrev=False,
+        )
+        self._command_words = len(command.split())
+
+    def value(self, *flags: str, read: Callable[[str], object] = str, **details: Any) -> None:
+        """An argument whose text goes through `read`, which refuses with a Refusal."""
+
+        def convert(text: str) -> object:
+            try:
+                return read(text)
+            except Refusal as refusal:
+                raise argparse.ArgumentTypeError(refusal.message) from None
+
+        self.add_argument(*flags, type=convert, **details)
+
+    def switch(self, *flags: str, help: str) -> None:
+        self.add_argument(*flags, action="store_true", help=help)
+
+    def json_switch(self) -> None:
+        self.switch("--json", help="print the HTTP API's objects")
+
+    def job_ids(self, nargs: str = "+") -> None:
+        self.value(
+            "ids", read=job_ids, nargs=nargs, metavar="ID", help="a job, an array, or an element like 41.7"
+        )
+
+    def read(self, argv: Sequence[str]) -> argparse.Namespace:
+        """Parse a command line that starts with the command's name."""
+        arguments = self.read_words(argv[self._command_words :])
+        if hasattr(arguments, "ids"):
+            arguments.ids = list(dict.fromkeys(each for group in arguments.ids for each in group))
+        return arguments
+
+    def read_words(self, words: Sequence[str]) -> argparse.Namespace:
+        arguments, rest = self.parse_known_args(words)
+        for word in rest:
+            if word.startswith("-") and word != "--":
+                option = word.partition("=")[0]
+                self.error(f"unknown option {quoted(option)}{nearest(option, self._option_string_actions)}")
+        if rest:
+            # Ids or hosts on both sides of an option; this slower way also refuses what is left over.
+            arguments = self.parse_intermixed_args(words)
+        return arguments
+
+    def error(self, message: str) -> NoReturn:
+        print(f"{self.prog}: {printable(message)}\nSee `{self.prog} --help`.", file=sys.stderr)
+        raise SystemExit(2)
+
+
+def _help_width() -> int:
+    return min(terminal_columns() or 100, 110) - 2
+
+
+def job_id(text: str) -> str:
+    if not re.fullmatch(r"[0-9]{1,18}(\.[0-9]{1,18})?", text.strip()):
+        raise invalid(f"{quoted(text)} is not a job's id; write it like 41, or 41.7 for an array's element")
+    return text.strip()
+
+
+def job_ids(text: str) -> list[str]:
+    return [job_id(part) for part in text.replace(",", " ").split() or [text]]
+
+
+def integer(text: str, least: int | None = None) -> int:
+    if not re.fullmatch("[-+]?[0-9]{1,18}", text.strip()) or (least is not None and int(text) < least):
+        raise invalid(f"{quoted(text)} is not a whole number{'' if least is None else f' from {least} up'}")
+    return int(text)
+
+
+def quantity(text: str) -> int:
+    return integer(text, 0)
+
+
+def positive(text: str) -> int:
+    return integer(text, 1)
+
+
+def positive_duration(text: str) -> float:
+    if seconds := parse_duration(text):
+        return seconds
+    raise invalid("the duration must be more than 0")
+
+
+def slot_range(text: str) -> tuple[int, int | None]:
+    """`4`, `4-8` or `4-` as the least and the most."""
+    match = re.fullmatch(r"([0-9]{1,7})(?:\s*(-)\s*([0-9]{1,7})?)?", text.strip())
+    if not match or int(match[1]) == 0:
+        raise invalid(f"{quoted(text)} is not a number of slots; write it like 4, 4-8 or 4-")
+    least, most = int(match[1]), int(match[3] or OPEN_SLOTS) if match[2] else None
+    if most is not None and most < least:
+        raise invalid(f"the range {text} ends before it starts")
+    return least, most
+
+
+def words_of(*known: str) -> Callable[[str], list[str]]:
+    """A reader for some of these words, separated by commas."""
+
+    def read(text: str) -> list[str]:
+        words = [word.strip().lower() for word in text.split(",")]
+        for word in words:
+            if word not in known:
+                raise invalid(f"{quoted(word)} is not one of {', '.join(known)}{nearest(word, known)}")
+        return list(dict.fromkeys(words))
+
+    return read
+
+
+def future_time(text: str) -> str:
+    """`19:00` (the next one), `2027-01-31 19:00` or `+2h`, in RFC 3339."""
+    return _instant(text.strip(), 1)
+
+
+def past_time(text: str) -> str:
+    """`09:00` (the last one), `2027-01-31` or `7d` (ago), in RFC 3339."""
+    return _instant(text.strip(), -1)
+
+
+def _instant(text: str, direction: int) -> str:
+    from datetime import UTC, datetime, time, timedelta
+
+    now, word = datetime.now(), text.lower()
+    days = {"yesterday": -1, "today": 0, "tomorrow": 1}
+    try:
+        if word == "now":
+            moment = now
+        elif word in days:
+            moment = datetime.combine(now.date() + timedelta(days[word]), time())
+        elif clock := re.fullmatch(r"([0-9]{1,2}):([0-9]{2})(?::([0-9]{2}))?", text):
+            moment = datetime.combine(now.date(), time(int(clock[1]), int(clock[2]), int(clock[3] or 0)))
+            if (moment - now) * direction < timedelta():
+                moment += timedelta(direction)
+        elif re.match("[0-9]{4}-[0-9]{2}-[0-9]{2}", text):
+            moment = datetime.fromisoformat(re.sub("[ T]+([0-9]):", r"T0\1:", text.upper()))
+        else:
+            span = word.removeprefix("now").removeprefix("+" if direction > 0 else "-")
+            moment = now.astimezone(UTC) + timedelta(seconds=direction * parse_duration(span))
+        return moment.astimezone(UTC).isoformat().replace("+00:00", "Z")
+    except (ValueError, OverflowError, Refusal):
+        span_example = "+2h" if direction > 0 else "7d"
+        advice = f"write it like 19:00, 2027-01-31, '2027-01-31 19:00' or {span_example}"
+        raise invalid(f"{quoted(text)} is not a time; {advice}") from None

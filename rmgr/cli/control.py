@@ -1,0 +1,84 @@
+"""The commands that change jobs: kill, suspend, resume, hold, release, requeue, start and modify."""
+
+from __future__ import annotations
+
+from rmgr.cli.arguments import Parser, quantity
+from rmgr.cli.jobs import each_job, reasons_text
+from rmgr.cli.options import add_changeable_options, check_alternatives, request_fields
+from rmgr.cli.output import counted, say, show_json
+from rmgr.client.messages import path_of
+from rmgr.client.transport import Connection
+from rmgr.model.units import parse_signal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from rmgr.client.messages import Json
+
+# Command -> description, example.
+_HELP = {
+    "kill": ("End jobs: SIGTERM, then SIGKILL after the queue's kill_grace.", "rmgr kill 41 42.7"),
+    "suspend": ("Make running jobs stand still until `rmgr resume`.", "rmgr suspend 41"),
+    "resume": ("Lift a suspend. A lock or the load may still keep a job suspended.", "rmgr resume 41"),
+    "hold": ("Keep pending jobs from starting until `rmgr release`.", "rmgr hold 41"),
+    "release": ("Let held jobs start.", "rmgr release 41"),
+    "requeue": ("Run jobs again from the start, ending them first if they run.", "rmgr requeue --failed 42"),
+    "start": ("Start pending jobs now, past limits and thresholds. For admins.", "rmgr start 41 --urgent"),
+    "modify": (
+        "Change what jobs ask for. Once started, only --name, --time, --priority and --rerunnable.\n"
+        "An empty --where or --depend removes it.",
+        "rmgr modify 41 --time 4h --priority 10",
+    ),
+}
+
+
+def run(argv: list[str]) -> int:
+    command = argv[0]
+    parser = Parser(command, *_HELP[command])
+    parser.job_ids()
+    parser.json_switch()
+    _add_options(parser, command)
+    body = vars(parser.read(argv))
+    ids, as_json = body.pop("ids"), body.pop("json")
+    connection = Connection()
+    if command == "modify":
+        check_alternatives(parser, body)
+        if not body:
+            parser.error("give an option to change")
+        changes = request_fields(body)
+        answers = each_job(ids, lambda each: connection.change("PATCH", path_of("jobs", each), changes))
+    else:
+        answers = each_job(ids, lambda each: connection.post(path_of("jobs", each, command), body or None))
+    jobs = []
+    for job in answers:
+        jobs.append(job)
+        if not as_json:
+            say(_outcome(job, command, body))
+    if as_json and jobs:
+        show_json(jobs)
+    return int(len(jobs) < len(ids))
+
+
+def _add_options(parser: Parser, command: str) -> None:
+    if command == "kill":
+        parser.value("-s", "--signal", read=parse_signal, help="only send this signal, like USR1")
+    elif command == "requeue":
+        parser.switch("--failed", help="only an array's failed elements")
+    elif command == "start":
+        parser.add_argument("--urgent", action="store_true", required=True, help="the system never stops it")
+        parser.value("--host", help="start it on this host")
+    elif command == "modify":
+        add_changeable_options(parser)
+        parser.value("--array-limit", read=quantity, metavar="N", help="the elements that may run at once")
+
+
+def _outcome(job: Json, command: str, body: Json) -> str:
+    if body.get("signal") and not job["finished"]:
+        return f"job {job['id']}: sent signal {body['signal']}"
+    codes = {reason["code"] for reason in job["reasons"]}
+    if command == "kill" and not job["finished"]:
+        return f"job {job['id']} is being ended"
+    if command == "suspend" and job["state"] in ("running", "unknown") and "suspending" not in codes:
+        hosts = ", ".join(host["name"] for host in job["hosts"]) or "a host"
+        return f"job {job['id']} is {job['state']}: suspend pending: {hosts} has not confirmed"
+    details = counted(job["counts"]) if job["counts"] else reasons_text(job)
+    return f"job {job['id']} is {job['state']}" + (f": {details}" if details else "")

@@ -1,0 +1,143 @@
+"""rmgr jobs and rmgr why."""
+
+from __future__ import annotations
+
+import sys
+
+from rmgr.cli.arguments import Parser, job_id, words_of
+from rmgr.cli.output import counted, local_time, say, show_json, show_table, warn
+from rmgr.client.messages import path_of
+from rmgr.client.transport import Connection
+from rmgr.model.errors import Refusal
+from rmgr.model.units import format_duration
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from argparse import Namespace
+    from collections.abc import Callable, Iterator
+
+    from rmgr.client.messages import Json
+
+_STATES = ("pending", "running", "suspended", "unknown", "done", "failed", "cancelled")
+
+
+def run(argv: list[str]) -> int:
+    return {"jobs": _jobs, "why": _why}[argv[0]](argv)
+
+
+def each_job(ids: list[str], ask: Callable[[str], Json]) -> Iterator[Json]:
+    """The answer for each id. One that is refused is reported, and does not hold up the rest."""
+    for each in ids:
+        try:
+            yield ask(each)
+        except Refusal as refusal:
+            if refusal.status in (401, 503):
+                raise
+            warn(refusal.message if each in refusal.message else f"job {each}: {refusal.message}")
+
+
+def reasons_text(job: Json) -> str:
+    return "; ".join(reason["text"] for reason in job["reasons"])
+
+
+def _jobs(argv: list[str]) -> int:
+    parser = Parser(
+        "jobs", "List the unfinished jobs, or those named.", "rmgr jobs --user ada --state failed"
+    )
+    parser.job_ids("*")
+    parser.switch("-a", "--all", help="finished jobs too")
+    parser.value("-u", "--user", help="only this user's")
+    parser.value("--state", read=words_of(*_STATES), help=f"any of {', '.join(_STATES)}, with commas")
+    parser.value("-q", "--queue", help="only this queue's")
+    parser.value("--name", help="only those of this name, which may hold * and ?")
+    parser.value("--host", help="only those on this host")
+    parser.switch("--elements", help="arrays' started elements too")
+    parser.json_switch()
+    arguments = parser.read(argv)
+    connection = Connection()
+    filters = {name: getattr(arguments, name) for name in ("user", "state", "queue", "name", "host")}
+    if arguments.ids:
+        named = list(each_job(arguments.ids, lambda each: connection.get(path_of("jobs", each))))
+        if not named:
+            return 1
+        jobs, status = [], int(len(named) < len(arguments.ids))
+        for job in named:
+            jobs += [job] if _passes(job, arguments) else []
+            if arguments.elements and job["counts"] is not None:
+                jobs += connection.items("/v1/jobs", **filters, array=job["id"], all=True)
+    else:
+        switches = {"all": arguments.all or None, "elements": arguments.elements or None}
+        jobs, status = list(connection.items("/v1/jobs", **filters, **switches)), 0
+    if arguments.json:
+        show_json(jobs)
+    elif jobs or not sys.stdout.isatty():
+        show_table(
+            ("ID", "NAME", "USER", "QUEUE", "STATE", "SLOTS", "HOSTS", "TIME", "REASON"), map(_row, jobs)
+        )
+    else:
+        say(
+            "No jobs."
+            if arguments.all or arguments.state
+            else "No unfinished jobs; --all lists the finished."
+        )
+    return status
+
+
+def _passes(job: Json, arguments: Namespace) -> bool:
+    if arguments.name is not None:
+        from fnmatch import fnmatchcase
+
+        if not fnmatchcase(job["name"], arguments.name.replace("[", "[[]")):
+            return False
+    return (
+        arguments.user in (None, job["user"])
+        and arguments.queue in (None, job["queue"])
+        and arguments.host in (None, *(host["name"] for host in job["hosts"]))
+        and job["state"] in (arguments.state or _STATES)
+    )
+
+
+def _row(job: Json) -> tuple[object, ...]:
+    names = [host["name"] for host in job["hosts"]]
+    notes = [counted(job["counts"] or {})]
+    if job["state"] != "done":
+        notes += [
+            reason["text"] for reason in job["reasons"] if not (notes[0] and reason["code"] == "elements")
+        ]
+    return (
+        job["id"],
+        job["name"],
+        job["user"],
+        job["queue"],
+        job["state"],
+        sum(host["slots"] for host in job["hosts"]) or job["request"]["slots"],
+        ",".join(names if len(names) <= 4 else [*names[:3], f"+{len(names) - 3}"]),
+        format_duration(job["run_seconds"]) if job["started_at"] else None,
+        "; ".join(filter(None, notes)),
+    )
+
+
+def _why(argv: list[str]) -> int:
+    parser = Parser("why", "Explain why a job waits, stands still or ended.", "rmgr why 41")
+    parser.value("id", read=job_id, metavar="ID", help="a job, an array, or an element like 41.7")
+    parser.json_switch()
+    arguments = parser.read(argv)
+    why = Connection().get(path_of("jobs", arguments.id, "why"))
+    if arguments.json:
+        show_json(why)
+        return 0
+    say(why["summary"])
+    for reason in why["reasons"]:
+        if reason["text"] not in why["summary"]:
+            say(f"  {reason['text']}")
+    if why["resumes_when"]:
+        say("For it to resume:")
+        for reason in why["resumes_when"]:
+            say(f"  {reason['text']}")
+    if why["host_tests"]:
+        say("Hosts that cannot take it, with the nearest miss:")
+        for test in why["host_tests"]:
+            say(f"  {test['hosts']} {'host' if test['hosts'] == 1 else 'hosts'}: {test['nearest']['text']}")
+    if why["expected_start"]:
+        say(f"Expected to start by {local_time(why['expected_start'], seconds=True)}")
+    return 0

@@ -1,0 +1,191 @@
+"""rmgr run: a job with its input, output and signals here."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import termios
+import time
+import tty
+from contextlib import suppress
+
+from rmgr.cli.arguments import Parser
+from rmgr.cli.jobs import reasons_text
+from rmgr.cli.output import warn
+from rmgr.cli.submit import USAGE, job_request, read_command_line
+from rmgr.cli.tasks import ENDING_SIGNALS, GONE, RemoteTask, impatient, supervise, write_all
+from rmgr.cli.wait import NOT_RUN, exit_status, report_failure, ride_out_restarts
+from rmgr.client.messages import path_of
+from rmgr.client.transport import Connection
+from rmgr.model.errors import Refusal, invalid
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from rmgr.client.messages import Json
+
+_MOMENT_SECONDS, _RECHECK_SECONDS = 1, 10
+_PAUSE_SECONDS = 0.1
+_FORWARDED_SIGNALS = (signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+
+
+def run(argv: list[str]) -> int:
+    parser = Parser(
+        "run",
+        "Run a job with its input and output here, and exit as it does (125 if refused or never run).\n"
+        "Ctrl-C interrupts the job, and a second one kills it.",
+        "rmgr run --pty --where 'mem > 8G' -- bash",
+        USAGE,
+    )
+    parser.switch("--pty", help="give the job a terminal, as for a shell")
+    options = read_command_line(parser, argv)
+    pty = options.pop("pty")
+    try:
+        request = job_request(options) | {"attach": True, "terminal": _window_size() if pty else None}
+        if request.get("array"):
+            raise invalid("an array has no one input and output; use rmgr submit and rmgr wait")
+        return _Session(Connection(), request).run()
+    except Refusal as refusal:
+        warn(refusal.message)
+        return NOT_RUN
+
+
+class _Session:
+    def __init__(self, connection: Connection, request: Json) -> None:
+        self._connection = connection
+        self._request = request
+        self._pty = request["terminal"] is not None
+        self._path: str | None = None
+        self._task: RemoteTask | None = None
+        self._interrupted = False
+        self._killing = False
+        self._terminal = _Terminal()
+
+    def run(self) -> int:
+        signals = [*ENDING_SIGNALS, *_FORWARDED_SIGNALS, *([signal.SIGWINCH] if self._pty else [])]
+        try:
+            return supervise(self._follow, signals, self._react)
+        except OSError:
+            # Nobody is left to read the job's output.
+            with suppress(Refusal):
+                self._kill()
+            raise
+        finally:
+            self._terminal.restore()
+
+    def _follow(self) -> int:
+        job = self._connection.post("/v1/jobs", self._request)
+        self._path = path = path_of("jobs", job["id"])
+        if self._killing:
+            self._kill()
+        ride_out_restarts(self._connection)
+        while True:
+            job = self._await_start(job, path)
+            attempt = job["attempt"]
+            streamed = job["started_at"] is not None and self._stream(job)
+            job = self._connection.get(path, wait=_MOMENT_SECONDS if streamed else None)
+            while streamed and _still_in(job, attempt):
+                job = self._connection.get(path, wait=_MOMENT_SECONDS)
+            if job["finished"] and job["attempt"] == attempt:
+                break
+            if _still_in(job, attempt):
+                time.sleep(_PAUSE_SECONDS)
+            else:
+                if self._task is not None:
+                    self._task.over = True
+                warn(f"job {job['id']} was requeued, and will start again")
+        if job["state"] != "done" and job["end_reason"] != "exit" and not self._interrupted:
+            report_failure(job)
+        return exit_status(job)
+
+    def _await_start(self, job: Json, path: str) -> Json:
+        hold, said = _MOMENT_SECONDS, None
+        while job["state"] == "pending":
+            job = self._connection.get(path, wait=hold, until="started")
+            codes = [reason["code"] for reason in job["reasons"]]
+            if job["state"] == "pending" and codes != said:
+                warn(f"job {job['id']} waits: {reasons_text(job) or 'it has not started yet'}")
+                said = codes
+            hold = _RECHECK_SECONDS
+        return job
+
+    def _stream(self, job: Json) -> bool:
+        """False if the attempt's output could not be read to its end."""
+        if self._task is None or self._task.attempt != job["attempt"]:
+            self._task = RemoteTask(self._connection, job["id"], "main", job["attempt"])
+        task = self._task
+        try:
+            if self._pty:
+                self._terminal.make_raw()
+                if (size := _window_size()) != self._request["terminal"]:
+                    with suppress(Refusal):
+                        task.control(terminal=size)
+            task.stream(write_all, None if sys.stdin is None or self._request.get("stdin") else 0)
+        except Refusal as refusal:
+            if refusal.code not in GONE:
+                raise
+            return False
+        finally:
+            self._terminal.restore()
+        return True
+
+    def _react(self, number: int) -> None:
+        task = self._task if self._task is not None and not self._task.over else None
+        try:
+            if number == signal.SIGWINCH:
+                if task:
+                    task.control(terminal=_window_size())
+            elif number in _FORWARDED_SIGNALS:
+                if task:
+                    task.control(signal=number)
+            elif number == signal.SIGINT and task and not self._interrupted:
+                self._interrupted = True
+                task.control(signal=number)
+            elif self._killing and number == signal.SIGINT:
+                # The job has been told to end, and the user will not wait for that.
+                raise KeyboardInterrupt
+            else:
+                self._killing = True
+                self._kill()
+        except Refusal as refusal:
+            if self._killing:
+                raise Refusal(refusal.code, f"the job could not be killed: {refusal.message}") from None
+            if number != signal.SIGWINCH:
+                warn(f"the signal was not passed on: {refusal.message}")
+
+    def _kill(self) -> None:
+        if self._path is not None:
+            impatient(self._connection).post(self._path + "/kill", {})
+
+
+def _still_in(job: Json, attempt: int) -> bool:
+    return not job["finished"] and job["state"] != "pending" and job["attempt"] == attempt
+
+
+def _window_size() -> dict[str, int]:
+    for fd in (0, 1, 2):
+        with suppress(OSError):
+            columns, rows = os.get_terminal_size(fd)
+            if columns and rows:
+                return {"rows": min(rows, 10_000), "columns": min(columns, 10_000)}
+    return {"rows": 24, "columns": 80}
+
+
+class _Terminal:
+    """The user's terminal, which passes every key to the job's while it is raw."""
+
+    def __init__(self) -> None:
+        self._saved: list[Any] | None = None
+
+    def make_raw(self) -> None:
+        if os.isatty(0):
+            self._saved = termios.tcgetattr(0)
+            tty.setraw(0, termios.TCSADRAIN)
+
+    def restore(self) -> None:
+        saved, self._saved = self._saved, None
+        if saved is not None:
+            with suppress(termios.error):
+                termios.tcsetattr(0, termios.TCSADRAIN, saved)

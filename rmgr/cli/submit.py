@@ -1,0 +1,164 @@
+"""rmgr submit, and the making of a job's request from a command line."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+
+from rmgr.cli.arguments import Parser
+from rmgr.cli.options import add_job_options, check_alternatives, overlay, read_directives, request_fields
+from rmgr.cli.output import say, show_json, warn
+from rmgr.client.transport import Connection
+from rmgr.model.errors import Refusal, invalid, quoted
+from rmgr.model.limits import MAX_SCRIPT_BYTES
+from rmgr.model.units import format_size
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from rmgr.client.messages import Json
+
+USAGE = "[OPTIONS] (SCRIPT [ARG...] | -- COMMAND...)"
+_SECRETS = (b"RMGR_TOKEN", b"RMGR_JOIN")
+
+
+def run(argv: list[str]) -> int:
+    parser = Parser(
+        "submit",
+        "Queue a script (- is stdin) or a command, and print the job's id. Output goes to rmgr-ID.out.\n"
+        "A script is copied now, and may hold these options in #RMGR lines before its first command.",
+        "rmgr submit -n 4 --mem 8G --time 2h -- ./train --epochs 10",
+        USAGE,
+    )
+    parser.json_switch()
+    options = read_command_line(parser, argv)
+    as_json = options.pop("json")
+    job = Connection().post("/v1/jobs", job_request(options))
+    if as_json:
+        show_json(job)
+    else:
+        say(job["id"])
+    for reason in job["reasons"]:
+        if reason["code"] == "never_fits":
+            warn(f"job {job['id']} will wait: {reason['text']}")
+    return 0
+
+
+def read_command_line(parser: Parser, argv: list[str]) -> Json:
+    parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    add_job_options(parser)
+    options = vars(parser.read(argv))
+    if options["words"] in ([], ["--"]):
+        parser.error("give a script, or a command after --")
+    check_alternatives(parser, options)
+    return options
+
+
+def job_request(options: Json) -> Json:
+    options = dict(options)
+    first, *rest = options.pop("words")
+    script = None if first == "--" else _read_script(first)
+    if script is not None:
+        options = overlay(read_directives(script, "stdin" if first == "-" else first), options)
+        if first != "-" and not first.startswith(("/dev/", "/proc/")):
+            options.setdefault("name", os.fsencode(os.path.basename(first)).decode(errors="replace"))
+    elif first != "--":
+        rest.insert(0, os.path.join(current_dir(), first) if os.path.isfile(first) else first)
+    request = request_fields(options) | _script_field(script)
+    request["command"] = [utf8(word, "the argument") for word in rest]
+    cwd = request.get("cwd", "")
+    if not os.path.isabs(cwd):
+        cwd = os.path.normpath(os.path.join(current_dir(), cwd))
+    request["cwd"] = utf8(cwd, "the directory")
+    request["env"] = ({} if request.pop("no_inherit_env", False) else _environment()) | request.get("env", {})
+    request["umask"] = os.umask(0o077)
+    os.umask(request["umask"])
+    if "hostfile" in request:
+        request["hosts"] = _read_hostfile(request.pop("hostfile"))
+    return request
+
+
+def utf8(text: str, what: str) -> str:
+    try:
+        return os.fsencode(text).decode()
+    except UnicodeError:
+        raise invalid(f"{what} {quoted(os.fsencode(text))} is not UTF-8") from None
+
+
+def current_dir() -> str:
+    """As the shell names it, since an automounter's real path may not exist on other hosts."""
+    try:
+        real, named = os.getcwd(), os.environ.get("PWD", "")
+    except FileNotFoundError:
+        raise invalid("the current directory no longer exists") from None
+    return named if os.path.isabs(named) and os.path.realpath(named) == real else real
+
+
+def _environment() -> dict[str, str]:
+    variables = {}
+    for name, value in os.environb.items():
+        try:
+            if name and name not in _SECRETS:
+                variables[name.decode()] = value.decode()
+        except UnicodeDecodeError:
+            warn(f"the variable {name.decode(errors='replace')} is not UTF-8, and is left out")
+    return variables
+
+
+def _read_script(path: str) -> bytes | None:
+    """The script's bytes, or None for a program that is to be run where it is."""
+    if path != "-" and (os.path.isdir(path) or not os.path.exists(path)):
+        from shutil import which
+
+        if "/" not in path and which(path):
+            return None
+        cause = "is a directory" if os.path.isdir(path) else "is neither a file here nor a command on PATH"
+        raise invalid(f"{quoted(path)} {cause}; for a command that only the job's host has, put -- before it")
+    script = _read_start(path)
+    if script[:2] in (b"\xff\xfe", b"\xfe\xff"):
+        raise invalid(f"{quoted(path)} is UTF-16, which no shell reads; save it as UTF-8")
+    if b"\0" in script[:1024] and not script.startswith(b"#!"):
+        if os.path.isfile(path) and os.access(path, os.X_OK):
+            return None
+        raise invalid(f"{quoted(path)} is not a script; to run a program, write: -- PROGRAM")
+    if len(script) > MAX_SCRIPT_BYTES:
+        limit = format_size(MAX_SCRIPT_BYTES)
+        raise Refusal("too_large", f"{quoted(path)} is over {limit}; to run it uncopied, put -- before it")
+    if not script.strip():
+        raise invalid(f"the script {quoted(path)} is empty")
+    return script if b"\n" in script else script.replace(b"\r", b"\n")
+
+
+def _read_start(path: str) -> bytes:
+    try:
+        if path == "-":
+            return sys.stdin.buffer.read(MAX_SCRIPT_BYTES + 1)
+        with open(path, "rb") as file:
+            return file.read(MAX_SCRIPT_BYTES + 1)
+    except OSError as error:
+        raise invalid(f"cannot read {quoted(path)}: {error.strerror}") from None
+
+
+def _script_field(script: bytes | None) -> Json:
+    if script is None:
+        return {}
+    if b"\0" not in script:
+        try:
+            return {"script": script.decode()}
+        except UnicodeDecodeError:
+            pass
+    from binascii import b2a_base64
+
+    return {"script_base64": b2a_base64(script, newline=False).decode()}
+
+
+def _read_hostfile(path: str) -> object:
+    from rmgr.model.hostfile import parse_hostfile
+
+    content = _read_start(path)
+    try:
+        if len(content) > MAX_SCRIPT_BYTES:
+            raise invalid(f"it is over {format_size(MAX_SCRIPT_BYTES)}")
+        return parse_hostfile(content)
+    except Refusal as refusal:
+        raise invalid(f"the host file {quoted(path)}: {refusal.message}") from None

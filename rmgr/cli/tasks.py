@@ -1,0 +1,184 @@
+"""A task's input and output carried over the API, and the signals that interrupt that."""
+
+from __future__ import annotations
+
+import errno
+import os
+import select
+import signal
+import threading
+import time
+from binascii import a2b_base64, b2a_base64
+from contextlib import suppress
+from queue import SimpleQueue
+
+from rmgr.client.messages import path_of
+from rmgr.client.transport import Connection
+from rmgr.model.errors import Refusal
+from rmgr.model.limits import MAX_CHUNK_BYTES
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
+
+    from rmgr.client.messages import Json
+
+ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# The codes with which a task's routes say that its attempt is over.
+GONE = ("not_found", "conflict")
+_HOLD_SECONDS = 30
+_PAUSE_SECONDS = 0.2
+_URGENT_SECONDS = 10
+_AGENT_RESTART_SECONDS = 60
+
+
+def write_all(fd: int, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(fd, rest) :]
+        except BlockingIOError:
+            select.select([], [fd], [])
+
+
+def impatient(connection: Connection) -> Connection:
+    """The same cluster, for passing on a signal: someone is waiting for that to end."""
+    other = Connection(connection.masters.endpoints, _URGENT_SECONDS)
+    other.masters.reached = connection.masters.reached
+    return other
+
+
+def supervise(work: Callable[[], int], signals: Iterable[int], react: Callable[[int], None]) -> int:
+    """Run `work` in a thread, and `react` to each signal here, outside any handler."""
+    inbox: SimpleQueue[tuple[bool, int] | BaseException] = SimpleQueue()
+
+    def worker() -> None:
+        # Only the main thread runs handlers, and only a signal that is delivered to it ends its wait.
+        signal.pthread_sigmask(signal.SIG_BLOCK, previous)
+        try:
+            inbox.put((True, work()))
+        except BaseException as error:
+            inbox.put(error)
+
+    previous = {
+        number: signal.signal(number, lambda caught, _: inbox.put((False, caught)))
+        for number in signals
+        # Under nohup, a hang-up is to be ignored.
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN
+    }
+    # So that reading a terminal from the background fails, and does not stop this process.
+    previous[signal.SIGTTIN] = signal.signal(signal.SIGTTIN, signal.SIG_IGN)
+    try:
+        threading.Thread(target=worker, daemon=True).start()
+        while True:
+            message = inbox.get()
+            if isinstance(message, BaseException):
+                raise message
+            is_result, number = message
+            if is_result:
+                return number
+            react(number)
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+class RemoteTask:
+    def __init__(self, connection: Connection, job: str, task: str, attempt: int | None = None) -> None:
+        self._connection = connection
+        self._job_path = path_of("jobs", job)
+        self._path = path_of("jobs", job, "tasks", task)
+        self.attempt = attempt
+        # It has ended, so it gets no more input or signals.
+        self.over = False
+        self._after = 0
+        self._feeder: threading.Thread | None = None
+
+    @classmethod
+    def start(cls, connection: Connection, job: str, request: Json) -> RemoteTask:
+        deadline = time.monotonic() + _AGENT_RESTART_SECONDS
+        while True:
+            try:
+                return cls(connection, job, connection.post(path_of("jobs", job, "tasks"), request)["id"])
+            except Refusal as refusal:
+                if refusal.code != "host_unavailable" or time.monotonic() > deadline:
+                    raise
+            time.sleep(_PAUSE_SECONDS)
+
+    def stream(self, on_output: Callable[[int, bytes], None], input_fd: int | None) -> Json:
+        """Feed the task from `input_fd`, pass its output on with 1 or 2, and return its last piece.
+
+        Called again after a refusal, it goes on where it was.
+        """
+        if self._feeder is None:
+            self._feeder = threading.Thread(target=self._push, args=(input_fd,), daemon=True)
+            self._feeder.start()
+        last = self._pull(on_output)
+        self.over = True
+        return last
+
+    def control(self, **what: object) -> None:
+        connection = impatient(self._connection)
+        try:
+            connection.post(self._path + "/control", what)
+        except Refusal as refusal:
+            if refusal.code not in GONE:
+                raise
+        finally:
+            connection.close()
+
+    def _pull(self, on_output: Callable[[int, bytes], None]) -> Json:
+        path = self._path + "/output"
+        while True:
+            piece = self._next_piece(path)
+            for fd, name in ((1, "stdout"), (2, "stderr")):
+                if piece[name]:
+                    on_output(fd, a2b_base64(piece[name]))
+            self._after = piece["sequence"]
+            if piece["finished"]:
+                # Only asking again lets the agent release the last piece.
+                with suppress(Refusal):
+                    self._connection.get(path, after=self._after, wait=0)
+                return piece
+
+    def _push(self, fd: int | None) -> None:
+        sequence, data = 1, self._read(fd)
+        while not self.over:
+            body = {"sequence": sequence, "data": b2a_base64(data, newline=False).decode(), "eof": not data}
+            try:
+                answer = self._connection.post(self._path + "/input", body, wait=_HOLD_SECONDS)
+            except Refusal:
+                # Whatever is wrong with the task shows in its output too, and is dealt with there.
+                time.sleep(_PAUSE_SECONDS)
+                continue
+            if answer["closed"] or (answer["taken"] and not data):
+                return
+            if answer["taken"]:
+                sequence, data = sequence + 1, self._read(fd)
+
+    def _read(self, fd: int | None) -> bytes:
+        """The next input, or nothing at its end. Once the task is over, input is left for the next reader."""
+        while fd is not None and not self.over:
+            try:
+                if select.select([fd], [], [], _PAUSE_SECONDS)[0] and not self.over:
+                    return os.read(fd, MAX_CHUNK_BYTES)
+            except OSError as error:
+                if error.errno not in (errno.EIO, errno.EAGAIN):
+                    break
+                time.sleep(_PAUSE_SECONDS)
+        return b""
+
+    def _next_piece(self, path: str) -> Json:
+        """Ask until the task's agent is connected, for as long as the job's attempt lasts."""
+        while True:
+            try:
+                return self._connection.get(path, after=self._after, wait=_HOLD_SECONDS)
+            except Refusal as refusal:
+                if refusal.code != "host_unavailable":
+                    raise
+            time.sleep(_PAUSE_SECONDS)
+            job = self._connection.get(self._job_path)
+            if self.attempt is None:
+                self.attempt = job["attempt"]
+            if job["finished"] or job["state"] == "pending" or job["attempt"] != self.attempt:
+                raise Refusal("conflict", f"job {job['id']} no longer runs there")

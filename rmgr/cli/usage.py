@@ -1,0 +1,148 @@
+"""rmgr usage: what jobs have used, as a table, JSON, CSV or a Standard Workload Format trace."""
+
+from __future__ import annotations
+
+import csv
+import math
+import sys
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+
+from rmgr.cli.arguments import Parser, past_time, words_of
+from rmgr.cli.output import printable, show_json, show_table, write
+from rmgr.client.transport import Connection
+from rmgr.model.units import format_duration, format_size
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from rmgr.client.messages import Json
+
+_GROUPS = ("user", "queue", "host", "name", "day", "week", "month")
+_TIMES = ("slot_seconds", "cpu_seconds", "run_seconds", "suspended_seconds")
+_FIGURES = ("attempts", "failed", *_TIMES, "peak_mem")
+_SWF_FAILED, _SWF_COMPLETED, _SWF_CANCELLED, _SWF_UNKNOWN = 0, 1, 5, -1
+
+
+def run(argv: list[str]) -> int:
+    parser = Parser(
+        "usage", "Report what ended attempts have used.", "rmgr usage --by user,month --since 90d --csv"
+    )
+    parser.value(
+        "--by", read=words_of(*_GROUPS), default=["user"], help=f"any of {', '.join(_GROUPS)}; default: user"
+    )
+    parser.value(
+        "--since", read=past_time, metavar="TIME", help="like 2027-01-31, 09:00, or 7d for a week ago"
+    )
+    parser.value("--until", read=past_time, metavar="TIME", help="likewise; a date means its first instant")
+    parser.value("-u", "--user", help="only this user's")
+    parser.value("-q", "--queue", help="only this queue's")
+    parser.value("--host", help="only on this host")
+    parser.json_switch()
+    parser.switch("--csv", help="print CSV, in seconds and bytes")
+    parser.switch("--swf", help="print each attempt in Standard Workload Format, for rmgr simulate")
+    arguments = parser.read(argv)
+    if arguments.json + arguments.csv + arguments.swf > 1:
+        parser.error("give only one of --json, --csv and --swf")
+    filters = {name: getattr(arguments, name) for name in ("user", "queue", "since", "until")}
+    if arguments.swf:
+        attempts = Connection().items("/v1/attempts", **filters)
+        for line in swf_lines(x for x in attempts if arguments.host in (None, *x["hosts"])):
+            write(line)
+        return 0
+    rows = list(Connection().items("/v1/usage", by=arguments.by, host=arguments.host, **filters))
+    if arguments.json:
+        show_json(rows)
+    elif arguments.csv:
+        _show_csv(arguments.by, rows)
+    else:
+        _show_table(arguments.by, rows)
+    return 0
+
+
+def _show_table(groups: list[str], rows: list[Json]) -> None:
+    header = (
+        *map(str.upper, groups),
+        "ATTEMPTS",
+        "FAILED",
+        "SLOT_TIME",
+        "CPU",
+        "RUN",
+        "SUSPENDED",
+        "PEAK_MEM",
+    )
+    cells = (
+        (
+            *(row["group"].get(name) for name in groups),
+            row["attempts"],
+            row["failed"],
+            *(format_duration(row[name]) for name in _TIMES),
+            format_size(row["peak_mem"]),
+        )
+        for row in rows
+    )
+    show_table(header, cells)
+
+
+def _show_csv(groups: list[str], rows: list[Json]) -> None:
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow([*groups, *_FIGURES])
+    for row in rows:
+        labels = [_as_text(row["group"].get(name, "")) for name in groups]
+        writer.writerow([*labels, *(round(row[name], 3) for name in _FIGURES)])
+
+
+def _as_text(cell: str) -> str:
+    """A leading apostrophe keeps a spreadsheet from taking the cell for a formula."""
+    cell = printable(cell)
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+
+def swf_lines(attempts: Iterable[Json]) -> Iterator[str]:
+    """A trace of attempts that come by end time. Users and queues become numbers, as the format asks."""
+    records: list[tuple[float, int, str]] = []
+    users: dict[str, int] = {}
+    queues: dict[str, int] = {}
+    last_end: dict[str, float] = {}
+    for attempt in attempts:
+        if attempt["task"] is None:
+            # A later attempt began to wait when the one before it ended.
+            submitted = last_end.get(attempt["job"]) or _epoch(attempt["submitted_at"])
+            last_end[attempt["job"]] = _epoch(attempt["ended_at"])
+            user = users.setdefault(attempt["user"], len(users) + 1)
+            queue = queues.setdefault(attempt["queue"], len(queues) + 1)
+            records.append((submitted, len(records), _swf_fields(attempt, submitted, user, queue)))
+    records.sort()
+    start = int(records[0][0]) if records else 0
+    yield from ("; Version: 2.2", "; Computer: rmgr", f"; MaxJobs: {len(records)}")
+    yield from (f"; MaxRecords: {len(records)}", "; Preemption: No", f"; UnixStartTime: {start}")
+    yield from (f"; Queue: {number} {printable(name)}" for name, number in queues.items())
+    for number, (submitted, _, fields) in enumerate(records, 1):
+        yield f"{number} {int(submitted) - start} {fields}"
+
+
+def _swf_fields(attempt: Json, submitted: float, user: int, queue: int) -> str:
+    """Fields 3 to 18."""
+    slots, unknown = max(attempt["slots"], 1), _SWF_UNKNOWN
+    ran = [unknown] * 5
+    if attempt["started_at"]:
+        wait = max(0, round(_epoch(attempt["started_at"]) - submitted))
+        # A run of under a second must not read as one that never happened.
+        seconds = max(1, round(attempt["run_seconds"]))
+        ran = [
+            wait,
+            seconds,
+            slots,
+            round(attempt["cpu_seconds"] / slots),
+            attempt["peak_mem"] // 1024 // slots,
+        ]
+    limit = math.ceil(attempt["time_limit"]) if attempt["time_limit"] else unknown
+    status = _SWF_COMPLETED if attempt["exit_code"] == 0 else _SWF_FAILED
+    if attempt["end_reason"] == "killed":
+        status = _SWF_CANCELLED
+    return " ".join(
+        map(str, [*ran, slots, limit, unknown, status, user, unknown, unknown, queue, *[unknown] * 3])
+    )
+
+
+def _epoch(instant: str) -> float:
+    return datetime.fromisoformat(instant).timestamp()

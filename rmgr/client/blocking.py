@@ -1,0 +1,52 @@
+"""The client whose methods block."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from typing import Self, TypeVar
+
+from rmgr.client.discovery import discover
+from rmgr.client.retry import RETRY_SECONDS
+from rmgr.client.routes import HostRoutes, JobRoutes, SiteRoutes
+from rmgr.client.steps import Steps, decode
+from rmgr.client.transport import Connection
+from rmgr.model.views import Event
+
+T = TypeVar("T")
+
+
+class Client(HostRoutes, JobRoutes, SiteRoutes):
+    """A cluster, found as the rmgr command finds it unless `url` or `directory` is given."""
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        token: str | None = None,
+        ca: str | None = None,
+        directory: str | None = None,
+        retry_seconds: float = RETRY_SECONDS,
+    ) -> None:
+        self._connection = Connection(discover(url, token, ca, directory), retry_seconds)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def events(self, after: str | None = None, *, follow: bool = True) -> Generator[Event, None, None]:
+        for data in self._connection.events(after, follow):
+            yield decode(data, Event)
+
+    def _drive(self, steps: Steps[T]) -> T:
+        try:
+            call = next(steps)
+            while True:
+                call = steps.send(self._connection.send(call))
+        except StopIteration as stop:
+            result: T = stop.value
+            return result

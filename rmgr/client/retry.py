@@ -1,0 +1,107 @@
+"""Which endpoint a request tries next, and when it gives up. No I/O, so that both transports share it.
+
+Each endpoint is tried once, without a pause. If none serves, the request fails, unless it may have been
+carried out or a master has answered before: then it goes round again, for a bounded time.
+"""
+
+from __future__ import annotations
+
+import time
+
+from rmgr.client.messages import NotHttp
+from rmgr.model.errors import Refusal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from rmgr.client.discovery import Endpoint
+
+RETRY_SECONDS = 30.0
+CONNECT_SECONDS = 5.0
+# Beyond the time for which a request asks to be held.
+REPLY_SECONDS = 30.0
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 1.0
+
+
+class Masters:
+    """The ways to one cluster, with the one that last served first."""
+
+    def __init__(self, endpoints: list[Endpoint], retry_seconds: float = RETRY_SECONDS) -> None:
+        self.endpoints = endpoints
+        self.retry_seconds = retry_seconds
+        self.reached = False
+        # Called once for a request that has been retrying for some seconds.
+        self.on_outage: Callable[[str], None] | None = None
+
+
+class Tries:
+    """One request's way through the endpoints."""
+
+    def __init__(self, masters: Masters) -> None:
+        self._masters = masters
+        self._round = list(masters.endpoints)
+        self._causes: dict[str, str] = {}
+        self._refusal: Refusal | None = None
+        self._in_doubt = False
+        self._failing_since: float | None = None
+        self._pause = _FIRST_PAUSE_SECONDS
+        self._reported = False
+
+    @property
+    def endpoint(self) -> Endpoint:
+        return self._round[0]
+
+    def connected(self) -> None:
+        # A restart of the site's daemons must never send a request on to the user's own cluster.
+        cluster = self.endpoint.cluster
+        self._round = [each for each in self._round if each.cluster == cluster]
+        self._masters.endpoints = [each for each in self._masters.endpoints if each.cluster == cluster]
+
+    def broke(self, error: BaseException, sent: bool) -> float:
+        """The seconds to pause before the next try; raises if there is to be none."""
+        if not isinstance(error, OSError):
+            raise error
+        self._in_doubt |= sent and not isinstance(error, NotHttp)
+        cause = error.strerror or str(error) or "timed out"
+        if isinstance(error, FileNotFoundError):
+            cause = "no daemon's socket is there"
+        elif verify_message := getattr(error, "verify_message", None):
+            cause = f"its certificate is refused ({verify_message}); RMGR_CA must be the master's ca.pem"
+        return self._next(cause)
+
+    def answered(self, refusal: Refusal | None) -> float | None:
+        """None for a success, and for a 503 the pause before the next try. Any other refusal is raised."""
+        if refusal is not None and refusal.status == 503:
+            if refusal.code == "store_unavailable":
+                self._refusal = refusal
+            return self._next(refusal.message)
+        self._masters.reached = True
+        self._masters.endpoints = sorted(self._masters.endpoints, key=lambda each: each is not self.endpoint)
+        if refusal is not None:
+            raise refusal
+        return None
+
+    def _next(self, cause: str) -> float:
+        self._causes[self._round.pop(0).name] = cause
+        if self._round:
+            return 0
+        masters, now = self._masters, time.monotonic()
+        if self._failing_since is None:
+            self._failing_since = now
+        waited = now - self._failing_since
+        if not (masters.reached or self._in_doubt or self._refusal) or waited >= masters.retry_seconds:
+            raise self._refusal or Refusal("no_master", self._explain())
+        if waited > 3 and masters.on_outage and not self._reported:
+            self._reported = True
+            masters.on_outage(f"{self._explain()}; still trying")
+        self._round = list(masters.endpoints)
+        pause, self._pause = self._pause, min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
+        return pause
+
+    def _explain(self) -> str:
+        endpoints = self._masters.endpoints
+        if len({each.cluster for each in endpoints}) > 1:
+            advice = "start `rmgr up`, or set RMGR_DIR or RMGR_URL"
+            return f"no master in reach: no daemon runs in {', '.join(self._causes)}; {advice}"
+        return "no master in reach: " + "; ".join(f"{name}: {why}" for name, why in self._causes.items())

@@ -1,0 +1,354 @@
+"""Every route of the HTTP API, as the methods that both clients share."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Literal
+
+import msgspec
+
+from rmgr.client.messages import Call, path_of
+from rmgr.client.steps import Steps, decode, fetch, fetch_all, route
+from rmgr.model import views
+from rmgr.model.limits import MAX_WAIT_SECONDS
+from rmgr.model.requests import JobChanges, JobRequest, Role, TaskControl, TaskInput, TaskRequest, Terminal
+from rmgr.system.sockets import boot_id
+
+Names = str | Sequence[str]
+Stream = Literal["stdout", "stderr"]
+
+
+class LogChunk(msgspec.Struct):
+    data: bytes
+    # Where to go on, and the file's size.
+    offset: int
+    size: int
+    # The job had ended before the read.
+    finished: bool
+
+
+def _on_hosts(
+    action: str, hosts: Names | None, wait: float | None = None, **fields: object
+) -> Steps[views.HostsResult]:
+    chosen = {"boot_id": boot_id()} if hosts is None else {"hosts": _joined(hosts)}
+    return fetch(views.HostsResult, "POST", path_of("hosts", "-", action), chosen | fields, wait=wait)
+
+
+def _on_job(job: str, action: str, wait: float | None = None, **fields: object) -> Steps[views.Job]:
+    return fetch(views.Job, "POST", path_of("jobs", job, action), fields or None, wait=wait)
+
+
+def _joined(names: Names) -> str:
+    return names if isinstance(names, str) else ",".join(names)
+
+
+def _instant(moment: datetime | None) -> str | None:
+    return None if moment is None else moment.astimezone().isoformat()
+
+
+def _log_chunk(job: str, stream: Stream, offset: int) -> Steps[LogChunk]:
+    reply = yield Call("GET", path_of("jobs", job, "logs"), {"stream": stream, "offset": offset})
+    head = reply.headers
+    return LogChunk(
+        bytes(reply.body), int(head["rmgr-offset"]), int(head["rmgr-size"]), head["rmgr-finished"] == "true"
+    )
+
+
+class HostRoutes:
+    @route
+    def hosts(
+        self,
+        hosts: Names | None = None,
+        *,
+        where: str | None = None,
+        status: Names | None = None,
+        sort: str | None = None,
+    ) -> Steps[list[views.Host]]:
+        return fetch_all(
+            views.Page[views.Host], "/v1/hosts", hosts=hosts, where=where, status=status, sort=sort
+        )
+
+    @route
+    def load(
+        self,
+        hosts: Names | None = None,
+        *,
+        where: str | None = None,
+        status: Names | None = None,
+        sort: str | None = None,
+    ) -> Steps[list[views.HostLoad]]:
+        return fetch_all(
+            views.Page[views.HostLoad], "/v1/load", hosts=hosts, where=where, status=status, sort=sort
+        )
+
+    @route
+    def host(self, name: str, *, wait: float | None = None) -> Steps[views.Host]:
+        """With `wait`, the reply is held until the host has no jobs."""
+        return fetch(views.Host, "GET", path_of("hosts", name), wait=wait)
+
+    @route
+    def query(self, host: str, names: Names) -> Steps[list[views.Answer]]:
+        return fetch_all(views.Page[views.Answer], path_of("hosts", host, "query"), names=names)
+
+    @route
+    def lock(
+        self,
+        hosts: Names | None = None,
+        *,
+        reason: str | None = None,
+        seconds: float | None = None,
+        hard: bool = False,
+        evict: bool = False,
+        wait: float | None = None,
+    ) -> Steps[views.HostsResult]:
+        """With no hosts, this machine. The jobs stand still unless the result has `unconfirmed` hosts."""
+        return _on_hosts("lock", hosts, wait, reason=reason, seconds=seconds, hard=hard, evict=evict)
+
+    @route
+    def unlock(self, hosts: Names | None = None, *, all: bool = False) -> Steps[views.HostsResult]:
+        return _on_hosts("unlock", hosts, all=all)
+
+    @route
+    def close_hosts(self, hosts: Names, *, reason: str | None = None) -> Steps[views.HostsResult]:
+        return _on_hosts("close", hosts, reason=reason)
+
+    @route
+    def open_hosts(self, hosts: Names) -> Steps[views.HostsResult]:
+        return _on_hosts("open", hosts)
+
+    @route
+    def remove_hosts(self, hosts: Names) -> Steps[views.HostsResult]:
+        return _on_hosts("remove", hosts)
+
+    @route
+    def modes(self) -> Steps[list[views.Mode]]:
+        return fetch_all(views.Page[views.Mode], "/v1/modes")
+
+    @route
+    def revoke_mode(self, host: str, mode: str, *, wait: float | None = None) -> Steps[views.Mode]:
+        return fetch(views.Mode, "POST", path_of("hosts", host, "modes", mode, "revoke"), wait=wait)
+
+
+class JobRoutes:
+    @route
+    def submit(self, request: JobRequest, *, key: str | None = None) -> Steps[views.Job]:
+        """A `key` of your own makes a repeat safe even from another process."""
+        reply = yield Call("POST", "/v1/jobs", body=msgspec.json.encode(request), key=key)
+        return decode(reply.body, views.Job)
+
+    @route
+    def jobs(
+        self,
+        *,
+        user: str | None = None,
+        queue: str | None = None,
+        state: Names | None = None,
+        name: str | None = None,
+        host: str | None = None,
+        all: bool = False,
+        elements: bool = False,
+        array: str | None = None,
+    ) -> Steps[list[views.Job]]:
+        filters = {"user": user, "queue": queue, "state": state, "name": name, "host": host, "array": array}
+        return fetch_all(
+            views.Page[views.Job], "/v1/jobs", **filters, all=all or None, elements=elements or None
+        )
+
+    @route
+    def job(self, job: str) -> Steps[views.Job]:
+        return fetch(views.Job, "GET", path_of("jobs", job))
+
+    @route
+    def wait(
+        self, job: str, *, timeout: float | None = None, until: Literal["finished", "started"] = "finished"
+    ) -> Steps[views.Job]:
+        """The job once it has finished or started. Raises TimeoutError after `timeout` seconds."""
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        while True:
+            hold = max(0, min(deadline - time.monotonic(), MAX_WAIT_SECONDS))
+            found = yield from fetch(views.Job, "GET", path_of("jobs", job), wait=hold, until=until)
+            if found.finished or (until == "started" and found.state != "pending"):
+                return found
+            if time.monotonic() >= deadline:
+                raise TimeoutError(f"job {job} is still {found.state}")
+
+    @route
+    def why(self, job: str) -> Steps[views.Why]:
+        return fetch(views.Why, "GET", path_of("jobs", job, "why"))
+
+    @route
+    def logs(self, job: str, *, stream: Stream = "stdout") -> Steps[bytes]:
+        """All that the job has written so far."""
+        chunk = yield from _log_chunk(job, stream, 0)
+        pieces, size = [chunk.data], chunk.size
+        while chunk.data and chunk.offset < size:
+            chunk = yield from _log_chunk(job, stream, chunk.offset)
+            pieces.append(chunk.data)
+        return b"".join(pieces)
+
+    @route
+    def log_chunk(self, job: str, offset: int = 0, *, stream: Stream = "stdout") -> Steps[LogChunk]:
+        return _log_chunk(job, stream, offset)
+
+    @route
+    def environment(self, job: str) -> Steps[views.Environment]:
+        return fetch(views.Environment, "GET", path_of("jobs", job, "environment"))
+
+    @route
+    def modify(self, job: str, changes: JobChanges) -> Steps[views.Job]:
+        return fetch(views.Job, "PATCH", path_of("jobs", job), changes)
+
+    @route
+    def kill(self, job: str, *, signal: int | None = None, wait: float | None = None) -> Steps[views.Job]:
+        return _on_job(job, "kill", wait, signal=signal)
+
+    @route
+    def suspend(self, job: str, *, wait: float | None = None) -> Steps[views.Job]:
+        return _on_job(job, "suspend", wait)
+
+    @route
+    def resume(self, job: str, *, wait: float | None = None) -> Steps[views.Job]:
+        return _on_job(job, "resume", wait)
+
+    @route
+    def hold(self, job: str) -> Steps[views.Job]:
+        return _on_job(job, "hold")
+
+    @route
+    def release(self, job: str) -> Steps[views.Job]:
+        return _on_job(job, "release")
+
+    @route
+    def requeue(self, job: str, *, failed: bool = False) -> Steps[views.Job]:
+        return _on_job(job, "requeue", failed=failed)
+
+    @route
+    def start_urgent(self, job: str, *, host: str | None = None) -> Steps[views.Job]:
+        return _on_job(job, "start", urgent=True, host=host)
+
+    @route
+    def start_task(self, job: str, request: TaskRequest) -> Steps[views.Task]:
+        return fetch(views.Task, "POST", path_of("jobs", job, "tasks"), request)
+
+    @route
+    def task_output(
+        self, job: str, task: str, after: int = 0, *, wait: float | None = None
+    ) -> Steps[views.TaskOutput]:
+        path = path_of("jobs", job, "tasks", task, "output")
+        return fetch(views.TaskOutput, "GET", path, after=after, wait=wait)
+
+    @route
+    def task_input(
+        self,
+        job: str,
+        task: str,
+        sequence: int,
+        data: bytes = b"",
+        *,
+        eof: bool = False,
+        wait: float | None = None,
+    ) -> Steps[views.InputTaken]:
+        path = path_of("jobs", job, "tasks", task, "input")
+        return fetch(views.InputTaken, "POST", path, TaskInput(sequence, data, eof), wait=wait)
+
+    @route
+    def control_task(
+        self, job: str, task: str, *, signal: int | None = None, terminal: Terminal | None = None
+    ) -> Steps[views.Task]:
+        path = path_of("jobs", job, "tasks", task, "control")
+        return fetch(views.Task, "POST", path, TaskControl(signal, terminal))
+
+    @route
+    def attempts(
+        self,
+        *,
+        job: str | None = None,
+        user: str | None = None,
+        queue: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+    ) -> Steps[list[views.Attempt]]:
+        period = {"since": _instant(since), "until": _instant(until)}
+        return fetch_all(views.Page[views.Attempt], "/v1/attempts", job=job, user=user, queue=queue, **period)
+
+    @route
+    def usage(
+        self,
+        by: Names = "user",
+        *,
+        user: str | None = None,
+        queue: str | None = None,
+        host: str | None = None,
+        since: datetime | None = None,
+        until: datetime | None = None,
+    ) -> Steps[list[views.Usage]]:
+        period = {"since": _instant(since), "until": _instant(until)}
+        return fetch_all(
+            views.Page[views.Usage], "/v1/usage", by=by, user=user, queue=queue, host=host, **period
+        )
+
+
+class SiteRoutes:
+    @route
+    def cluster(self) -> Steps[views.Cluster]:
+        return fetch(views.Cluster, "GET", "/v1/cluster")
+
+    @route
+    def check_health(self) -> Steps[None]:
+        """Returns if a master serves, and raises if none does."""
+        yield Call("GET", "/healthz")
+
+    @route
+    def last_event_id(self) -> Steps[str]:
+        """Take it before reading some state, and `events(after=...)` misses no change to that state."""
+        page = yield from fetch(views.Page[views.Queue], "GET", "/v1/queues", limit=1)
+        return page.event_id
+
+    @route
+    def queues(self) -> Steps[list[views.Queue]]:
+        return fetch_all(views.Page[views.Queue], "/v1/queues")
+
+    @route
+    def queue(self, name: str) -> Steps[views.Queue]:
+        return fetch(views.Queue, "GET", path_of("queues", name))
+
+    @route
+    def change_queue(
+        self, name: str, *, enabled: bool | None = None, paused: bool | None = None
+    ) -> Steps[views.Queue]:
+        return fetch(views.Queue, "PATCH", path_of("queues", name), {"enabled": enabled, "paused": paused})
+
+    @route
+    def pes(self) -> Steps[list[views.Pe]]:
+        return fetch_all(views.Page[views.Pe], "/v1/pes")
+
+    @route
+    def tokens(self) -> Steps[list[views.Token]]:
+        return fetch_all(views.Page[views.Token], "/v1/tokens")
+
+    @route
+    def create_token(
+        self, user: str, role: Role = "user", *, seconds: float | None = None
+    ) -> Steps[views.Token]:
+        return fetch(views.Token, "POST", "/v1/tokens", {"user": user, "role": role, "seconds": seconds})
+
+    @route
+    def create_join_token(
+        self, *, seconds: float | None = None, host: str | None = None, replace: bool = False
+    ) -> Steps[views.Token]:
+        body = {"seconds": seconds, "host": host, "replace": replace}
+        return fetch(views.Token, "POST", "/v1/join-tokens", body)
+
+    @route
+    def revoke_token(self, token_id: str) -> Steps[views.Token]:
+        return fetch(views.Token, "DELETE", path_of("tokens", token_id))
+
+    @route
+    def config(self) -> Steps[views.Configuration]:
+        return fetch(views.Configuration, "GET", "/v1/config")
+
+    @route
+    def reload_config(self) -> Steps[views.Configuration]:
+        return fetch(views.Configuration, "POST", "/v1/config/reload")

@@ -1,0 +1,69 @@
+"""How a method is written once for both clients.
+
+It is a generator that yields each request and is sent its reply. `route` turns it into a plain method on a
+`Client` and a coroutine on an `AsyncClient`.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Coroutine, Generator
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, overload
+
+import msgspec
+
+from rmgr.client.messages import Call, Reply
+from rmgr.model import views
+from rmgr.model.errors import Refusal
+
+if TYPE_CHECKING:
+    from rmgr.client.asynchronous import AsyncClient
+    from rmgr.client.blocking import Client
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Steps = Generator[Call, Reply, T]
+
+
+class route(Generic[P, T]):
+    def __init__(self, steps: Callable[Concatenate[Any, P], Steps[T]]) -> None:
+        self._steps = steps
+
+    @overload
+    def __get__(self, client: Client, owner: type) -> Callable[P, T]: ...
+    @overload
+    def __get__(self, client: AsyncClient, owner: type) -> Callable[P, Coroutine[Any, Any, T]]: ...
+    def __get__(self, client: Any, owner: type) -> Any:
+        if client is None:
+            return self._steps
+        steps = self._steps.__get__(client)
+
+        @functools.wraps(steps)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return client._drive(steps(*args, **kwargs))
+
+        return method
+
+
+def decode(data: bytes | bytearray, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(data, type=kind)
+    except msgspec.DecodeError as error:
+        raise Refusal("internal", f"the master's reply is not a {kind.__name__}: {error}") from None
+
+
+def fetch(kind: type[T], method: str, path: str, body: object = None, **query: object) -> Steps[T]:
+    if isinstance(body, dict):
+        body = {name: value for name, value in body.items() if value is not None}
+    reply = yield Call(method, path, query, None if body is None else msgspec.json.encode(body))
+    return decode(reply.body, kind)
+
+
+def fetch_all(kind: type[views.Page[T]], path: str, **query: object) -> Steps[list[T]]:
+    items: list[T] = []
+    cursor = None
+    while True:
+        page = yield from fetch(kind, "GET", path, **query, cursor=cursor)
+        items += page.items
+        if (cursor := page.next) is None:
+            return items
