@@ -69,6 +69,7 @@ GROUPS: dict[str, dict[str, tuple[str, str]]] = {
         "config show": ("rmgr.cli.site", "print the active configuration"),
         "config import": ("rmgr.compat.importer", "translate an LSF, Grid Engine or PBS configuration"),
         "events": ("rmgr.cli.site", "print what has changed, and who changed it"),
+        "simulate": ("rmgr.local.simulate", "replay a workload trace to try a policy"),
         "completion": ("rmgr.cli.completion", "print a completion script for bash or zsh"),
     },
 }
