@@ -62,8 +62,9 @@ def _check_new_name(state: State, name: str, named_by_token: bool) -> None:
     for other in namesakes:
         if short in state.plan.named_hosts and short in other.aliases[1:]:
             raise Refusal("conflict", f"{short} in the configuration would mean both {other.name} and {name}")
-    aliases = (name.lower(),) if namesakes else (name.lower(), short)
-    if state.plan.profile(aliases).settings.admin_host and not named_by_token:
+    # It goes by the short name too once its namesakes have been removed.
+    futures = ((name.lower(),), (name.lower(), short))
+    if any(state.plan.profile(aliases).settings.admin_host for aliases in futures) and not named_by_token:
         raise Refusal(
             "forbidden", f"{name} is an admin_host, so it needs a token from rmgr join-token --host {name}"
         )
