@@ -52,6 +52,9 @@ def book(state: State, job: Job) -> None:
     job.subject = subject = Subject(job.id, age(record), record.needs.exclusive)
     subject.urgent = record.urgent_by is not None
     subject.ending = record.ending is not None
+    # After a restart, a job may be booked whose slots and CPUs another has borrowed.
+    if any(reason.code == "preempted" for reason in record.reasons):
+        job.lent, state.lent[job.id] = True, job
     for part in record.parts:
         if host := state.hosts.exactly(part.host):
             host.jobs[job.id], host.parts[job.id] = job, part
@@ -59,7 +62,8 @@ def book(state: State, job: Job) -> None:
             if record.needs.exclusive:
                 host.exclusive_job = job.id
             _hold(host, job, part, 1)
-            _occupy(state, host, job, part, 1)
+            if not job.lent:
+                _occupy(state, host, job, part, 1)
     adopt_reasons(subject, record.reasons)
     draw_from_pools(state, job, 1)
     state.queues[record.queue].booked[job.id] = job

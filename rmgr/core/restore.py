@@ -90,8 +90,6 @@ def _restore_job(
                 record.run_seconds, state.now.mono - job.booked_at - record.suspended_seconds
             )
         ledger.book(state, job)
-        if any(reason.code == "preempted" for reason in record.reasons):
-            ledger.set_lent(state, job, True)
         if record.reasons:
             attempts.follow_reasons(state, job)
     return None
