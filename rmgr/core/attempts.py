@@ -100,6 +100,9 @@ def follow_parts(state: State, job: Job) -> None:
     else:
         new = "suspended" if record.state == "suspended" and "suspended" in stages else "running"
     if new != record.state:
+        # Its slots can be counted on again, also on the hosts that were never out of reach.
+        for host, _ in live if record.state == "unknown" else ():
+            state.touch(host)
         lifecycle.set_state(state, job, new, why)
         ledger.follow_timeline(state, job)
 

@@ -76,6 +76,9 @@ class JobClass:
             most = min(most, config.max.mem // needs.mem_per_slot)
         self.most_slots = max(most, needs.slots)
         self.shapes = tuple(self._shape(plan, pe) for pe in self.key.pes or (None,))
+        self.watches_load = (
+            self.where_reads_load or config.load_balance or any(pe in plan.hooks for pe in self.key.pes)
+        )
         # No host had room at the last try, so only one that has changed since can.
         self.stuck = False
         # Not even the end of every running job would let it start.

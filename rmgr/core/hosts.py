@@ -70,7 +70,7 @@ class Host:
 
     def fit_out(self, profile: Profile) -> None:
         """Takes its sizes and facts from the configuration, and else from its agent."""
-        self.profile = profile
+        self.profile, self.admits = profile, None
         self.machine = machine = self.record.machine or _NO_MACHINE
         settings = profile.settings
 

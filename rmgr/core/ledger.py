@@ -127,6 +127,9 @@ def _occupy(state: State, host: Host, job: Job, part: Part, sign: int) -> None:
     (host.cpus_used.update if sign > 0 else host.cpus_used.difference_update)(part.cpus)
     host.unseen_15s.add(sign * part.slots, job.booked_at, state.now.mono)
     host.unseen_1m.add(sign * part.slots, job.booked_at, state.now.mono)
+    if host.profile.max_load is not None:
+        # Its projected load has changed with no vector.
+        host.admits = None
     state.open_hosts.update(host, state.now.mono)
 
 

@@ -65,14 +65,12 @@ class _Pass:
         more = self._start_jobs() if state.open_hosts or state.plan.preempts else False
         if not more:
             self._return_slots(None)
-        state.watching_load = any(_watches_load(klass) for klass in state.classes.values())
+        state.watching_load = any(klass.watches_load for klass in state.classes.values())
         state.pass_due = more or bool(state.improved_hosts)
 
     def _look_again(self, klass: JobClass) -> None:
         state = self.state
-        hosts: Iterable[Host] = (
-            chain(self.improved, self.resampled) if _watches_load(klass) else self.improved
-        )
+        hosts: Iterable[Host] = chain(self.improved, self.resampled) if klass.watches_load else self.improved
         one_host = all(shape.rule == "pe_slots" for shape in klass.shapes)
         least = klass.needs.slots if one_host else 1
         preempts = klass.queue.config.preempts
@@ -181,7 +179,3 @@ class _Pass:
         for reservation in self.reservations.values():
             if reservation.binds(state, klass):
                 reservation.give_away(job)
-
-
-def _watches_load(klass: JobClass) -> bool:
-    return klass.where_reads_load or klass.queue.config.load_balance
