@@ -48,6 +48,8 @@ class Shape(NamedTuple):
     pe: str | None
     rule: str | int
     caps: tuple[Cap, ...]
+    # The fewest slots that the rule can give it.
+    least: int
     # The size at which a range is ranked and reserved for.
     urgency: int
 
@@ -107,14 +109,16 @@ class JobClass:
                     Cap(("resource", name), resource.count, f"resources.{name}.count", "number", count)
                 )
         if pe is None:
-            return Shape(None, "pe_slots", tuple(caps), needs.slots)
+            return Shape(None, "pe_slots", tuple(caps), needs.slots, needs.slots)
         environment = plan.config.pes[pe]
         caps.append(Cap(("pe", pe), environment.slots, f"pes.{pe}.slots", "number", per_slot=1))
-        least, most = needs.slots, max(needs.slots, min(self.most_slots, environment.slots))
+        rule = needs.slots_per_host or environment.allocation_rule
+        each = rule if isinstance(rule, int) else 1
+        least = -(-needs.slots // each) * each
+        most = max(least, min(self.most_slots, environment.slots) // each * each)
         named: dict[str | int, int] = {"min": least, "max": most, "avg": (least + most) // 2}
         urgency = named.get(environment.urgency_slots) or int(environment.urgency_slots)
-        rule = needs.slots_per_host or environment.allocation_rule
-        return Shape(pe, rule, tuple(caps), min(max(urgency, least), most))
+        return Shape(pe, rule, tuple(caps), least, min(max(urgency, least), most))
 
     def add(self, job: Job, ticket: int) -> None:
         record = job.record

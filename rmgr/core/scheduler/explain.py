@@ -82,7 +82,7 @@ def _in_the_way(state: State, klass: JobClass) -> Reason | None:
     if paused := queue_obstacle(state, klass):
         return paused
     if cap := cap_in_the_way(state, klass):
-        would_be = state.pools[cap.pool] + cap.per_job + cap.per_slot * klass.needs.slots
+        would_be = state.pools[cap.pool] + cap.per_job + cap.per_slot * klass.shapes[0].least
         return Reason("limit", None, None, would_be, cap.limit, cap.unit, detail=cap.setting)
     return None
 
@@ -101,7 +101,7 @@ def _never_fits(state: State, klass: JobClass) -> str | None:
         offers = (
             (h, capacity(klass, Free(h, None), one_host)) for h in hosts if not lasting_obstacle(klass, h)
         )
-        if lay_out(shape.rule, offers, least, least + (shape.rule - 1 if isinstance(shape.rule, int) else 0)):
+        if lay_out(shape.rule, offers, shape.least, shape.least):
             return None
     shape = klass.shapes[0]
     one_host = shape.rule == "pe_slots"

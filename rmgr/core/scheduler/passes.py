@@ -19,7 +19,15 @@ from rmgr.core.jobs import Job
 from rmgr.core.scheduler import preempt
 from rmgr.core.scheduler.allocate import Placement, parts_of
 from rmgr.core.scheduler.fit import Free, capacity, obstacle, slots_within
-from rmgr.core.scheduler.place import cap_in_the_way, open_hosts, place, possible_hosts, queue_obstacle
+from rmgr.core.scheduler.place import (
+    cap_in_the_way,
+    gpus_within_limits,
+    limits_may_be_the_cause,
+    open_hosts,
+    place,
+    possible_hosts,
+    queue_obstacle,
+)
 from rmgr.core.scheduler.reserve import Reservation, reserve
 from rmgr.core.state import State
 
@@ -35,7 +43,7 @@ def rank(state: State, klass: JobClass) -> Rank:
     share = (
         state.share(klass.user).claim() / cluster.shares.get(klass.user, 1.0) if cluster.fair_share else 0.0
     )
-    above_least = klass.shapes[0].urgency - klass.needs.slots
+    above_least = klass.shapes[0].urgency - klass.shapes[0].least
     return (-klass.queue.config.priority, share, -record.priority, -above_least, *ledger.age(record))
 
 
@@ -136,7 +144,7 @@ class _Pass:
         elif not klass.stuck:
             placement, victims = self._by_preemption(klass)
             # What limits allow can change with no host changing.
-            klass.stuck = placement is None and klass.queue.config.total.gpus is None
+            klass.stuck = placement is None and not limits_may_be_the_cause(state, klass)
         if placement is None:
             self.blocked.append(klass)
             return False
@@ -158,12 +166,12 @@ class _Pass:
     def _by_preemption(self, klass: JobClass) -> tuple[Placement | None, list[Job]]:
         state = self.state
         for shape in klass.shapes if klass.queue.config.preempts else ():
-            if isinstance(slots_within(shape.caps, state.pools, klass.needs.slots, klass.most_slots), int):
+            if isinstance(slots_within(shape.caps, state.pools, shape.least, klass.most_slots), int):
                 hosts, queues = possible_hosts(state, klass), klass.queue.config.preempts
                 found = preempt.plan_preemption(
                     state, klass, shape, hosts, queues, partial(obstacle, state, klass)
                 )
-                if found and found[1]:
+                if found and found[1] and gpus_within_limits(state, klass, len(found[0].layout)):
                     return found
         return None, []
 

@@ -25,11 +25,21 @@ def cap_in_the_way(state: State, klass: JobClass) -> Cap | None:
     """A limit that leaves the class no shape."""
     cap = None
     for shape in klass.shapes:
-        allowed = slots_within(shape.caps, state.pools, klass.needs.slots, klass.most_slots)
+        allowed = slots_within(shape.caps, state.pools, shape.least, klass.most_slots)
         if isinstance(allowed, int):
             return None
         cap = cap or allowed
     return cap
+
+
+def limits_may_be_the_cause(state: State, klass: JobClass) -> bool:
+    """Of a class that found no room although one of its shapes is within the limits."""
+    if klass.needs.gpus and klass.queue.config.total.gpus is not None:
+        return True
+    return len(klass.shapes) > 1 and any(
+        isinstance(slots_within(shape.caps, state.pools, shape.least, klass.most_slots), Cap)
+        for shape in klass.shapes
+    )
 
 
 def possible_hosts(state: State, klass: JobClass) -> Iterable[Host]:
@@ -69,7 +79,7 @@ def place(state: State, klass: JobClass, reservations: Sequence[Reservation] = (
 def _place_shape(
     state: State, klass: JobClass, shape: Shape, reservations: Sequence[Reservation]
 ) -> Placement | None:
-    least = klass.needs.slots
+    least = shape.least
     most = slots_within(shape.caps, state.pools, least, klass.most_slots)
     for reservation in reservations:
         if isinstance(most, int):
@@ -84,12 +94,12 @@ def _place_shape(
             if lay_out(shape.rule, offers, least, most):
                 offers = _ordered_by_hook(state, klass, shape.pe or "", offers)
         layout = lay_out(shape.rule, offers, least, most)
-        if layout and _gpus_within_limits(state, klass, len(layout)):
+        if layout and gpus_within_limits(state, klass, len(layout)):
             return Placement(shape, layout)
     return None
 
 
-def _gpus_within_limits(state: State, klass: JobClass, hosts: int) -> bool:
+def gpus_within_limits(state: State, klass: JobClass, hosts: int) -> bool:
     """GPUs are asked for on each host, so their number is known only with the layout."""
     config, gpus = klass.queue.config, klass.needs.gpus * hosts
     return (

@@ -49,9 +49,7 @@ def plan_preemption(
         list(lenders) if klass.picks else sorted(lenders, key=lambda host: host.slots_used - host.slots_total)
     )
     offers = ((host, capacity_with(klass, host, lenders[host], one_host)) for host in order)
-    least = klass.needs.slots
-    most = -(-least // shape.rule) * shape.rule if isinstance(shape.rule, int) else least
-    layout = lay_out(shape.rule, offers, least, most)
+    layout = lay_out(shape.rule, offers, shape.least, shape.least)
     if layout is None:
         return None
     victims: dict[str, Job] = {}

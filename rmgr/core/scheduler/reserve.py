@@ -85,7 +85,7 @@ class _LookAhead:
             self.offers[host] = offer
 
     def _most(self) -> int:
-        most = slots_within(self.shape.caps, self.pools, self.klass.needs.slots, self.klass.most_slots)
+        most = slots_within(self.shape.caps, self.pools, self.shape.least, self.klass.most_slots)
         return min(most, self.slots) if isinstance(most, int) else 0
 
     def run(self) -> Reservation | None:
@@ -104,7 +104,7 @@ class _LookAhead:
 
     def _promise(self, start: float, slots: int) -> Reservation | None:
         klass, rule = self.klass, self.shape.rule
-        if slots < klass.needs.slots:
+        if slots < self.shape.least:
             return None
         most = -(-slots // rule) * rule if isinstance(rule, int) else slots
         layout = lay_out(rule, self.offers.items(), klass.needs.slots, most)
