@@ -33,7 +33,7 @@ def switch_as_needed(state: State, host: Host) -> None:
     for name, config in state.plan.config.modes.items():
         jobs = users_of(host, name)
         mode = host.record.modes.get(name)
-        if jobs and (mode is None or mode.state == "off"):
+        if (mode is None or mode.state == "off") and not all(job.record.ending for job in jobs):
             _switch(state, host, name, "entering", config.enter)
         elif mode and mode.state == "on" and not jobs:
             _switch(state, host, name, "leaving", config.leave)
