@@ -74,7 +74,8 @@ def reload(state: State, plan: Plan) -> None:
 def make_queues(state: State, records: dict[str, QueueRecord]) -> None:
     queues = {}
     for name, config in state.plan.config.queues.items():
-        record = records.get(name) or QueueRecord(idle_since=state.now.wall)
-        queues[name] = state.queues.get(name) or Queue(name, config, record)
+        if name not in records and name not in state.queues:
+            records[name] = state.effects.records["queue", name] = QueueRecord(idle_since=state.now.wall)
+        queues[name] = state.queues.get(name) or Queue(name, config, records[name])
         queues[name].config = config
     state.queues = queues
