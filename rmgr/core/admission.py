@@ -52,8 +52,13 @@ def with_defaults(queue: Queue, needs: Needs) -> Needs:
     return replace(needs, mem=mem or None, time=needs.time or default.time or queue.config.max.time)
 
 
-def check_needs(state: State, queue: Queue, owner: Caller, needs: Needs) -> tuple[str, ...]:
-    """Returns the parallel environments that the job may use."""
+def check_needs(
+    state: State, queue: Queue, owner: Caller, needs: Needs, admitted: tuple[str, ...] = ()
+) -> tuple[str, ...]:
+    """Returns the parallel environments that the job may use.
+
+    `admitted` has those that it may use already, for where the owner's groups are not known.
+    """
     if needs.mem and needs.mem_per_slot:
         raise invalid("give mem (the whole job's) or mem_per_slot, not both")
     if needs.mem_for(needs.slots) > MAX_BYTES:
@@ -74,7 +79,7 @@ def check_needs(state: State, queue: Queue, owner: Caller, needs: Needs) -> tupl
         if name not in known:
             raise Refusal("not_found", f"there is no resource {quoted(name)}{nearest(name, known)}")
     _check_amounts(queue, needs)
-    return _usable_pes(state, queue, owner, needs) if needs.pe else ()
+    return _usable_pes(state, queue, owner, needs, admitted) if needs.pe else ()
 
 
 def _check_amounts(queue: Queue, needs: Needs) -> None:
@@ -91,7 +96,9 @@ def _check_amounts(queue: Queue, needs: Needs) -> None:
                 raise Refusal("over_limit", f"{setting}, and the job asks for {format_value(amount, unit)}")
 
 
-def _usable_pes(state: State, queue: Queue, owner: Caller, needs: Needs) -> tuple[str, ...]:
+def _usable_pes(
+    state: State, queue: Queue, owner: Caller, needs: Needs, admitted: tuple[str, ...]
+) -> tuple[str, ...]:
     pes, pattern = state.plan.config.pes, needs.pe or ""
     most = needs.max_slots or needs.slots
     usable: list[str] = []
@@ -102,7 +109,7 @@ def _usable_pes(state: State, queue: Queue, owner: Caller, needs: Needs) -> tupl
             continue
         if queue.config.pes is not None and name not in queue.config.pes:
             refusals.append(invalid(f"queue {queue.name} does not offer the parallel environment {name}"))
-        elif not access.admits(owner, pe.users, pe.deny_users):
+        elif name not in admitted and not access.admits(owner, pe.users, pe.deny_users):
             refusals.append(
                 Refusal("forbidden", f"{owner.user} may not use {name}: see pes.{name}.users and deny_users")
             )

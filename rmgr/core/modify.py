@@ -107,7 +107,8 @@ def _checked(state: State, caller: Caller, owner: Caller, job: Job, given: dict[
                 admission.check_needs(state, queue, owner, needs)
         else:
             needs = admission.with_defaults(queue, needs)
-            fields["pes"] = admission.check_needs(state, queue, owner, needs)
+            admitted = () if owner is caller else record.pes
+            fields["pes"] = admission.check_needs(state, queue, owner, needs, admitted)
         fields.update(queue=queue.name, needs=needs)
     return fields
 

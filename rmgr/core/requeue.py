@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rmgr.core import access, admission, attempts, dependencies, lifecycle, orders, pending
+from rmgr.core import access, admission, attempts, dependencies, lifecycle, orders
 from rmgr.core.access import Caller
 from rmgr.core.jobs import Job
 from rmgr.core.state import State
@@ -43,9 +43,10 @@ def revive(
     dropped = dropped & job.array.dropped if job.array and dropped else RangeSet()
     if not (elements or dropped if job.array else job.record.finished):
         return
-    for member in (job, *elements):
-        _check_still_valid(state, caller, member)
+    pes = {member: _check_still_valid(state, caller, member) for member in (job, *elements)}
 
+    for member, usable in pes.items():
+        member.record.pes = usable
     if job.record.finished:
         _reopen(state, caller, job)
     if (array := job.array) and (totals := job.record.array):
@@ -56,7 +57,6 @@ def revive(
             totals.finished[element.record.state] -= 1
             job.record.run_seconds = max(0.0, job.record.run_seconds - element.record.run_seconds)
             _reopen(state, caller, element)
-            pending.reconsider(state, element)
         if dropped:
             array.dropped.remove(dropped)
             array.ended.remove(dropped)
@@ -67,10 +67,11 @@ def revive(
             totals.lowest_failure = None
         state.save(job)
         lifecycle.follow_elements(state, job)
-    pending.reconsider(state, job)
+    dependencies.watch(state, job)
 
 
-def _check_still_valid(state: State, caller: Caller, job: Job) -> None:
+def _check_still_valid(state: State, caller: Caller, job: Job) -> tuple[str, ...]:
+    """Returns the parallel environments that it may use now."""
     record = job.record
     if record.user == "root" and not orders.may_run_as_root(state):
         raise Refusal("forbidden", "root may not run jobs: allow_root_jobs in [cluster] is false")
@@ -80,7 +81,7 @@ def _check_still_valid(state: State, caller: Caller, job: Job) -> None:
     queue = admission.find_queue(state, record.queue)
     if caller.role != "admin":
         admission.check_entry(queue, owner, 1)
-    record.pes = admission.check_needs(state, queue, owner, record.needs)
+    return admission.check_needs(state, queue, owner, record.needs, () if owner is caller else record.pes)
 
 
 def _reopen(state: State, caller: Caller, job: Job) -> None:
@@ -98,5 +99,3 @@ def _reopen(state: State, caller: Caller, job: Job) -> None:
     lifecycle.enter(state, job)
     state.save(job)
     state.tell("job.pending", job.id, (record.requeued,))
-    if not job.parent:
-        dependencies.watch(state, job)
