@@ -1,0 +1,272 @@
+"""Random histories, with outages, restarts and reloads. The harness checks the ledger after every step."""
+
+import random
+from contextlib import suppress
+from functools import partial
+
+import pytest
+
+from rmgr.core import actions, membership, modes, modify, pending, requeue
+from rmgr.core.classes import JobClass
+from rmgr.core.scheduler.fit import obstacle, slots_within
+from rmgr.core.scheduler.place import gpus_within_limits, place, possible_hosts
+from rmgr.core.scheduler.preempt import plan_preemption
+from rmgr.core.scheduler.reserve import reserve
+from rmgr.core.scheduler.urgent import start_urgent
+from rmgr.model.errors import Refusal
+from rmgr.model.reasons import Reason, word
+from rmgr.model.requests import JobChanges
+from tests.core.harness import ADA, ADMIN, BOB, G, Lab, toml
+
+HOSTS = ("a", "b", "c")
+SEEDS = range(60)
+STEPS = 150
+
+
+def some(rng, chance, **choices):
+    return {key: rng.choice(values) for key, values in choices.items() if rng.random() < chance}
+
+
+def configuration(rng):
+    """Sizes stay the same, so that nothing may ever be overbooked."""
+
+    def queue(**fixed):
+        return fixed | some(
+            rng,
+            0.2,
+            stop=[{"ut_other": 0.5}, {"heat": 80}, {"ut": 0.9, "mem": "1G"}],
+            sched=[{"ut_other": 0.2}, {"heat": 50}],
+            stop_after=["2s"],
+            resume_after=["3s"],
+            on_stop=["requeue", "kill"],
+            requeue_after=["20s"],
+            orphan_after=["10s"],
+            max_running=[3],
+            total=[{"slots": 6}, {"gpus": 3}],
+            bind=[True],
+            load_balance=[True],
+        )
+
+    return toml(
+        some(rng, 0.3, backfill=[False], fair_share=[False]),
+        hosts={"a": {"resources": {"fpga": 1}}, "b": some(rng, 0.4, max_load=[3], stop=[{"ls": 1}])},
+        indices={"heat": {"command": "sensor", **some(rng, 0.3, shared=[True])}},
+        resources={"matlab": {"count": 3}},
+        modes={"hpm": {"enter": "on", "retry_after": "5s"}},
+        pes={
+            "mrr": {"allocation_rule": "round_robin", "slots": 7},
+            "two": {"allocation_rule": 2, "slots": 7},
+        },
+        queues={"normal": queue(exclusive=True), "high": queue(priority=5, preempts=["normal"])},
+    )
+
+
+class History:
+    def __init__(self, seed):
+        self.rng = random.Random(seed)
+        self.lab = Lab(configuration(self.rng), " ".join(HOSTS), mem=8 * G, gpus=2)
+        self.ids = [self.lab.submit()]
+
+    def step(self):
+        steps = {self.submit: 6, self.finish: 4, self.act: 5, self.load: 3, self.lock: 2, self.tick: 3}
+        steps |= {self.trouble: 2, self.restart: 1, self.reload: 1}
+        with suppress(Refusal):
+            self.rng.choices(list(steps), list(steps.values()))[0]()
+
+    def submit(self):
+        rng = self.rng
+        request = some(rng, 0.5, queue=["high"], slots=[1, 2, 3, 4], rerunnable=[True], time=[5, 50])
+        request |= some(rng, 0.3, pe=["mpi", "mrr", "two", "*", "m*"], max_slots=[4, 8], gpus=[1, 2])
+        request |= some(rng, 0.2, **{rng.choice(["mem", "mem_per_slot"]): [G, 3 * G]})
+        request |= some(rng, 0.15, use=[{"matlab": 2}, {"fpga": 1}], array=["1-3", "1-3%1"], retries=[1])
+        other = rng.choice(self.ids)
+        depend = [f"done({other})", f"ended({other}[*])", f"started({other}) || failed({other}.2)"]
+        request |= some(rng, 0.1, mode=["hpm"], hosts=[["a"], ["c", "b"]], exclusive=[True], depend=depend)
+        request |= some(rng, 0.05, where=["heat < 70"], hold=[True])
+        self.ids.append(self.lab.submit(rng.choice([ADA, BOB]), **request))
+
+    def finish(self):
+        agent = self.lab.agents[self.rng.choice(HOSTS)]
+        running = [a for a in agent.attempts.values() if a.runs_command and a.report.stage == "running"]
+        if running:
+            agent.end(self.rng.choice(running).report.job, self.rng.choice([0, 0, 1]))
+            self.lab.settle()
+
+    def act(self):
+        rng, lab = self.rng, self.lab
+        id = rng.choice(self.ids[-12:])
+        array = lab.job(id).array
+        elements = [f"{id}.{index}" for index in (1, 2, 3)] if array else []
+        if rng.random() < 0.15:
+            recorded = [lab.job(element) for element in elements if element in lab.store.jobs]
+            lab.act(requeue.revive, id, recorded, array and array.everything(), by=ADMIN)
+            return
+        id = rng.choice([id, *elements])
+        if rng.random() < 0.2:
+            changes = some(
+                rng, 0.3, slots=[1, 3], queue=["high", "normal"], time=[9], priority=[1], depend=[""]
+            )
+            lab.act(modify.modify, id, JobChanges(**changes), by=ADMIN)
+            return
+        deeds = [actions.kill, actions.suspend, actions.resume, actions.hold, actions.release]
+        lab.act(rng.choice([*deeds, requeue.requeue_placed, start_urgent]), id, by=ADMIN)
+
+    def load(self):
+        values = {"ut_other": [0, 0.3, 1], "heat": [None, 0, 60, 90], "ut": [0, 1], "ls": [0, 1]}
+        values |= {"mem": [0, 4 * G], "it": [0, 600], "r1m": [0, 0.4, 1]}
+        self.lab.load(self.rng.choice(HOSTS), **some(self.rng, 0.3, **values))
+
+    def lock(self):
+        lab = self.lab
+        lock = partial(lab.lock, **some(self.rng, 0.4, seconds=[5], evict=[True], hard=[True]))
+        self.rng.choice([lock, lab.unlock, lab.unlock, lab.close, lab.open, lab.open])(self.rng.choice(HOSTS))
+
+    def tick(self):
+        self.lab.tick(*self.rng.choice([(1, 1), (3, 1), (30, 15)]))
+
+    def trouble(self):
+        rng, lab, name = self.rng, self.lab, self.rng.choice(HOSTS)
+        agent = lab.agents[name]
+        if not agent.link or agent.slow or agent.start_failure or agent.mode_error:
+            self.mend(name)
+            return
+        kind = rng.choice(["cut", "lose", "reboot", "remove", "slow", "start", "mode", "revoke"])
+        if kind in ("cut", "lose", "reboot"):
+            getattr(lab, kind)(name)
+        elif kind == "remove":
+            lab.cut(name)
+            lab.do(membership.remove, ADMIN, [lab.host(name)])
+            lab.join(name, mem=8 * G, gpus=2)
+            lab.agents[name].spawned = agent.spawned
+        elif kind == "revoke":
+            lab.do(modes.revoke, ADMIN, lab.host(name), "hpm")
+        else:
+            agent.slow, agent.mode_error = kind == "slow", "broken" if kind == "mode" else None
+            agent.start_failure = (
+                Reason(rng.choice(["host_fault", "pre_command"])) if kind == "start" else None
+            )
+
+    def mend(self, name):
+        agent = self.lab.agents[name]
+        agent.slow, agent.start_failure, agent.mode_error = False, None, None
+        self.lab.connect(name)
+
+    def restart(self):
+        self.lab.restart(down_for=self.rng.choice([0, 30]))
+
+    def reload(self):
+        try:
+            self.lab.reload(configuration(self.rng))
+        finally:
+            self.lab.within_limits = True
+
+    def clear_every_cause(self):
+        lab = self.lab
+        for name in HOSTS:
+            lab.agents[name].load = {"ut_other": 0, "heat": 0, "ut": 0, "ls": 0, "mem": 4 * G, "r1m": 0}
+            self.mend(name)
+            lab.unlock(name)
+        for job in list(lab.state.jobs.values()):
+            for undo in (actions.resume, actions.release):
+                with suppress(Refusal):
+                    lab.act(undo, job.id, by=ADMIN)
+        for name in HOSTS:
+            lab.open(name)
+        lab.tick(1200, step=60)
+
+
+def check_suspension(lab):
+    """Where agents have had their say, a job stands still exactly while it has a reason."""
+    for job in lab.state.jobs.values():
+        record = job.record
+        agents = [lab.agents[part.host] for part in record.parts]
+        if not agents or record.ending or any(agent.slow or not agent.link for agent in agents):
+            continue
+        locked = {
+            agent.name for agent in agents if lab.host(agent.name).record.locks and not record.urgent_by
+        }
+        assert {reason.host for reason in record.reasons if reason.code.endswith("_lock")} == locked
+        if all(part.stage != "booked" for part in record.parts):
+            wanted = "suspended" if record.reasons else "running"
+            assert {agent.attempt(job.id).report.stage for agent in agents} == {record.state} == {wanted}
+
+
+def check_no_two_attempts_run(lab):
+    live = {}
+    for agent in lab.agents.values():
+        for (id, number), attempt in agent.attempts.items():
+            # A lease would have ended it on a host that is out of reach.
+            if attempt.report.stage != "ended" and not (attempt.start and attempt.start.orphan_after):
+                assert live.setdefault(id, number) == number
+
+
+def could_start(state, klass):
+    if place(state, klass):
+        return True
+    for shape in klass.shapes if klass.queue.config.preempts else ():
+        hosts, queues = possible_hosts(state, klass), klass.queue.config.preempts
+        found = plan_preemption(state, klass, shape, hosts, queues, partial(obstacle, state, klass))
+        within = isinstance(slots_within(shape.caps, state.pools, shape.least, klass.most_slots), int)
+        if found and found[1] and within and gpus_within_limits(state, klass, len(found[0].layout)):
+            return True
+    return False
+
+
+def check_nothing_waits_needlessly(lab):
+    """By classes made afresh, which remember nothing."""
+    state = lab.state
+    fresh = {}
+    for klass in state.classes.values():
+        assert word(lab.explain(klass.first().id).reason)
+        if not pending.array_limit(klass.first()):
+            fresh[klass] = JobClass(klass.key, klass.queue, state.plan)
+            fresh[klass].first = klass.first
+    startable = [klass for klass, anew in fresh.items() if could_start(state, anew)]
+    assert not any(klass.stuck for klass in startable)
+    # Only a reservation keeps a job waiting that could start, and that needs another which cannot.
+    assert not startable or len(startable) < len(fresh)
+    for klass, anew in fresh.items():
+        if klass.hopeless and klass.stuck:
+            assert reserve(state, anew, state.open_hosts) is None
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_history(seed):
+    history = History(seed)
+    lab = history.lab
+    for _ in range(STEPS):
+        sampled_at = lab.mono
+        history.step()
+        check_suspension(lab)
+        check_no_two_attempts_run(lab)
+        # Projected load fades with time, and only a host's next vector shows that.
+        if lab.mono != sampled_at:
+            lab.tick()
+        check_nothing_waits_needlessly(lab)
+
+    history.clear_every_cause()
+    assert {code for id in lab.state.jobs for code in lab.reasons(id)} <= {"preempted"}
+    while running := [
+        id for id, job in lab.state.jobs.items() if job.subject and job.record.state == "running"
+    ]:
+        lab.finish(*running)
+        lab.tick(600, step=300)
+    assert not any(lab.state.pools.values()) and not lab.state.timeline and not lab.state.lent
+    for host in lab.state.hosts:
+        assert not (host.jobs or host.slots_used or host.mem_used or host.gpus_used or host.cpus_used)
+        assert all(mode.state == "off" for mode in host.record.modes.values())
+    requeued = {event.subject for event in lab.events if event.type == "job.pending" and event.by == "root"}
+    for id in lab.store.jobs.keys() - requeued:
+        assert lab.record(id).rerunnable or lab.starts(id) <= 1
+
+
+def test_every_slot_fills_after_many_short_jobs():
+    lab = Lab(toml(queues={"normal": {"max_running": 7}}), "a b")
+    rng = random.Random(0)
+    for _ in range(300):
+        jobs = lab.submit_many(7, time=5)
+        lab.finish(*jobs[:3], code=rng.choice([0, 1]))
+        lab.act(actions.kill, jobs[3])
+        lab.tick(5, step=5)
+        assert not lab.state.jobs and not any(lab.state.pools.values())
+    assert lab.states(lab.submit(pe="mpi", slots=8)) == "running"
