@@ -8,9 +8,7 @@ import pytest
 
 from rmgr.core import actions, membership, modes, modify, pending, requeue
 from rmgr.core.classes import JobClass
-from rmgr.core.scheduler.fit import obstacle, slots_within
-from rmgr.core.scheduler.place import gpus_within_limits, place, possible_hosts
-from rmgr.core.scheduler.preempt import plan_preemption
+from rmgr.core.scheduler.place import place, place_by_preemption
 from rmgr.core.scheduler.reserve import reserve
 from rmgr.core.scheduler.urgent import start_urgent
 from rmgr.model.errors import Refusal
@@ -201,15 +199,7 @@ def check_no_two_attempts_run(lab):
 
 
 def could_start(state, klass):
-    if place(state, klass):
-        return True
-    for shape in klass.shapes if klass.queue.config.preempts else ():
-        hosts, queues = possible_hosts(state, klass), klass.queue.config.preempts
-        found = plan_preemption(state, klass, shape, hosts, queues, partial(obstacle, state, klass))
-        within = isinstance(slots_within(shape.caps, state.pools, shape.least, klass.most_slots), int)
-        if found and found[1] and within and gpus_within_limits(state, klass, len(found[0].layout)):
-            return True
-    return False
+    return place(state, klass) or place_by_preemption(state, klass)[0]
 
 
 def check_nothing_waits_needlessly(lab):

@@ -149,12 +149,12 @@ def test_a_reservation_does_not_count_on_a_suspended_job():
 
 def test_a_reservation_does_not_count_on_an_unknown_job():
     lab = Lab(hosts="a b")
-    lab.submit(pe="mpi", slots=2, slots_per_host=1, time=10)
+    lab.submit(pe="mpi", slots=2, slots_per_host=1, time=100)
     lab.lose("b")
     lab.submit(slots=4)
     assert lab.states(lab.submit()) == "running"
-    lab.connect("b")
     lab.close("b")
+    lab.connect("b")
     assert lab.why(lab.submit()).code == "reserved"
 
 
@@ -227,6 +227,19 @@ def test_preemption_lends_no_memory_and_only_from_the_named_queues():
     jobs = [lab.submit(mem=3 * G), lab.submit(queue="mid")]
     jobs += [lab.submit(queue="high", mem=2 * G), lab.submit(queue="high", slots=2)]
     assert lab.states(*jobs) == "running running pending pending"
+
+
+def test_a_queue_that_balances_load_preempts_only_where_that_makes_room():
+    lab = Lab(
+        toml(hosts={"a": {"slots": 2}}, queues={**TIERS, "high": {**TIERS["high"], "load_balance": True}})
+    )
+    low = lab.submit(slots=2)
+    lab.tick(3600, step=3600)
+    lab.load(r1m=1.5)
+    high = lab.submit(queue="high")
+    assert lab.states(low, high) == "running pending"
+    lab.load(r1m=1.25)
+    assert lab.states(low, high) == "suspended running"
 
 
 def test_lent_cpus_stay_with_an_older_borrower_across_a_restart():

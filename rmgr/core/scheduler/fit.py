@@ -162,12 +162,11 @@ def shortage(klass: JobClass, free: Free, slots: int, one_host: bool) -> Reason 
     return None
 
 
-def load_room(state: State, host: Host, ideal: bool) -> int:
+def load_room(state: State, host: Host, ideal: bool, stopping: int = 0) -> int:
     """For a queue that balances load: the slots that keep the projected load within the host's limit."""
     limit = host.profile.ideal_load if ideal else host.profile.max_load
-    return max(
-        0, math.floor((host.ncpus if limit is None else limit) - host.projected_load(state.now.mono) + 1e-9)
-    )
+    load = max(0.0, host.projected_load(state.now.mono) - stopping)
+    return max(0, math.floor((host.ncpus if limit is None else limit) - load + 1e-9))
 
 
 def slots_within(caps: tuple[Cap, ...], used: Counter[Pool], least: int, most: int) -> int | Cap:

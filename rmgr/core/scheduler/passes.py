@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterable
-from functools import partial
 from itertools import chain
 
 from rmgr.core import attempts, ledger, lifecycle, pending
@@ -18,14 +17,13 @@ from rmgr.core.hosts import Host
 from rmgr.core.jobs import Job
 from rmgr.core.scheduler import preempt
 from rmgr.core.scheduler.allocate import Placement, parts_of
-from rmgr.core.scheduler.fit import Free, capacity, obstacle, slots_within
+from rmgr.core.scheduler.fit import Free, capacity, obstacle
 from rmgr.core.scheduler.place import (
     cap_in_the_way,
-    gpus_within_limits,
     limits_may_be_the_cause,
     open_hosts,
     place,
-    possible_hosts,
+    place_by_preemption,
     queue_obstacle,
 )
 from rmgr.core.scheduler.reserve import Reservation, reserve
@@ -142,7 +140,7 @@ class _Pass:
             if binding := self._reservations_against(klass):
                 placement = place(state, klass, binding)
         elif not klass.stuck:
-            placement, victims = self._by_preemption(klass)
+            placement, victims = place_by_preemption(state, klass)
             # What limits allow can change with no host changing.
             klass.stuck = placement is None and not limits_may_be_the_cause(state, klass)
         if placement is None:
@@ -162,18 +160,6 @@ class _Pass:
                 blocked.hopeless = blocked.stuck
         self.blocked.clear()
         return [reservation for reservation in self.reservations.values() if reservation.binds(state, klass)]
-
-    def _by_preemption(self, klass: JobClass) -> tuple[Placement | None, list[Job]]:
-        state = self.state
-        for shape in klass.shapes if klass.queue.config.preempts else ():
-            if isinstance(slots_within(shape.caps, state.pools, shape.least, klass.most_slots), int):
-                hosts, queues = possible_hosts(state, klass), klass.queue.config.preempts
-                found = preempt.plan_preemption(
-                    state, klass, shape, hosts, queues, partial(obstacle, state, klass)
-                )
-                if found and found[1] and gpus_within_limits(state, klass, len(found[0].layout)):
-                    return found
-        return None, []
 
     def _start(self, klass: JobClass, job: Job, placement: Placement, victims: list[Job]) -> None:
         state = self.state

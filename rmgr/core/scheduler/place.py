@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain, islice
 
 from rmgr.core.classes import Cap, JobClass, Shape
 from rmgr.core.hosts import Host
+from rmgr.core.jobs import Job
 from rmgr.core.scheduler.allocate import Placement, lay_out
 from rmgr.core.scheduler.fit import Free, capacity, load_room, obstacle, slots_within
+from rmgr.core.scheduler.preempt import plan_preemption
 from rmgr.core.scheduler.reserve import Reservation
 from rmgr.core.state import State
 from rmgr.model.reasons import Reason
@@ -76,6 +79,20 @@ def place(state: State, klass: JobClass, reservations: Sequence[Reservation] = (
     return best
 
 
+def place_by_preemption(state: State, klass: JobClass) -> tuple[Placement | None, list[Job]]:
+    """With the jobs that must lend their slots."""
+    config = klass.queue.config
+    for shape in klass.shapes if config.preempts else ():
+        if isinstance(slots_within(shape.caps, state.pools, shape.least, klass.most_slots), int):
+            hosts, in_the_way = possible_hosts(state, klass), partial(obstacle, state, klass)
+            found = plan_preemption(
+                state, klass, shape, hosts, config.preempts, in_the_way, config.load_balance
+            )
+            if found and found[1] and _gpus_within_limits(state, klass, len(found[0].layout)):
+                return found
+    return None, []
+
+
 def _place_shape(
     state: State, klass: JobClass, shape: Shape, reservations: Sequence[Reservation]
 ) -> Placement | None:
@@ -94,12 +111,12 @@ def _place_shape(
             if lay_out(shape.rule, offers, least, most):
                 offers = _ordered_by_hook(state, klass, shape.pe or "", offers)
         layout = lay_out(shape.rule, offers, least, most)
-        if layout and gpus_within_limits(state, klass, len(layout)):
+        if layout and _gpus_within_limits(state, klass, len(layout)):
             return Placement(shape, layout)
     return None
 
 
-def gpus_within_limits(state: State, klass: JobClass, hosts: int) -> bool:
+def _gpus_within_limits(state: State, klass: JobClass, hosts: int) -> bool:
     """GPUs are asked for on each host, so their number is known only with the layout."""
     config, gpus = klass.queue.config, klass.needs.gpus * hosts
     return (

@@ -9,7 +9,7 @@ from rmgr.core.classes import JobClass, Shape
 from rmgr.core.hosts import Host
 from rmgr.core.jobs import Job
 from rmgr.core.scheduler.allocate import Placement, lay_out
-from rmgr.core.scheduler.fit import Free, capacity
+from rmgr.core.scheduler.fit import Free, capacity, load_room
 from rmgr.core.state import State
 from rmgr.model.reasons import Reason
 from rmgr.policy.jobcontrol import is_exempt
@@ -41,14 +41,22 @@ def plan_preemption(
     hosts: Iterable[Host],
     queues: Iterable[str],
     obstacle: Callable[[Host], Reason | None],
+    balanced: bool = False,
 ) -> tuple[Placement, list[Job]] | None:
     """A range gets its least this way: no job is stopped to make another larger."""
-    one_host = shape.rule == "pe_slots"
+
+    def offer(host: Host, jobs: list[Job]) -> int:
+        slots = capacity_with(klass, host, jobs, shape.rule == "pe_slots")
+        if not balanced:
+            return slots
+        stopping = sum(host.parts[job.id].slots for job in jobs if not job.record.reasons)
+        return min(slots, load_room(state, host, ideal=False, stopping=stopping))
+
     lenders = {host: lenders_on(state, host, queues) for host in hosts if not obstacle(host)}
     order = (
         list(lenders) if klass.picks else sorted(lenders, key=lambda host: host.slots_used - host.slots_total)
     )
-    offers = ((host, capacity_with(klass, host, lenders[host], one_host)) for host in order)
+    offers = ((host, offer(host, lenders[host])) for host in order)
     layout = lay_out(shape.rule, offers, shape.least, shape.least)
     if layout is None:
         return None
@@ -57,12 +65,12 @@ def plan_preemption(
         given = [job for job in victims.values() if job.id in host.jobs]
         asked: list[Job] = []
         for job in lenders[host]:
-            if job.id not in victims and capacity_with(klass, host, given + asked, one_host) < slots:
+            if job.id not in victims and offer(host, given + asked) < slots:
                 asked.append(job)
         # A wide job at the end may make the narrow ones before it needless.
         for job in reversed(asked[:-1]):
             rest = [other for other in asked if other is not job]
-            if capacity_with(klass, host, given + rest, one_host) >= slots:
+            if offer(host, given + rest) >= slots:
                 asked = rest
         victims.update((job.id, job) for job in asked)
     return Placement(shape, layout), list(victims.values())
