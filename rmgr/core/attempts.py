@@ -182,7 +182,7 @@ def _verdict(job: Job) -> tuple[Result, JobState | None]:
     code = result.reason.code
     if ending and ending.then == "cancel":
         return result, "failed"
-    if code == "pre_command":
+    if code == "pre_command" and (record.started_at is None or record.rerunnable):
         if record.false_starts < MAX_FALSE_STARTS:
             return result, None
         return replace(result, reason=replace(result.reason, code="cannot_start")), "failed"

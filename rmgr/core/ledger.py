@@ -39,7 +39,7 @@ def draw_from_pools(state: State, job: Job, sign: int) -> None:
 
 
 def hosts_of(state: State, job: Job) -> list[tuple[Host, Part]]:
-    """A part has no host once that host has been removed."""
+    """A part that has ended may have no host any more."""
     return [
         (host, part)
         for part in job.record.parts
@@ -56,7 +56,8 @@ def book(state: State, job: Job) -> None:
     if any(reason.code == "preempted" for reason in record.reasons):
         job.lent, state.lent[job.id] = True, job
     for part in record.parts:
-        if host := state.hosts.exactly(part.host):
+        # After a restart. The host of a part that has ended may be a new one of the same name.
+        if part.stage != "ended" and (host := state.hosts.exactly(part.host)):
             host.jobs[job.id], host.parts[job.id] = job, part
             Seat(subject, host.site, host.profile.rules[record.queue])
             if record.needs.exclusive:

@@ -98,7 +98,7 @@ def _set_shared(state: State, name: str, value: float | None, reporter: Host) ->
                 host.site.load.pop(name, None)
             else:
                 host.site.load[name] = value
-            if host.profile.refusing_rules:
+            if host.profile.refusing_rules or state.watching_load:
                 state.to_review[host] = None
                 _follow_load(state, host)
 

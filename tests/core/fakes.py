@@ -112,7 +112,7 @@ class FakeAgent:
             self._end(
                 attempt, Result(Reason("killed"), signal=15 if started else None, unstarted=not started)
             )
-        elif self.start_failure and not started:
+        elif self.start_failure and attempt.report.stage == "starting":
             self._end(attempt, Result(self.start_failure, unstarted=True))
         elif order.want != attempt.report.stage:
             if order.want == "running" and attempt.runs_command and not started:

@@ -273,3 +273,11 @@ def test_a_shared_index_has_one_value_and_one_reporter():
     lab.load("b", seats=2)
     lab.tick()
     assert (lab.host("c").site.load["seats"], lab.states(job)) == (2, "running")
+
+
+def test_a_shared_value_reaches_where_at_once():
+    lab = Lab(SHARED.partition("[queues")[0], hosts="a c")
+    job = lab.submit(hosts=["c"], where="seats > 0")
+    lab.tick()
+    lab.load("a", seats=1)
+    assert lab.states(job) == "running"

@@ -231,3 +231,23 @@ def test_accounting_of_tasks():
     lab = lab_with(control_slaves=False, job_is_first_task=False)
     lab.act(actions.kill, lab.submit(pe="pe", slots=4))
     assert lab.store.attempts[0].slots == 5
+
+
+def test_a_restart_books_nothing_on_a_host_that_replaced_a_lost_one():
+    lab = lab_with()
+    lab.submit(pe="pe", slots=8, hosts=["a", "b"])
+    lab.cut("a")
+    lab.cut("b")
+    lab.do(membership.remove, ADMIN, [lab.host("b")])
+    lab.join("b")
+    lab.submit(slots=4, hosts=["b"])
+    lab.restart()
+    assert lab.host("b").slots_used == 4
+
+
+def test_a_job_that_has_run_is_not_started_again_for_a_parts_false_start():
+    lab = lab_with()
+    job = lab.submit(pe="pe", slots=8)
+    lab.agents["b"].end(job, result=Result(Reason("pre_command"), unstarted=True))
+    lab.settle()
+    assert (lab.states(job), lab.starts(job)) == ("failed", 1)
