@@ -251,3 +251,13 @@ def test_a_job_that_has_run_is_not_started_again_for_a_parts_false_start():
     lab.agents["b"].end(job, result=Result(Reason("pre_command"), unstarted=True))
     lab.settle()
     assert (lab.states(job), lab.starts(job)) == ("failed", 1)
+
+
+def test_a_range_takes_as_many_hosts_as_the_queues_gpus_allow():
+    lab = Lab(toml(queues={"normal": {"total": {"gpus": 2}}}), "a b c", gpus=1)
+    assert lab.job(lab.submit(pe="mpi", slots=4, max_slots=12, gpus=1)).slots == 8
+
+
+def test_a_job_that_would_pass_the_queues_gpus_reserves_nothing():
+    lab = Lab(toml(queues={"normal": {"total": {"gpus": 1}}}), "a b", gpus=1)
+    assert lab.states(lab.submit(pe="mpi", slots=8, gpus=1), lab.submit()) == "pending running"

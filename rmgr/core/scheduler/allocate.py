@@ -22,8 +22,15 @@ class Placement(NamedTuple):
         return sum(slots for _, slots in self.layout)
 
 
-def lay_out(rule: str | int, offers: Iterable[tuple[Host, int]], least: int, most: int) -> Layout | None:
+def lay_out(
+    rule: str | int, offers: Iterable[tuple[Host, int]], least: int, most: int, most_hosts: int | None = None
+) -> Layout | None:
     """`offers` are hosts, best first, with the slots that each could give. It reads no more than it needs."""
+    if most_hosts is not None:
+        offers = list(offers)
+        if len(lay_out(rule, offers, least, most) or ()) > most_hosts:
+            largest = dict(sorted(offers, key=lambda offer: -offer[1])[:most_hosts])
+            offers = [offer for offer in offers if offer[0] in largest]
     if rule == "pe_slots":
         layout = _on_one_host(offers, most)
     elif rule == "round_robin":

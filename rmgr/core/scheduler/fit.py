@@ -169,6 +169,12 @@ def load_room(state: State, host: Host, ideal: bool, stopping: int = 0) -> int:
     return max(0, math.floor((host.ncpus if limit is None else limit) - load + 1e-9))
 
 
+def hosts_within(klass: JobClass, used: Counter[Pool]) -> int | None:
+    """GPUs are asked for on each host, so the queue's total of them bounds a job's hosts."""
+    total, each = klass.queue.config.total.gpus, klass.needs.gpus
+    return None if total is None or not each else max(0, total - used["gpus", klass.queue.name]) // each
+
+
 def slots_within(caps: tuple[Cap, ...], used: Counter[Pool], least: int, most: int) -> int | Cap:
     """The most slots that the pools allow one more job, or the cap that allows it too few."""
     for cap in caps:

@@ -10,7 +10,7 @@ from rmgr.core.classes import Cap, JobClass, Shape
 from rmgr.core.hosts import Host
 from rmgr.core.jobs import Job
 from rmgr.core.scheduler.allocate import Placement, lay_out
-from rmgr.core.scheduler.fit import Free, capacity, load_room, obstacle, slots_within
+from rmgr.core.scheduler.fit import Free, capacity, hosts_within, load_room, obstacle, slots_within
 from rmgr.core.scheduler.preempt import plan_preemption
 from rmgr.core.scheduler.reserve import Reservation
 from rmgr.core.state import State
@@ -85,10 +85,8 @@ def place_by_preemption(state: State, klass: JobClass) -> tuple[Placement | None
     for shape in klass.shapes if config.preempts else ():
         if isinstance(slots_within(shape.caps, state.pools, shape.least, klass.most_slots), int):
             hosts, in_the_way = possible_hosts(state, klass), partial(obstacle, state, klass)
-            found = plan_preemption(
-                state, klass, shape, hosts, config.preempts, in_the_way, config.load_balance
-            )
-            if found and found[1] and _gpus_within_limits(state, klass, len(found[0].layout)):
+            found = plan_preemption(state, klass, shape, hosts, config.preempts, in_the_way, limited=True)
+            if found and found[1]:
                 return found
     return None, []
 
@@ -110,20 +108,9 @@ def _place_shape(
             offers = list(offers)
             if lay_out(shape.rule, offers, least, most):
                 offers = _ordered_by_hook(state, klass, shape.pe or "", offers)
-        layout = lay_out(shape.rule, offers, least, most)
-        if layout and _gpus_within_limits(state, klass, len(layout)):
+        if layout := lay_out(shape.rule, offers, least, most, hosts_within(klass, state.pools)):
             return Placement(shape, layout)
     return None
-
-
-def _gpus_within_limits(state: State, klass: JobClass, hosts: int) -> bool:
-    """GPUs are asked for on each host, so their number is known only with the layout."""
-    config, gpus = klass.queue.config, klass.needs.gpus * hosts
-    return (
-        config.total.gpus is None
-        or state.pools["gpus", klass.queue.name] + gpus <= config.total.gpus
-        or not gpus
-    )
 
 
 def _offers(

@@ -9,7 +9,7 @@ from rmgr.core.classes import JobClass, Shape
 from rmgr.core.hosts import Host
 from rmgr.core.jobs import Job
 from rmgr.core.scheduler.allocate import Placement, lay_out
-from rmgr.core.scheduler.fit import Free, capacity, load_room
+from rmgr.core.scheduler.fit import Free, capacity, hosts_within, load_room
 from rmgr.core.state import State
 from rmgr.model.reasons import Reason
 from rmgr.policy.jobcontrol import is_exempt
@@ -41,13 +41,16 @@ def plan_preemption(
     hosts: Iterable[Host],
     queues: Iterable[str],
     obstacle: Callable[[Host], Reason | None],
-    balanced: bool = False,
+    limited: bool = False,
 ) -> tuple[Placement, list[Job]] | None:
-    """A range gets its least this way: no job is stopped to make another larger."""
+    """A range gets its least this way: no job is stopped to make another larger.
+
+    `limited`: the queue's limits on load and on GPUs apply.
+    """
 
     def offer(host: Host, jobs: list[Job]) -> int:
         slots = capacity_with(klass, host, jobs, shape.rule == "pe_slots")
-        if not balanced:
+        if not (limited and klass.queue.config.load_balance):
             return slots
         stopping = sum(host.parts[job.id].slots for job in jobs if not job.record.reasons)
         return min(slots, load_room(state, host, ideal=False, stopping=stopping))
@@ -57,7 +60,8 @@ def plan_preemption(
         list(lenders) if klass.picks else sorted(lenders, key=lambda host: host.slots_used - host.slots_total)
     )
     offers = ((host, offer(host, lenders[host])) for host in order)
-    layout = lay_out(shape.rule, offers, shape.least, shape.least)
+    most_hosts = hosts_within(klass, state.pools) if limited else None
+    layout = lay_out(shape.rule, offers, shape.least, shape.least, most_hosts)
     if layout is None:
         return None
     victims: dict[str, Job] = {}

@@ -16,7 +16,7 @@ from rmgr.core.classes import JobClass, Pool, Shape
 from rmgr.core.hosts import Host
 from rmgr.core.jobs import Job
 from rmgr.core.scheduler.allocate import lay_out, part_on, usable_slots
-from rmgr.core.scheduler.fit import Free, capacity, obstacle, slots_within
+from rmgr.core.scheduler.fit import Free, capacity, hosts_within, obstacle, slots_within
 from rmgr.core.state import State
 
 
@@ -107,7 +107,7 @@ class _LookAhead:
         if slots < self.shape.least:
             return None
         most = -(-slots // rule) * rule if isinstance(rule, int) else slots
-        layout = lay_out(rule, self.offers.items(), klass.needs.slots, most)
+        layout = lay_out(rule, self.offers.items(), klass.needs.slots, most, hosts_within(klass, self.pools))
         if layout is None:
             return None
         spare = {}
