@@ -169,6 +169,14 @@ def load_room(state: State, host: Host, ideal: bool, stopping: int = 0) -> int:
     return max(0, math.floor((host.ncpus if limit is None else limit) - load + 1e-9))
 
 
+def lasting_load_room(host: Host) -> int:
+    """`load_room` once rmgr's own jobs have ended and faded from the load average."""
+    limit = host.ncpus if host.profile.max_load is None else host.profile.max_load
+    others = host.site.load.get("ut_other")
+    load = max(0.0, host.load_average() - host.slots_used) if others is None else others * host.ncpus
+    return max(0, math.floor(limit - load + 1e-9))
+
+
 def hosts_within(klass: JobClass, used: Counter[Pool]) -> int | None:
     """GPUs are asked for on each host, so the queue's total of them bounds a job's hosts."""
     total, each = klass.queue.config.total.gpus, klass.needs.gpus

@@ -157,7 +157,7 @@ class _Pass:
             if reservation := reserve(state, blocked, open_hosts(state, blocked)):
                 self.reservations[blocked.queue.name] = reservation
             else:
-                blocked.hopeless = blocked.stuck
+                blocked.hopeless = blocked.stuck and not blocked.queue.config.load_balance
         self.blocked.clear()
         return [reservation for reservation in self.reservations.values() if reservation.binds(state, klass)]
 

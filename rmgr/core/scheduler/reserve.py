@@ -16,7 +16,7 @@ from rmgr.core.classes import JobClass, Pool, Shape
 from rmgr.core.hosts import Host
 from rmgr.core.jobs import Job
 from rmgr.core.scheduler.allocate import lay_out, part_on, usable_slots
-from rmgr.core.scheduler.fit import Free, capacity, hosts_within, obstacle, slots_within
+from rmgr.core.scheduler.fit import Free, capacity, hosts_within, lasting_load_room, obstacle, slots_within
 from rmgr.core.state import State
 
 
@@ -49,11 +49,9 @@ class Reservation:
 
 def reserve(state: State, klass: JobClass, open_hosts: Iterable[Host]) -> Reservation | None:
     """None where the end of every running job would not be enough."""
-    hosts = (
-        list(open_hosts)
-        if any(shape.rule != "pe_slots" for shape in klass.shapes) or klass.shapes[0].caps
-        else []
-    )
+    # A job on one host that lacks only room there needs some job to end.
+    lacks_room = all(shape.rule == "pe_slots" and not shape.caps for shape in klass.shapes)
+    hosts = [] if lacks_room and not klass.queue.config.load_balance else list(open_hosts)
     found = [r for shape in klass.shapes if (r := _LookAhead(state, klass, shape, hosts).run())]
     return min(found, key=lambda reservation: reservation.start, default=None)
 
@@ -78,7 +76,10 @@ class _LookAhead:
         if free := self.free[host]:
             if ended:
                 free.give_back(ended)
-            offer = usable_slots(self.shape.rule, capacity(self.klass, free, self.one_host))
+            offer = capacity(self.klass, free, self.one_host)
+            if self.klass.queue.config.load_balance:
+                offer = min(offer, lasting_load_room(host))
+            offer = usable_slots(self.shape.rule, offer)
             self.slots = (
                 max(self.slots, offer) if self.one_host else self.slots + offer - self.offers.get(host, 0)
             )
