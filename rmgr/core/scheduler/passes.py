@@ -111,7 +111,17 @@ class _Pass:
                 heapq.heappush(line, (rank(state, klass), which, klass))
             if self.starts >= MAX_STARTS_PER_PASS:
                 return True
+            if self.reservations and self._all_is_promised():
+                break
         return False
+
+    def _all_is_promised(self) -> bool:
+        """Without backfill, a host that is reserved takes no later job."""
+        plan = self.state.plan
+        if plan.cluster.backfill or plan.preempts:
+            return False
+        promised = [reservation.spare for reservation in self.reservations.values()]
+        return all(any(host in spare for spare in promised) for host in self.state.open_hosts)
 
     def _return_slots(self, down_to_priority: int | None) -> None:
         """Preempted jobs come before all that waits at their own priority or below."""
