@@ -50,15 +50,17 @@ class Parser(argparse.ArgumentParser):
         self.switch("--json", help="print the HTTP API's objects")
 
     def job_ids(self, nargs: str = "+") -> None:
-        self.value(
-            "ids", read=job_ids, nargs=nargs, metavar="ID", help="a job, an array, or an element like 41.7"
-        )
+        self.value("ids", nargs=nargs, metavar="ID", help="a job, an array, or an element like 41.7")
 
     def read(self, argv: Sequence[str]) -> argparse.Namespace:
         """Parse a command line that starts with the command's name."""
         arguments = self.read_words(argv[self._command_words :])
         if hasattr(arguments, "ids"):
-            arguments.ids = list(dict.fromkeys(each for group in arguments.ids for each in group))
+            # Only now, or the value of a misspelt option would be blamed for not being an id.
+            try:
+                arguments.ids = list(dict.fromkeys(each for text in arguments.ids for each in job_ids(text)))
+            except Refusal as refusal:
+                self.error(refusal.message)
         return arguments
 
     def read_words(self, words: Sequence[str]) -> argparse.Namespace:

@@ -1,0 +1,102 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from rmgr.cli import arguments
+from rmgr.main import COMMANDS
+from rmgr.model import config
+from tests.client.scripted import job, page, problem
+
+OURS = [name for name, (module, _) in COMMANDS.items() if module.startswith("rmgr.cli.")]
+
+
+@pytest.mark.parametrize("command", OURS)
+def test_each_command_has_an_example_and_is_documented(rmgr, command):
+    status, out, _ = rmgr(*command.split(), "--help")
+    assert status == 0 and f"rmgr {command}" in out.partition("example:")[2]
+    assert f"`{command}" in (Path(__file__).parents[2] / "docs/commands.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        (["sumbit"], "did you mean 'submit'"),
+        (["token", "lst"], "did you mean 'list'"),
+        (["queue"], "queue pause"),
+        (["jobs", "--stat", "done"], "did you mean '--state'"),
+        (["jobs", "--state", "runing"], "did you mean 'running'"),
+        (["kill", "train"], "not a job's id"),
+        (["lock", "--for", "5"], "needs a unit"),
+        (["why", "1", "2"], "unrecognized"),
+        (["modify", "1"], "give an option"),
+        (["start", "1"], "--urgent"),
+    ],
+)
+def test_wrong_usage_exits_2_and_sends_nothing(rmgr, master, argv, message):
+    status, out, err = rmgr(*argv)
+    assert (status, out, master.seen) == (2, "", []) and message in err
+
+
+def test_a_refusal_exits_1_and_cannot_send_escape_codes(rmgr, master):
+    master.on("GET /v1/hosts", problem("invalid", "no \x1b[2Jsuch"))
+    assert rmgr("hosts") == (1, "", "rmgr: no \\x1b[2Jsuch\n")
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [("jobs --json", 3), ("hosts", 3), ("lock", 3), ("wait 1", 125), ("run -- true", 125)],
+)
+def test_no_master_is_said_and_never_an_empty_list(rmgr, master, command, expected):
+    master.stop()
+    status, out, err = rmgr(*command.split())
+    assert (status, out) == (expected, "") and "no master in reach" in err
+
+
+def test_a_closed_pipe_is_quiet(spawn, master):
+    master.on("GET /v1/jobs", page([job()]))
+    reader, writer = os.pipe()
+    os.close(reader)
+    process = spawn("jobs", stdout=writer)
+    os.close(writer)
+    assert (process.communicate()[1], process.returncode) == (b"", 141)
+
+
+@pytest.mark.parametrize("argv", [["submit", "--mem", "1G", "--", "true"], ["jobs", "1"]])
+def test_the_common_commands_import_little(master, argv):
+    master.on("POST /v1/jobs", job())
+    master.on("GET /v1/jobs/1", job())
+    code = (
+        "import sys, os, argparse, json, locale, time, _socket, __future__; before = set(sys.modules)\n"
+        f"from rmgr.main import main; assert main({argv}) == 0\n"
+        "print(*(x for x in set(sys.modules) - before if not x.startswith('rmgr')), file=sys.stderr)"
+    )
+    # -S, since a virtual environment's start-up may import what the command must not.
+    root = Path(__file__).parents[2]
+    done = subprocess.run([sys.executable, "-S", "-c", code], cwd=root, capture_output=True, text=True)
+    assert done.returncode == 0 and set(done.stderr.split()) <= {"errno"}
+
+
+def test_open_slots_agrees_with_the_model():
+    assert arguments.OPEN_SLOTS == config.OPEN_SLOTS
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("su", "submit suspend"),
+        ("token ''", "create list revoke"),
+        ("lock --e", "--evict"),
+        ("token create --r", "--role"),
+        ("kill 4", "41"),
+    ],
+)
+def test_bash_completes(rmgr, master, typed, offered):
+    master.on("GET /v1/jobs", page([job("41"), job("52")]))
+    script = f"""{rmgr("completion", "bash").out}
+        rmgr() {{ "{sys.executable}" -m rmgr "$@"; }}
+        COMP_WORDS=(rmgr {typed}); COMP_CWORD={len(typed.split())}
+        _rmgr_complete; echo "${{COMPREPLY[*]}}" """
+    assert subprocess.check_output(["bash", "-c", script], text=True).strip() == offered
