@@ -15,7 +15,6 @@ EXAMPLES = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 
 @pytest.fixture(scope="module")
 def environment(tmp_path_factory):
-    pytest.importorskip("rmgr.local.up")
     directory = str(tmp_path_factory.mktemp("cluster"))
     variables = {name: value for name, value in os.environ.items() if not name.startswith("RMGR_")}
     command = [sys.executable, "-m", "rmgr", "up", "--dir", directory]
