@@ -92,7 +92,8 @@ def unpark(state: State, parent: Job) -> None:
     while room > 0 and array.parked:
         job = array.parked.pop(next(iter(array.parked)))
         reconsider(state, job)
-        room -= job.klass is not None
+        # One that asks for something else may be blocked where the rest are not.
+        room -= job.klass is not None and job.klass.key == ClassKey.of(parent)
 
 
 def wait_for_begin(state: State, job: Job) -> None:

@@ -61,11 +61,8 @@ def test_limits_on_running_jobs(queue, request_, setting):
     assert lab.states(*jobs) == "running running pending"
     assert (lab.why(jobs[2]).code, lab.why(jobs[2]).detail) == ("limit", f"queues.normal.{setting}")
     assert (lab.states(lab.submit(BOB, **request_)) == "running") == ("user" in setting)
-    lab.finish(jobs[0])
-    assert (
-        sum(lab.state.queues["normal"].counts.values()) == 3
-        and lab.state.queues["normal"].counts["running"] > 1
-    )
+    lab.finish(*jobs[:2])
+    assert lab.states(jobs[2]) == "running"
 
 
 def test_caps_on_pending_jobs_count_an_arrays_elements():

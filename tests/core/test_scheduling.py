@@ -286,4 +286,4 @@ def test_an_urgent_start_borrows_slots_and_overbooks_nothing():
 def test_a_balancing_queue_reserves_against_fading_load_but_not_against_other_peoples(ut_other, state):
     lab = Lab(toml(queues={"normal": {"load_balance": True}}))
     lab.load(r1m=0.5, ut_other=ut_other)
-    assert lab.states(lab.submit(slots=3), *lab.submit_many(2)) == f"pending {state} {state}"
+    assert lab.states(lab.submit(slots=3), *lab.submit_many(2)) == f"pending running {state}"
