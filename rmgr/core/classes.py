@@ -85,6 +85,7 @@ class JobClass:
         self.stuck = False
         # Not even the end of every running job would let it start.
         self.hopeless = False
+        self._standing: tuple[int, ...] | None = None
         self.explained: tuple[int, Reason] | None = None
 
     def _shape(self, plan: Plan, pe: str | None) -> Shape:
@@ -122,14 +123,14 @@ class JobClass:
 
     def add(self, job: Job, ticket: int) -> None:
         record = job.record
-        job.klass, job.ticket = self, ticket
+        job.klass, job.ticket, self._standing = self, ticket, None
         # An element that has been put back goes before those that have never started.
         index = math.inf if record.index is None else record.index
         heapq.heappush(self._waiting, (-record.priority, record.number, index, ticket, job))
         self.size += 1
 
     def remove(self, job: Job) -> None:
-        job.klass, job.ticket = None, 0
+        job.klass, job.ticket, self._standing = None, 0, None
         self.size -= 1
         if len(self._waiting) > 2 * self.size + 64:
             self._waiting = [entry for entry in self._waiting if entry[4].ticket == entry[3]]
@@ -139,3 +140,10 @@ class JobClass:
         while (entry := self._waiting[0])[4].ticket != entry[3]:
             heapq.heappop(self._waiting)
         return entry[4]
+
+    def standing(self) -> tuple[int, ...]:
+        """Of its first job, among its user's in its queue. Lower goes first."""
+        if self._standing is None:
+            record, shape = self.first().record, self.shapes[0]
+            self._standing = (-record.priority, shape.least - shape.urgency, record.number, record.index or 0)
+        return self._standing

@@ -37,12 +37,11 @@ Rank = tuple[float, ...]
 
 def rank(state: State, klass: JobClass) -> Rank:
     """Lower goes first."""
-    cluster, record = state.plan.cluster, klass.first().record
+    cluster = state.plan.cluster
     share = (
         state.share(klass.user).claim() / cluster.shares.get(klass.user, 1.0) if cluster.fair_share else 0.0
     )
-    above_least = klass.shapes[0].urgency - klass.shapes[0].least
-    return (-klass.queue.config.priority, share, -record.priority, -above_least, *ledger.age(record))
+    return (-klass.queue.config.priority, share, *klass.standing())
 
 
 def run_pass(state: State) -> None:
