@@ -91,7 +91,8 @@ class ArrayIndices:
 
     def __init__(self, text: str) -> None:
         """Reads `1-100:2,200%10`."""
-        listed, percent, limit = text.replace(" ", "").partition("%")
+        # A space between two digits stays, so that "1 2" is refused and not read as 12.
+        listed, percent, limit = re.sub(r" ?([-:,%]) ?", r"\1", " ".join(text.split())).partition("%")
         if percent and not (re.fullmatch("[0-9]{1,9}", limit) and int(limit)):
             raise invalid(f"the array's limit {quoted(limit)} is not a number from 1 up")
         self.limit = int(limit) if percent else None

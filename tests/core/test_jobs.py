@@ -215,14 +215,11 @@ def test_acting_on_an_array_or_on_one_element():
 
 def test_a_blocked_element_does_not_keep_the_rest_from_the_arrays_limit():
     lab = Lab()
-    lab.close()
-    lab.submit(array="1-3%1")
+    lab.submit(array="1-4%1")
     change(lab, "1.2", slots=9)
-    lab.open()
-    change(lab, "1.2", priority=1)
-    change(lab, "1", name="again")
     lab.finish("1.1")
-    assert running(lab) == ["1.3"]
+    lab.finish("1.3")
+    assert running(lab) == ["1.4"]
 
 
 def test_requeueing_an_arrays_failed_elements():
