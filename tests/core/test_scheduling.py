@@ -219,7 +219,7 @@ def test_a_wide_victim_spares_the_narrow_ones():
     lab = Lab(toml(queues=TIERS))
     wide, narrow = lab.submit(slots=3), lab.submit()
     lab.submit(queue="high", slots=3)
-    assert lab.states(wide, narrow) == "suspended running"
+    assert (lab.states(wide, narrow), lab.told("job.suspended")) == ("suspended running", [wide])
 
 
 def test_preemption_lends_no_memory_and_only_from_the_named_queues():
