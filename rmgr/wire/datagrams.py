@@ -26,11 +26,13 @@ class Dropped(Exception):
 class Signer:
     """One end of a session. The key is agreed on a connection and holds until the next."""
 
-    __slots__ = ("_keyed", "host", "last_sequence", "number")
+    __slots__ = ("_keyed", "host", "key_digest", "last_sequence", "number")
 
-    def __init__(self, number: int, key: bytes, host: str = "") -> None:
+    def __init__(self, number: int, key: bytes, host: str = "", key_digest: str = "") -> None:
         self.number = number
+        # At the master: whose session it is, and which key that host had.
         self.host = host
+        self.key_digest = key_digest
         self.last_sequence = 0
         self._keyed = blake2b(key=key, digest_size=_MAC_BYTES)
 

@@ -1,0 +1,5 @@
+import sys
+
+from rmgr_agent.main import main
+
+sys.exit(main())

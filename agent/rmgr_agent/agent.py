@@ -1,0 +1,385 @@
+"""The agent: its rounds, its link, and what it does with each message."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import os
+import random
+import ssl
+import time
+from dataclasses import dataclass
+from typing import NoReturn
+
+from rmgr import __version__
+from rmgr.model import views
+from rmgr.model.errors import Refusal
+from rmgr.model.records import Machine
+from rmgr.model.requests import LockHostsRequest, UnlockHostsRequest
+from rmgr.system import daemon
+from rmgr.system.accounts import Account, Accounts, own_name
+from rmgr.system.sockets import SOCKET_NAME, boot_id
+from rmgr.wire import messages as wire
+from rmgr.wire.jointoken import JoinToken, fingerprint
+from rmgr_agent import joining
+from rmgr_agent.jobs.files import JobFiles
+from rmgr_agent.jobs.keeperlink import KeeperLink
+from rmgr_agent.jobs.runner import Runner
+from rmgr_agent.jobs.spool import Spool
+from rmgr_agent.jobs.workplace import Premises
+from rmgr_agent.joining import CONNECTION_ERRORS, Identity
+from rmgr_agent.keeper.main import SPOOL
+from rmgr_agent.link import Datagrams, Link
+from rmgr_agent.load.facts import static_facts, usable_cpus
+from rmgr_agent.local import LocalSocket, Pipe
+from rmgr_agent.meter import Meter
+from rmgr_agent.modes import Modes
+from rmgr_agent.owner import Owner
+from rmgr_agent.statefiles import StateFile
+
+_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.05, 2.0
+_RELAY_SECONDS = 3.0
+# Until the master has said how long it may be silent.
+_FIRST_SILENCE_SECONDS = 30.0
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Options:
+    directory: str
+    name: str
+    token: JoinToken | None = None
+    # In place of the addresses in the token and from the master.
+    masters: tuple[str, ...] = ()
+    # "auto", "off" or a path; None where the keeper is a service of its own.
+    cgroup: str | None = "auto"
+
+
+def identity_file(directory: str) -> StateFile[Identity]:
+    return StateFile(directory, "identity.json", Identity)
+
+
+class Agent:
+    def __init__(self, options: Options, identity: Identity | None) -> None:
+        directory = options.directory
+        self.name = options.name
+        self._options = options
+        self._identity = identity
+        self._token = options.token
+        self._link: Link | None = None
+        self._datagrams = Datagrams()
+        self._accounts = Accounts()
+        self._keeper = KeeperLink(directory, options.cgroup)
+        spool = Spool(os.path.join(directory, SPOOL), boot_id())
+        self._premises = Premises(self.name, directory, spool, JobFiles(directory), self._keeper)
+        self._runner = Runner(self._premises, self._accounts, self._send)
+        self._meter = Meter(self.name, self._push)
+        self._owner = Owner(directory, self.name, self._runner, self._meter)
+        self._modes = Modes(directory, self.name, self._send)
+        self._local = LocalSocket(self, self._accounts)
+        self._answering: set[asyncio.Task[None]] = set()
+        self._new_interval = asyncio.Event()
+        self._hello_clock = 0.0
+        self._ready = False
+        self._measuring = False
+
+    async def run(self) -> None:
+        """Until it is cancelled, or the master refuses it for good."""
+        directory = self._options.directory
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._keeper.run(self._runner.on_event, self._on_keeper_change))
+                await self._meter.sampler.start()
+                await self._runner.recovered.wait()
+                if self._owner.settings:
+                    self._meter.configure(self._owner.settings)
+                self._meter.sample()
+                self._measuring = True
+                server = await asyncio.start_unix_server(
+                    self._local.serve, sock=daemon.listen_locally(directory), backlog=1024
+                )
+                daemon.tell_systemd_started()
+                tasks.create_task(self._run_rounds())
+                try:
+                    await self._stay_linked()
+                finally:
+                    server.close()
+        except ExceptionGroup as group:
+            raise group.exceptions[0] from None
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(os.path.join(directory, SOCKET_NAME))
+            if self._runner.recovered.is_set() and all(
+                a.progress.result for a in self._runner.attempts.values()
+            ):
+                self._premises.files.remove_all()
+            await self._meter.close()
+
+    # Load.
+
+    async def _run_rounds(self) -> NoReturn:
+        due = time.monotonic()
+        while True:
+            settings = self._owner.settings
+            due = max(due + (settings.exchange_interval if settings else 1.0), time.monotonic() + 0.005)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(due - time.monotonic()):
+                    await self._new_interval.wait()
+                    self._new_interval.clear()
+                    due = time.monotonic()
+            limit = settings.silence_limit if settings else _FIRST_SILENCE_SECONDS
+            if self._link and time.monotonic() - self._link.heard_at > limit:
+                self._link.close(TimeoutError(f"the master has been silent for {limit:.0f}s"))
+                self._owner.take_over()
+            self._meter.sample()
+            self._push()
+            self._runner.tick()
+
+    def _push(self) -> None:
+        if not self._measuring:
+            return
+        link = self._link
+        vector = self._meter.vector(self._runner.unready(), cut_off=link is None)
+        if link and (link.by_tcp or not link.welcomed):
+            self._datagrams.send(vector)
+            link.send([vector])
+        elif not self._datagrams.send(vector) and link:
+            link.send([vector])
+        self._owner.review()
+
+    def _on_keeper_change(self) -> None:
+        self._runner.on_keeper_change()
+        self._push()
+
+    # The link.
+
+    def _send(self, messages: list[wire.Report] | list[wire.ModeReport] | list[wire.Reply]) -> None:
+        """With no link they are dropped: the next Hello says all that is so."""
+        if self._link:
+            self._link.send(messages)
+
+    def _addresses(self) -> tuple[str, ...]:
+        known = self._identity.masters if self._identity else ()
+        return self._options.masters or tuple(
+            dict.fromkeys((*(self._token.masters if self._token else ()), *known))
+        )
+
+    async def _stay_linked(self) -> NoReturn:
+        delay, complaints = _FIRST_RETRY_SECONDS, daemon.Throttle(300.0)
+        while True:
+            for address in self._addresses():
+                try:
+                    await self._join_if_needed(address)
+                    why, welcomed = await self._hold_link(address)
+                except (*CONNECTION_ERRORS, Refusal) as error:
+                    why, welcomed = error, False
+                if isinstance(why, Refusal) and why.status < 500:
+                    self._take_refusal(why)
+                elif welcomed:
+                    log.warning("lost the master at %s: %s", address, why)
+                    delay, complaints = _FIRST_RETRY_SECONDS, daemon.Throttle(300.0)
+                    break
+                elif complaints.allows(address):
+                    other = isinstance(why, ssl.SSLCertVerificationError)
+                    cause = "it belongs to another cluster" if other else str(why) or "no answer"
+                    log.warning("cannot reach the master at %s, and will keep trying: %s", address, cause)
+            else:
+                self._owner.take_over()
+            await asyncio.sleep(random.uniform(delay / 2, delay))
+            interval = self._owner.settings.exchange_interval if self._owner.settings else 1.0
+            delay = min(2 * delay, _LAST_RETRY_SECONDS, max(2 * interval, 0.5))
+
+    def _take_refusal(self, refusal: Refusal) -> None:
+        identity = self._identity
+        if refusal.code != "unauthenticated" or identity is None or not identity.joined:
+            raise refusal
+        if self._token is None:
+            raise Refusal(refusal.code, f"{refusal}; it was removed or replaced, so join again with --join")
+        identity.joined = False
+
+    async def _join_if_needed(self, address: str) -> None:
+        token, identity, file = self._token, self._identity, identity_file(self._options.directory)
+        if token is None:
+            return
+        if identity is None or fingerprint(identity.ca) != token.ca_fingerprint or identity.name != self.name:
+            identity = joining.new_identity(self.name, await joining.fetch_ca(address, token), token.masters)
+            # One that has joined is given up only once another has taken its place.
+            if self._identity is None or not self._identity.joined:
+                file.write(identity)
+                self._identity = identity
+        if not identity.joined:
+            await joining.join(address, identity, token)
+            await self._runner.abandon_all()
+            self._owner.forget_locks()
+            identity.joined, identity.epoch = True, 0
+            file.write(identity)
+            self._identity = identity
+            log.info("joined the cluster as %s", self.name)
+
+    async def _hold_link(self, address: str) -> tuple[Exception, bool]:
+        identity = self._identity
+        assert identity
+        link = Link(address, self._take)
+        await link.open(identity.ca)
+        vector = self._meter.vector(self._runner.unready(), cut_off=False)
+        only_user = None if os.geteuid() == 0 else own_name()
+        gpus = tuple(self._meter.sampler.gpu_ids)
+        machine = Machine(
+            self._premises.spool.boot_id, __version__, static_facts(), tuple(usable_cpus()), gpus, only_user
+        )
+        reports = self._runner.table.everything(time.monotonic())
+        link.send(
+            [
+                wire.Hello(
+                    self.name,
+                    identity.key,
+                    wire.WIRE_VERSION,
+                    machine,
+                    vector,
+                    reports,
+                    self._owner.book.changes,
+                )
+            ]
+        )
+        self._link, self._hello_clock = link, vector.clock
+        try:
+            return await asyncio.shield(link.closed), link.welcomed
+        finally:
+            link.close(ConnectionError("the agent is stopping"))
+            self._link = None
+            self._local.drop_relays()
+
+    def _take(self, message: wire.FromMaster) -> None:
+        link, runner = self._link, self._runner
+        assert link
+        match message:
+            case wire.Order():
+                runner.obey(message)
+            case wire.Forget():
+                runner.forget(message)
+            case wire.Ping():
+                runner.renew_leases(message.clock)
+            case wire.Locks():
+                self._owner.take_locks(message)
+            case wire.SendSignal():
+                runner.send_signal(message)
+            case wire.SwitchMode():
+                self._modes.switch(message)
+            case wire.AskLoad():
+                link.by_tcp = True
+                self._push()
+            case wire.DatagramsArrive():
+                link.by_tcp = False
+            case wire.Settings():
+                self._take_settings(message)
+            case wire.Session():
+                self._take_session(link, message)
+            case wire.Welcome():
+                self._take_welcome(link, message)
+            case wire.Refused():
+                raise Refusal(message.code, message.message)
+            case wire.Question():
+                answering = asyncio.create_task(self._answer(link, message))
+                self._answering.add(answering)
+                answering.add_done_callback(self._answering.discard)
+
+    def _take_session(self, link: Link, session: wire.Session) -> None:
+        identity = self._identity
+        assert identity
+        if session.wire_version < wire.OLDEST_WIRE_VERSION:
+            raise Refusal(
+                "conflict",
+                f"the master speaks wire format {session.wire_version}, which is too old; upgrade it",
+            )
+        if session.epoch < identity.epoch:
+            raise Refusal(
+                "not_leader", f"its epoch is {session.epoch}, and this host has obeyed epoch {identity.epoch}"
+            )
+        self._datagrams.begin(session, link.peer)
+        self._remember(epoch=session.epoch, masters=tuple(dict.fromkeys((link.address, *identity.masters))))
+
+    def _remember(self, epoch: int, masters: tuple[str, ...]) -> None:
+        identity = self._identity
+        assert identity
+        if (epoch, masters) != (identity.epoch, identity.masters):
+            identity.epoch, identity.masters = epoch, masters
+            try:
+                identity_file(self._options.directory).write(identity)
+            except OSError as error:
+                log.warning("cannot write %s: %s", error.filename, error.strerror)
+
+    def _take_welcome(self, link: Link, welcome: wire.Welcome) -> None:
+        self._take_settings(welcome.settings)
+        self._owner.take_locks(welcome.locks)
+        if self._owner.book.changes:
+            raise ConnectionError("a lock was changed here while the link was being made")
+        self._owner.hand_back()
+        self._runner.table.stamp = max(self._runner.table.stamp, welcome.stamp)
+        self._runner.renew_leases(self._hello_clock)
+        link.welcomed, self._token = True, None
+        if self._ready:
+            log.info("linked to the master at %s again", link.address)
+        else:
+            daemon.say(f"ready: {self.name} is linked to the master at {link.address}")
+        self._ready = True
+
+    def _take_settings(self, settings: wire.Settings) -> None:
+        before, link = self._owner.settings, self._link
+        assert self._identity and link
+        self._owner.take_settings(settings)
+        self._meter.configure(settings)
+        # The address that works stays first, whatever the master calls itself.
+        self._remember(self._identity.epoch, tuple(dict.fromkeys((link.address, *settings.masters))))
+        if before is None or before.exchange_interval != settings.exchange_interval:
+            self._new_interval.set()
+
+    async def _answer(self, link: Link, question: wire.Question) -> None:
+        reply, tasks = wire.Reply(question.number), self._runner.tasks
+        try:
+            match question:
+                case wire.Query() if self._owner.settings:
+                    reply.answers = self._meter.answer(question.names, self._owner.settings)
+                case wire.ReadLog():
+                    reply.log = await tasks.read_log(question)
+                case wire.StartTask():
+                    tasks.start(question)
+                case wire.ReadTask():
+                    reply.output = await tasks.streams(question).read(question.after, question.wait)
+                case wire.WriteTask():
+                    reply.taken = await tasks.streams(question).write(question.piece, question.wait)
+                case wire.ControlTask():
+                    tasks.control(question)
+        except Refusal as refusal:
+            reply.error_code, reply.error = refusal.code, refusal.message
+        link.send([reply])
+
+    # For the local socket.
+
+    def is_linked(self) -> bool:
+        return self._link is not None and self._link.welcomed
+
+    async def open_relay(self, user: str) -> Pipe:
+        identity, failure = self._identity, Exception()
+        if identity is None or not identity.joined:
+            raise ConnectionError("it has not joined yet")
+        for address in itertools.islice([self._link.address] if self._link else self._addresses(), 3):
+            try:
+                _, reader, writer = await joining.greet(
+                    address, identity.ca, wire.Relay(self.name, identity.key, user), _RELAY_SECONDS
+                )
+                return reader, writer
+            except (*CONNECTION_ERRORS, Refusal) as error:
+                failure = error
+        raise failure
+
+    async def lock_alone(
+        self, account: Account, request: LockHostsRequest | UnlockHostsRequest
+    ) -> views.HostsResult:
+        self._owner.check(account, request)
+        if self._link:
+            # Only a Hello carries such a change, and until then no order may undo it.
+            self._link.close(ConnectionError("it did not answer a user of this host"))
+        self._owner.take_over()
+        return await self._owner.lock(account, request)

@@ -1,0 +1,389 @@
+"""Bringing one attempt into the state that is wanted. It decides; its `Hands` touch the system.
+
+`step` looks only at what is known, never at how it came to be known, so an agent that has just started
+and read the journal carries on exactly where the last one stopped.
+
+On the job's first host the steps are pre, pe_start, main, pe_stop and post. On the others there are
+none: the attempt only holds the job's tasks until it is ordered gone.
+"""
+
+from __future__ import annotations
+
+import math
+import signal
+from typing import Literal, Protocol
+
+from msgspec.structs import replace
+
+from rmgr.model.reasons import Reason, word
+from rmgr.model.records import Result
+from rmgr.wire.messages import Order, Report, Start, TaskUsage
+from rmgr_agent.jobs.progress import MAIN, TASK_PREFIX, Process, Progress, attempt_name
+from rmgr_agent.keeper.channel import Line
+
+# For a process to reach its program: past this, its directory or one of its files is taken to hang.
+START_SECONDS = 60.0
+# Between a suspend signal and the freeze, for the job's handler to run.
+WARNING_SECONDS = 1.0
+CLEAN_UP_SECONDS = 3600.0
+# For a `tee` behind the job to write the last of its output.
+LINGER_SECONDS = 0.1
+MAX_ACCOUNTED_TASKS = 1000
+_FIRST_POLL_SECONDS, _LAST_POLL_SECONDS = 0.001, 0.1
+
+
+class Hands(Protocol):
+    def record(self, progress: Progress) -> None: ...
+
+    def spawn(self, process: str) -> bool:
+        """False while there is no keeper to ask."""
+
+    def freeze(self) -> bool:
+        """Whether every process has been seen to stand still. It is repeated until then."""
+
+    def thaw(self) -> None: ...
+
+    def signal(self, number: int, only: Process | None = None) -> None: ...
+
+    def kill(self) -> None: ...
+
+    def is_empty(self) -> bool: ...
+
+    def cpu_seconds(self) -> float: ...
+
+    def ran_out_of_memory(self) -> bool: ...
+
+    def clean_up(self) -> None: ...
+
+
+class Attempt:
+    hands: Hands
+
+    def __init__(self, start: Start, progress: Progress, first_host: bool) -> None:
+        self.start = start
+        self.progress = progress
+        self.job, self.number = progress.order.job, progress.order.attempt
+        self.name = attempt_name(self.job, self.number)
+        self.first_host = first_host
+        self.processes: dict[str, Process] = {}
+        # Its user has been looked up, and its cgroup and files are there.
+        self.ready = False
+        # Asked of the present keeper; and tasks that wait to be, until the job runs.
+        self.asked: set[str] = set()
+        self.queued_tasks: list[str] = []
+        # When `step` must next be called, if nothing else happens.
+        self.wake_at = math.inf
+        self._poll_seconds = _FIRST_POLL_SECONDS
+        self._thawed_at = -math.inf
+        self._rebooted = False
+        self._recorded = replace(progress)
+
+    # What it is told.
+
+    def obey(self, order: Order, now: float) -> None:
+        self.progress.order, self.progress.local_reasons = replace(order, start=None), None
+        if order.want == "gone":
+            self.end(Reason("killed"), now, order.kill_grace)
+
+    def take_event(self, event: Line) -> None:
+        if event["event"] == "orphaned":
+            self.end(Reason("orphaned"), event["at"], 0.0)
+        else:
+            self.processes.setdefault(event["process"], Process(event["process"])).take(event)
+
+    def end(self, reason: Reason, now: float, grace: float) -> None:
+        progress = self.progress
+        if progress.ending is None and progress.result is None:
+            progress.ending, progress.ending_since = reason, now
+            progress.order = replace(progress.order, kill_grace=grace)
+
+    def give_up(self, result: Result, now: float) -> None:
+        """For an attempt that has no process."""
+        self.progress.result, self.progress.ended_at = result, now
+
+    def after_reboot(self) -> None:
+        """A status that reached the disk still counts. The journal's clock and process ids mean nothing now."""
+        progress, main = self.progress, self.processes.get(MAIN)
+        self._rebooted = True
+        if progress.result is None:
+            lost = Result(Reason("host_lost", detail="it has rebooted"))
+            exited = main is not None and main.status is not None
+            self.give_up(self.outcome() if exited else lost, (main and main.ended_at) or progress.pause_since)
+
+    # What it is.
+
+    @property
+    def reasons(self) -> tuple[Reason, ...]:
+        local = self.progress.local_reasons
+        return self.progress.order.reasons if local is None else local
+
+    @property
+    def finishing(self) -> bool:
+        return any(name in self.processes for name in ("pe_stop", "post"))
+
+    def live_tasks(self) -> int:
+        names = {*self.queued_tasks, *self.asked, *self.processes}
+        return sum(name.startswith(TASK_PREFIX) and not self._has_ended(name) for name in names)
+
+    def _has_ended(self, name: str) -> bool:
+        return name in self.processes and self.processes[name].ended
+
+    def _began_at(self) -> float | None:
+        steps = (self.processes.get(name) for name in ("pre", "pe_start", MAIN))
+        return next((step.began_at for step in steps if step and step.ran), None)
+
+    def _seconds(self, now: float) -> tuple[float, float]:
+        """Run, and suspended."""
+        progress, began_at = self.progress, self._began_at()
+        if began_at is None:
+            return 0.0, 0.0
+        now = progress.ended_at if progress.result else now
+        suspended = progress.suspended_seconds
+        if progress.pause in ("freezing", "frozen"):
+            suspended += max(0.0, now - max(progress.pause_since, began_at))
+        return max(0.0, now - began_at - suspended), suspended
+
+    def report(self, now: float) -> Report:
+        progress = self.progress
+        started = self._began_at() is not None
+        stage: Literal["starting", "running", "suspended", "ended"] = "starting"
+        if progress.result:
+            stage = "ended"
+        elif progress.pause == "frozen":
+            stage = "suspended"
+        elif started or (self.ready and not self.first_host):
+            stage = "running"
+        run, suspended = self._seconds(now)
+        report = Report(self.job, self.number, stage, started, self.finishing, run, suspended)
+        report.cpu_seconds, report.peak_mem, report.result = (
+            progress.cpu_seconds,
+            progress.peak_mem,
+            progress.result,
+        )
+        if progress.result:
+            report.ended_ago = 0.0 if self._rebooted else max(0.0, now - progress.ended_at)
+            report.tasks = self._task_usage() if self.start.account_tasks else ()
+        return report
+
+    def _task_usage(self) -> tuple[TaskUsage, ...]:
+        tasks = [task for name, task in self.processes.items() if name.startswith(TASK_PREFIX) and task.ran]
+        return tuple(
+            TaskUsage(
+                task.name.removeprefix(TASK_PREFIX),
+                task.result(),
+                max(0.0, (task.ended_at or 0.0) - (task.began_at or 0.0)),
+                task.cpu_seconds,
+                task.peak_mem,
+            )
+            for task in tasks[:MAX_ACCOUNTED_TASKS]
+        )
+
+    # What it does.
+
+    def step(self, now: float) -> None:
+        progress = self.progress
+        self.wake_at = math.inf
+        if self.ready and progress.result is None:
+            self._enforce_limits(now)
+            going_on = (
+                self._kill(now) if progress.ending and not progress.killed else self._follow_reasons(now)
+            )
+            if going_on:
+                self._run_steps(now)
+        if progress != self._recorded:
+            self._recorded = replace(progress)
+            self._poll_seconds = _FIRST_POLL_SECONDS
+            self.hands.record(progress)
+
+    def _is_due(self, at: float, now: float) -> bool:
+        if now < at:
+            self.wake_at = min(self.wake_at, at)
+        return now >= at
+
+    def _poll(self, now: float) -> None:
+        self._is_due(now + self._poll_seconds, now)
+        self._poll_seconds = min(2 * self._poll_seconds, _LAST_POLL_SECONDS)
+
+    def _spawn(self, name: str) -> None:
+        if name not in self.processes and name not in self.asked and self.hands.spawn(name):
+            self.asked.add(name)
+
+    def _is_forking(self) -> bool:
+        """A process is on its way whose id is not yet known, so a signal would miss it."""
+        return any(name not in self.processes for name in self.asked) or any(
+            process.pid is None and not process.ended for process in self.processes.values()
+        )
+
+    def _enforce_limits(self, now: float) -> None:
+        progress = self.progress
+        if progress.pause in ("freezing", "frozen"):
+            return
+        limit = progress.order.time_limit
+        begun = limit is not None and self._began_at() is not None and not self._has_ended(MAIN)
+        if limit is not None and begun and self._is_due(now + limit - self._seconds(now)[0], now):
+            self.end(Reason("time_limit", threshold=limit, unit="seconds"), now, progress.order.kill_grace)
+        for name, process in self.processes.items():
+            if process.ended or process.began_at is None:
+                continue
+            since = max(process.began_at, self._thawed_at)
+            allowed = CLEAN_UP_SECONDS if name in ("pe_stop", "post") else math.inf
+            if name.startswith(("suspend", "resume")):
+                allowed = self.start.command_timeout
+            if self._is_due(since + (allowed if process.running else min(allowed, START_SECONDS)), now):
+                self.hands.signal(signal.SIGKILL, process)
+                # It may be stuck in the kernel, where no signal reaches it.
+                process.lost = True
+                if not process.running:
+                    process.error = (
+                        f"its directory or one of its files did not answer within {START_SECONDS:g}s"
+                    )
+
+    def _kill(self, now: float) -> bool:
+        """Thaws, sends SIGTERM, waits the grace, then kills. Whether all is gone."""
+        progress = self.progress
+        if self._is_forking():
+            return False
+        if progress.kill_at is None:
+            progress.kill_at = now + progress.order.kill_grace
+            if progress.order.kill_grace:
+                self.hands.signal(self.start.launch.kill_signal or signal.SIGTERM)
+            self._thaw(now)
+        if self._is_due(progress.kill_at, now):
+            self.hands.kill()
+        progress.killed = self._is_gone(now)
+        return progress.killed
+
+    def _is_gone(self, now: float) -> bool:
+        if not self.hands.is_empty():
+            self._poll(now)
+            return False
+        return all(process.ended for process in self.processes.values())
+
+    def _thaw(self, now: float) -> None:
+        progress = self.progress
+        if progress.pause in ("freezing", "frozen"):
+            self.hands.thaw()
+            progress.suspended_seconds, self._thawed_at = self._seconds(now)[1], now
+        progress.pause = "none"
+
+    def _follow_reasons(self, now: float) -> bool:
+        """Whether the job may go on."""
+        progress, start = self.progress, self.start
+        # The system never stops a job in its post-execution step.
+        wanted = (
+            any(reason.code == "user" or not self.finishing for reason in self.reasons)
+            and not progress.killed
+        )
+        if progress.pause == "warning":
+            if not self._has_been_warned(now):
+                return False
+            progress.pause, progress.pause_since = "freezing", now
+        if not wanted:
+            self._thaw(now)
+        if progress.pause == "none" and progress.warned:
+            # One resume command follows each suspend command, and ends before the next.
+            if start.resume_command and not self._has_ended(name := f"resume-{progress.pauses}"):
+                self._spawn(name)
+                return not wanted and not self._has_ended(MAIN)
+            progress.warned = False
+        if not wanted:
+            return True
+        if progress.pause == "none":
+            main = self.processes.get(MAIN)
+            progress.pauses += 1
+            progress.warned = not self.first_host or (main is not None and main.running and not main.ended)
+            progress.pause, progress.pause_since = "warning", now
+            if progress.warned and start.suspend_signal:
+                self.hands.signal(start.suspend_signal)
+            return self._follow_reasons(now)
+        if progress.pause == "freezing":
+            if self.hands.freeze() and not self._is_forking():
+                progress.pause = "frozen"
+            else:
+                self._poll(now)
+        # A job that has ended, or been killed from outside, is not kept waiting for a resume.
+        if self._has_ended(MAIN):
+            self._thaw(now)
+            return True
+        return False
+
+    def _has_been_warned(self, now: float) -> bool:
+        progress, start = self.progress, self.start
+        if not progress.warned:
+            return True
+        if start.suspend_command and not self._has_ended(name := f"suspend-{progress.pauses}"):
+            self._spawn(name)
+            return False
+        return not start.suspend_signal or self._is_due(progress.pause_since + WARNING_SECONDS, now)
+
+    def _run_steps(self, now: float) -> None:
+        progress, start = self.progress, self.start
+        if not progress.ending and not self._has_ended(MAIN):
+            for name in self.queued_tasks:
+                self._spawn(name)
+            self.queued_tasks = [name for name in self.queued_tasks if name not in self.processes]
+        if not self.first_host and not progress.ending:
+            return
+        for name, wanted in (
+            ("pre", start.pre_command),
+            ("pe_start", start.pe_start),
+            (MAIN, self.first_host),
+        ):
+            if wanted and not self._has_ended(name) and not progress.ending and not self._failed_step():
+                self._spawn(name)
+                return
+        ran = {name for name, process in self.processes.items() if process.ran}
+        pre_passed = "pre" in ran and self.processes["pre"].status == 0
+        orphaned = progress.ending is not None and progress.ending.code == "orphaned"
+        for name, owed in (
+            ("pe_stop", start.pe_stop and not ran.isdisjoint(("pe_start", MAIN))),
+            ("post", start.post_command and (pre_passed or not ran.isdisjoint(("pe_start", MAIN)))),
+        ):
+            if owed and not orphaned and not self._has_ended(name):
+                self._spawn(name)
+                return
+        self._sweep(now)
+
+    def _failed_step(self) -> Process | None:
+        steps = (self.processes.get(name) for name in ("pre", "pe_start"))
+        return next((step for step in steps if step and step.ended and step.status != 0), None)
+
+    def _sweep(self, now: float) -> None:
+        """A job's end leaves no process behind."""
+        progress = self.progress
+        steps = (self.processes.get(name) for name in ("pre", "pe_start", MAIN, "pe_stop", "post"))
+        last_exit = max((step.ended_at for step in steps if step and step.ended_at), default=now)
+        if self._is_forking():
+            return
+        if not self._is_gone(now):
+            if last_exit == now or self._is_due(last_exit + LINGER_SECONDS, now):
+                self.hands.kill()
+            return
+        progress.cpu_seconds = max(progress.cpu_seconds, self.hands.cpu_seconds())
+        progress.peak_mem = max([progress.peak_mem, *(p.peak_mem for p in self.processes.values())])
+        if self.hands.ran_out_of_memory():
+            progress.ending, progress.ending_since = self.over_memory(), 0.0
+        progress.result, progress.ended_at = self.outcome(), last_exit
+        self.hands.clean_up()
+
+    def over_memory(self) -> Reason:
+        return Reason("memory_limit", threshold=self.start.mem, unit="bytes")
+
+    def outcome(self) -> Result:
+        progress, main = self.progress, self.processes.get(MAIN)
+        # One that had ended by itself before the agent set about it keeps its own result.
+        if (
+            main
+            and main.ended
+            and (not progress.ending or (main.ended_at or math.inf) < progress.ending_since)
+        ):
+            return main.result()
+        if progress.ending:
+            unstarted = Result(progress.ending, unstarted=progress.ending.code != "status_lost")
+            return replace(main.result(), reason=progress.ending) if main else unstarted
+        step = self._failed_step()
+        assert step
+        if step.error is not None:
+            return step.result()
+        what = "the queue's pre_command" if step.name == "pre" else "the parallel environment's start_command"
+        return Result(Reason("pre_command", detail=f"{what} {word(step.result().reason)}"), unstarted=True)

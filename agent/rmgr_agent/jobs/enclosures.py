@@ -1,0 +1,155 @@
+"""The two ways to keep every process of a job in reach: a cgroup, or the descendants of its shepherds."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+from collections.abc import Callable, Iterable
+
+from rmgr_agent.jobs.progress import Process
+from rmgr_agent.keeper import cgroups, processes
+from rmgr_agent.keeper.processes import read
+from rmgr_agent.load.procfs import number_after
+
+_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+_TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+_STOP_PENDING = 1 << signal.SIGSTOP - 1
+
+
+def resident_bytes(pids: Iterable[int]) -> int:
+    """Quick, but it counts a shared page once for each process."""
+    return sum(int(fields[1]) for pid in pids if (fields := read(f"/proc/{pid}/statm").split())) * _PAGE_BYTES
+
+
+def owned_bytes(pids: Iterable[int]) -> int:
+    """Shared pages are divided between their users, and those of files, which can be dropped, are left out."""
+    total = 0
+    for pid in pids:
+        rollup = read(f"/proc/{pid}/smaps_rollup")
+        anonymous, shared = number_after(b"Pss_Anon:", rollup), number_after(b"Pss_Shmem:", rollup)
+        total += resident_bytes([pid]) if anonymous is None else int(anonymous + (shared or 0)) * 1024
+    return total
+
+
+class Cgroup:
+    def __init__(self, path: str) -> None:
+        self.path: str | None = path
+        self._path = path
+        self.limits_memory = False
+
+    def make(self, mem: int | None, cpus: tuple[int, ...]) -> None:
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(self._path)
+            os.chmod(self._path, 0o755)
+        self.limits_memory = mem is not None and os.path.exists(f"{self._path}/memory.max")
+        if self.limits_memory:
+            cgroups.write(self._path, "memory.max", str(mem))
+            self._try("memory.swap.max", "0")
+            self._try("memory.oom.group", "1")
+        if cpus:
+            self._try("cpuset.cpus", ",".join(map(str, cpus)))
+
+    def _try(self, name: str, value: str) -> None:
+        with contextlib.suppress(OSError):
+            cgroups.write(self._path, name, value)
+
+    def _number(self, name: str, label: bytes) -> float:
+        return number_after(label, read(f"{self._path}/{name}")) or 0
+
+    def members(self) -> list[int]:
+        return cgroups.members(self._path)
+
+    def freeze(self) -> bool:
+        self._try("cgroup.freeze", "1")
+        return bool(self._number("cgroup.events", b"frozen "))
+
+    def thaw(self) -> None:
+        self._try("cgroup.freeze", "0")
+
+    def kill(self) -> None:
+        cgroups.kill(self._path)
+
+    def is_empty(self) -> bool:
+        return not self._number("cgroup.events", b"populated ")
+
+    def cpu_seconds(self) -> float:
+        return self._number("cpu.stat", b"usage_usec ") / 1e6
+
+    def ran_out_of_memory(self) -> bool:
+        # `oom` counts hits of this limit; `oom_kill` alone may be the whole machine's shortage.
+        events = ("memory.events", b"\noom "), ("memory.events", b"\noom_kill ")
+        return self.limits_memory and all(self._number(*event) for event in events)
+
+    def remove(self) -> None:
+        try:
+            os.rmdir(self._path)
+        except OSError:
+            for below, _, _ in os.walk(self._path, topdown=False):
+                with contextlib.suppress(OSError):
+                    os.rmdir(below)
+
+
+class Tree:
+    path: str | None = None
+    limits_memory = False
+
+    def __init__(self, known: Callable[[], Iterable[Process]]) -> None:
+        self._known = known
+
+    def make(self, mem: int | None, cpus: tuple[int, ...]) -> None:
+        """The shepherds are all that it takes."""
+
+    def _roots(self) -> list[processes.Root]:
+        return [root for process in self._known() for root in process.roots]
+
+    def members(self) -> list[int]:
+        return processes.members(self._roots())
+
+    def freeze(self) -> bool:
+        """Parents first, so that no shell sees its child stop. A fork or an exit between two looks shows."""
+        before = self.members()
+        moving = [pid for pid in before if not _stands_still(pid)]
+        processes.signal_all(moving, signal.SIGSTOP)
+        return not moving and self.members() == before
+
+    def thaw(self) -> None:
+        processes.signal_all(reversed(self.members()), signal.SIGCONT)
+
+    def kill(self) -> None:
+        # Stopped first, so that none can fork faster than it is killed.
+        processes.signal_all(self.members(), signal.SIGSTOP)
+        processes.signal_all(self.members(), signal.SIGKILL)
+
+    def is_empty(self) -> bool:
+        """A shepherd stays for as long as it has a descendant."""
+        return not any(processes.is_alive(pid, started) for pid, started, _ in self._roots())
+
+    def cpu_seconds(self) -> float:
+        ticks, ended = 0, 0.0
+        for process in self._known():
+            if roots := [root for root in process.roots if processes.is_alive(*root[:2])]:
+                for pid in {roots[0][0], *processes.members(roots)}:
+                    ticks += sum(map(int, processes.stat_of(pid)[11:15]))
+            else:
+                ended += process.cpu_seconds
+        return ended + ticks / _TICKS_PER_SECOND
+
+    def ran_out_of_memory(self) -> bool:
+        return False
+
+    def remove(self) -> None:
+        """They have gone by themselves."""
+
+
+def _stands_still(pid: int) -> bool:
+    states = {
+        fields[0] for tid in processes.threads_of(pid) if (fields := processes.stat_of(f"{pid}/task/{tid}"))
+    }
+    if states <= {b"T", b"t", b"Z", b"X"}:
+        return True
+    if not states <= {b"T", b"t", b"Z", b"X", b"D"}:
+        return False
+    # Asleep in the kernel, as the parent of a stopped vfork is, it will stop before it runs again.
+    pending = read(f"/proc/{pid}/status").partition(b"ShdPnd:")[2].split()[:1]
+    return b"T" in states or bool(pending and int(pending[0], 16) & _STOP_PENDING)

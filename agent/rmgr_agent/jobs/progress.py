@@ -1,0 +1,112 @@
+"""What is known of an attempt on this host. All of it can be rebuilt from the attempt's journal."""
+
+from __future__ import annotations
+
+import os
+from typing import Literal
+
+from msgspec import Struct
+
+from rmgr.model.reasons import Reason
+from rmgr.model.records import Result
+from rmgr.wire.messages import Order
+from rmgr_agent.keeper.channel import Line
+from rmgr_agent.keeper.processes import Root
+
+MAIN = "main"
+TASK_PREFIX = "task-"
+
+
+def attempt_name(job: str, attempt: int) -> str:
+    return f"{job}-{attempt}"
+
+
+class Progress(Struct, omit_defaults=True):
+    """The agent's own part. Times are on CLOCK_MONOTONIC, which all processes share until a reboot."""
+
+    # The newest, less its `start`.
+    order: Order
+    # None: its processes are kept in reach by shepherds.
+    cgroup: str | None = None
+    # Set while the agent, cut off, has decided otherwise than the order.
+    local_reasons: tuple[Reason, ...] | None = None
+    pause: Literal["none", "warning", "freezing", "frozen"] = "none"
+    pause_since: float = 0.0
+    pauses: int = 0
+    # The job was warned of this pause, so the resume command is owed.
+    warned: bool = False
+    # The sum of the pauses that are over.
+    suspended_seconds: float = 0.0
+    # Why and when the agent began to end it.
+    ending: Reason | None = None
+    ending_since: float = 0.0
+    kill_at: float | None = None
+    killed: bool = False
+    # On CLOCK_BOOTTIME, for a queue with orphan_after.
+    lease_until: float = 0.0
+    cpu_seconds: float = 0.0
+    peak_mem: int = 0
+    result: Result | None = None
+    ended_at: float = 0.0
+
+
+class Process:
+    """The keeper's part: one process of the attempt, as its events tell it."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        # The identity of the keeper that began to fork it.
+        self.keeper: str | None = None
+        self.pid: int | None = None
+        self.roots: list[Root] = []
+        self.began_at: float | None = None
+        self.running = False
+        self.error: str | None = None
+        self.fault = False
+        self.status: int | None = None
+        self.ended_at: float | None = None
+        self.lost = False
+        # Nobody is left to wait for it on our behalf.
+        self.unwatched = False
+        self.cpu_seconds = 0.0
+        self.peak_mem = 0
+
+    def take(self, event: Line) -> None:
+        """Safe to repeat."""
+        kind = event["event"]
+        if kind == "forking":
+            self.keeper, self.began_at = event["keeper"], event["at"]
+        elif kind in ("forked", "shepherded"):
+            root = (event["pid"], event["started"], not event.get("shepherd"))
+            self.roots += [root] if root not in self.roots else []
+            self.pid = event["pid"] if root[2] else self.pid
+        elif kind == "running":
+            self.running = True
+        elif kind == "failed":
+            self.error, self.fault = event["error"], event["fault"]
+        elif kind == "exited":
+            self.status, self.ended_at, self.peak_mem = event["status"], event["at"], event["rss"]
+        elif kind == "unshepherded":
+            self.unwatched = self.pid is None
+        self.cpu_seconds = max(self.cpu_seconds, event.get("cpu", 0.0))
+
+    @property
+    def ended(self) -> bool:
+        return self.status is not None or self.error is not None or self.lost
+
+    @property
+    def ran(self) -> bool:
+        """Its program may have been run."""
+        return self.error is None and (self.running or self.ended)
+
+    def result(self) -> Result:
+        if self.error is not None:
+            return Result(
+                Reason("host_fault" if self.fault else "cannot_start", detail=self.error), unstarted=True
+            )
+        if self.status is None:
+            return Result(Reason("status_lost"))
+        code = os.waitstatus_to_exitcode(self.status)
+        if code < 0:
+            return Result(Reason("signal", value=-code), signal=-code)
+        return Result(Reason("exit", value=code), exit_code=code)

@@ -1,0 +1,336 @@
+"""Runs the host's attempts: gives each its hands, its keeper's events and its timers, and recovers them at start."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import math
+import os
+import time
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from rmgr.model.errors import Refusal
+from rmgr.model.reasons import Reason
+from rmgr.model.records import Launch, Result, split_job_id
+from rmgr.system.accounts import Account, Accounts, own_name
+from rmgr.wire.messages import Forget, Order, Report, SendSignal, Start
+from rmgr_agent.jobs.attempt import Attempt
+from rmgr_agent.jobs.enclosures import Tree
+from rmgr_agent.jobs.progress import MAIN, Progress, attempt_name
+from rmgr_agent.jobs.table import AttemptTable
+from rmgr_agent.jobs.tasks import Tasks
+from rmgr_agent.jobs.workplace import Premises, Workplace
+from rmgr_agent.keeper import processes
+from rmgr_agent.keeper.channel import Line
+
+# For jobs that have no memory limit to enforce by sampling.
+_USAGE_EVERY_SECONDS = 10.0
+log = logging.getLogger(__name__)
+
+
+class Runner:
+    def __init__(self, premises: Premises, accounts: Accounts, send: Callable[[list[Report]], None]) -> None:
+        self.premises = premises
+        self.table = AttemptTable(self._create)
+        self.workplaces: dict[str, Workplace] = {}
+        self.tasks = Tasks(premises, self.table, self.workplaces, self.account_of, self.touch)
+        # Set when attempts have taken a step.
+        self.stepped = asyncio.Event()
+        self.recovered = asyncio.Event()
+        self._accounts = accounts
+        self._send = send
+        self._loop = asyncio.get_running_loop()
+        self._touched: dict[str, Attempt] = {}
+        self._timers: dict[str, tuple[float, asyncio.TimerHandle]] = {}
+        self._preparing: set[asyncio.Task[None]] = set()
+        self._measured_at: dict[str, float] = {}
+        self._early_events: list[tuple[Line, list[int]]] = []
+        self._cgroup_root: str | None = None
+        # This host's CLOCK_BOOTTIME in the newest vector that the master is known to have.
+        self._heard_at: float | None = None
+
+    @property
+    def attempts(self) -> dict[str, Attempt]:
+        return self.table.attempts
+
+    def unready(self) -> str | None:
+        return None if self.premises.keeper.hello else "the keeper, the parent of its jobs, is not running"
+
+    async def account_of(self, user: str, allow_root: bool) -> Account:
+        account = await self._accounts.get(user)
+        if account is None:
+            raise Refusal("conflict", f"there is no user {user} on {self.premises.host}")
+        if os.geteuid() not in (0, account.uid):
+            raise Refusal("conflict", f"the agent is not root and runs only the jobs of {own_name()}")
+        if account.uid == 0 and not allow_root:
+            raise Refusal("forbidden", f"{user} is root here, and allow_root_jobs in [cluster] is false")
+        return account
+
+    # From the master.
+
+    def obey(self, order: Order) -> None:
+        outcome = self.table.obey(order, time.monotonic())
+        if isinstance(outcome, Report):
+            self._send([outcome])
+        elif outcome:
+            self._step(outcome)
+
+    def forget(self, message: Forget) -> None:
+        if attempt := self.table.forget(message.job, message.attempt):
+            self._discard(attempt)
+
+    def send_signal(self, message: SendSignal) -> None:
+        if (attempt := self.table.find(message.job, message.attempt)) and not attempt.progress.result:
+            attempt.hands.signal(message.signal)
+
+    def renew_leases(self, heard_at: float) -> None:
+        self._heard_at = heard_at
+        for attempt in self.attempts.values():
+            self._renew_lease(attempt)
+
+    def _renew_lease(self, attempt: Attempt) -> None:
+        after, progress = attempt.start.orphan_after, attempt.progress
+        if after is not None and not progress.result:
+            if self._heard_at is not None:
+                progress.lease_until = self._heard_at + after
+                self.touch(attempt)
+            self.workplaces[attempt.name].renew_lease(progress.lease_until)
+
+    async def abandon_all(self) -> None:
+        """Before joining anew: the cluster has been told that these are dead."""
+        for attempt in self.attempts.values():
+            attempt.end(Reason("killed"), time.monotonic(), 0.0)
+            self.touch(attempt)
+        while not all(attempt.progress.result for attempt in self.attempts.values()):
+            await self.stepped.wait()
+        for attempt in list(self.attempts.values()):
+            self.forget(Forget(attempt.job, attempt.number))
+        self.table.stamp = (0, 0)
+
+    def _create(self, order: Order) -> Attempt:
+        assert order.start
+        split_job_id(order.job)
+        name = attempt_name(order.job, order.attempt)
+        cgroup = self._cgroup_root and f"{self._cgroup_root}/job-{name}"
+        progress = Progress(replace(order, start=None), cgroup)
+        attempt = self._enter(Attempt(order.start, progress, self._is_first(order.start.allocation[0].host)))
+        try:
+            self.premises.spool.create(name, order.start, progress)
+        except OSError as error:
+            detail = f"cannot write to {self.premises.spool.directory}: {error.strerror}"
+            attempt.give_up(Result(Reason("host_fault", detail=detail), unstarted=True), time.monotonic())
+        else:
+            self._begin_preparing(attempt)
+        return attempt
+
+    def _is_first(self, host: str) -> bool:
+        return host.lower() == self.premises.host.lower()
+
+    def _enter(self, attempt: Attempt) -> Attempt:
+        attempt.hands = self.workplaces[attempt.name] = Workplace(self.premises, attempt)
+        self._measured_at[attempt.name] = time.monotonic()
+        if attempt.first_host and attempt.start.launch.attach:
+            self.tasks.open(attempt.name, MAIN)
+        return attempt
+
+    def _discard(self, attempt: Attempt) -> None:
+        self.premises.spool.remove(attempt.name)
+        self.premises.keeper.send({"do": "forget", "attempt": attempt.name})
+        del self.workplaces[attempt.name], self._measured_at[attempt.name]
+        self._touched.pop(attempt.name, None)
+        self._set_timer(attempt, math.inf)
+
+    def _begin_preparing(self, attempt: Attempt) -> None:
+        task = asyncio.create_task(self._prepare(attempt))
+        self._preparing.add(task)
+        task.add_done_callback(self._preparing.discard)
+
+    async def _prepare(self, attempt: Attempt) -> None:
+        workplace, failure = self.workplaces[attempt.name], None
+        try:
+            workplace.prepare(await self.account_of(attempt.start.user, attempt.start.allow_root))
+        except Refusal as refusal:
+            failure = Reason("cannot_start", detail=refusal.message)
+        except OSError as error:
+            failure = Reason("host_fault", detail=f"cannot make {error.filename}: {error.strerror}")
+        if failure and not attempt.processes:
+            workplace.clean_up()
+            attempt.give_up(Result(failure, unstarted=True), time.monotonic())
+        elif failure:
+            # It is running already, and can still be controlled.
+            log.warning("job %s can start no further process: %s", attempt.job, failure.detail)
+        attempt.ready = True
+        self._renew_lease(attempt)
+        self._step(attempt)
+
+    # Steps.
+
+    def touch(self, attempt: Attempt) -> None:
+        """It takes a step once all that has arrived with this has been read."""
+        if not self._touched:
+            self._loop.call_soon(self._step_touched)
+        self._touched[attempt.name] = attempt
+
+    def _step_touched(self) -> None:
+        touched, self._touched = self._touched, {}
+        self._send([report for attempt in touched.values() if (report := self._advance(attempt))])
+
+    def _step(self, attempt: Attempt) -> None:
+        if report := self._advance(attempt):
+            self._send([report])
+
+    def _advance(self, attempt: Attempt) -> Report | None:
+        now = time.monotonic()
+        attempt.step(now)
+        self._set_timer(attempt, attempt.wake_at)
+        self.tasks.follow(attempt)
+        self.stepped.set()
+        self.stepped.clear()
+        return self.table.news(attempt, now)
+
+    def _set_timer(self, attempt: Attempt, at: float) -> None:
+        due, timer = self._timers.get(attempt.name, (math.inf, None))
+        # One that comes early does no harm, and most steps only put theirs off.
+        if timer and (at < due or attempt.progress.result):
+            self._timers.pop(attempt.name)[1].cancel()
+        if at < due:
+            delay = min(max(at - time.monotonic(), 0.001), 3600)
+            self._timers[attempt.name] = at, self._loop.call_later(delay, self._on_timer, attempt)
+
+    def _on_timer(self, attempt: Attempt) -> None:
+        del self._timers[attempt.name]
+        self._step(attempt)
+
+    def tick(self) -> None:
+        """Each round: usage, memory limits, and processes whose end no keeper will tell of."""
+        now, reports = time.monotonic(), []
+        for attempt in self.attempts.values():
+            progress, workplace = attempt.progress, self.workplaces[attempt.name]
+            if progress.result or not attempt.ready:
+                continue
+            self._look_after_strays(attempt)
+            if progress.pause == "frozen":
+                if isinstance(workplace.enclosure, Tree):
+                    # Anyone may have sent SIGCONT.
+                    workplace.freeze()
+                continue
+            limit = None if workplace.enclosure.limits_memory else attempt.start.mem
+            due = now - self._measured_at[attempt.name] >= _USAGE_EVERY_SECONDS
+            if limit or due or not progress.peak_mem:
+                used = workplace.sample_memory()
+                progress.peak_mem = max(progress.peak_mem, used)
+                if limit and used > limit:
+                    attempt.end(attempt.over_memory(), now, 0.0)
+                    self.touch(attempt)
+            if due:
+                self._measured_at[attempt.name] = now
+                progress.cpu_seconds = max(progress.cpu_seconds, workplace.cpu_seconds())
+                reports.append(attempt.report(now))
+        self._send(reports)
+        self.tasks.drop_stale()
+
+    # From the keeper.
+
+    def on_event(self, event: Line, descriptors: list[int]) -> None:
+        if not self.recovered.is_set():
+            self._early_events.append((event, descriptors))
+        elif event["event"] in ("streams", "log"):
+            self.tasks.on_event(event, descriptors)
+        elif attempt := self.attempts.get(event["attempt"]):
+            attempt.take_event(event)
+            self.touch(attempt)
+        else:
+            self.premises.keeper.send({"do": "forget", "attempt": event["attempt"]})
+
+    def on_keeper_change(self) -> None:
+        hello = self.premises.keeper.hello
+        if hello is None:
+            return
+        self._cgroup_root = hello["cgroup"]
+        if not self.recovered.is_set():
+            self._recover()
+        for attempt in self.attempts.values():
+            # What the last keeper did not write down, it did not fork.
+            attempt.asked.clear()
+            if not attempt.progress.result:
+                self._read_journal_again(attempt)
+                self._look_after_strays(attempt)
+                self._renew_lease(attempt)
+            self.touch(attempt)
+
+    def _read_journal_again(self, attempt: Attempt) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            journal = self.premises.spool.read(attempt.name)
+            for event in journal.events if journal else ():
+                attempt.take_event(event)
+
+    def _look_after_strays(self, attempt: Attempt) -> None:
+        hello = self.premises.keeper.hello
+        for process in list(attempt.processes.values()):
+            if (
+                process.ended
+                or hello is None
+                or (process.keeper == hello["keeper"] and not process.unwatched)
+            ):
+                continue
+            alive = any(processes.is_alive(pid, started) for pid, started, _ in process.roots)
+            # After the look, since a shepherd writes the status and only then goes.
+            self._read_journal_again(attempt)
+            if not process.roots:
+                alive = not attempt.hands.is_empty()
+            # With no id known it is in its enclosure or nowhere, so nothing need wait for one.
+            process.running, process.pid = process.running or alive, process.pid or 0
+            process.lost = not alive and not process.ended
+            self.touch(attempt)
+
+    def _recover(self) -> None:
+        """The keeper has done all that the last agent asked of it, so the journals are complete."""
+        spool = self.premises.spool
+        for name in spool.names():
+            try:
+                journal = spool.read(name)
+            except (OSError, ValueError) as error:
+                log.error("%s is damaged (%s); its job is reported lost", spool.path(name), error)
+                self._recover_damaged(name)
+                continue
+            if journal is None:
+                spool.remove(name)
+                continue
+            attempt = Attempt(
+                journal.start, journal.progress, self._is_first(journal.start.allocation[0].host)
+            )
+            self.attempts[name] = self._enter(attempt)
+            for event in journal.events:
+                attempt.take_event(event)
+            if journal.boot_id != spool.boot_id:
+                attempt.after_reboot()
+            if not attempt.progress.result:
+                if attempt.progress.pause == "frozen":
+                    # The last agent may have died between a thaw and its record of that.
+                    attempt.hands.freeze()
+                elif attempt.progress.pause != "freezing":
+                    attempt.hands.thaw()
+                self._begin_preparing(attempt)
+        self.recovered.set()
+        for event, descriptors in self._early_events:
+            self.on_event(event, descriptors)
+        self._early_events.clear()
+
+    def _recover_damaged(self, name: str) -> None:
+        """Whether it was spawned cannot be told, so it must be ended, and never started again."""
+        job, _, number = name.rpartition("-")
+        with contextlib.suppress(OSError):
+            os.replace(self.premises.spool.path(name), self.premises.spool.path(name) + ".damaged")
+        if not number.isdigit():
+            return
+        order = Order((0, 0), job, int(number), "gone")
+        start = Start("", "", "", Launch(), (), ())
+        attempt = Attempt(
+            start, Progress(order, self._cgroup_root and f"{self._cgroup_root}/job-{name}"), False
+        )
+        self.attempts[name] = self._enter(attempt)
+        attempt.end(Reason("status_lost"), time.monotonic(), 0.0)
+        attempt.ready = True

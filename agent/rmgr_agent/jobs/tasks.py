@@ -1,0 +1,181 @@
+"""The master's questions about what is inside a job: its tasks, their streams, and its output files."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+from collections.abc import Awaitable, Callable
+
+from rmgr.model.errors import Refusal
+from rmgr.model.limits import MAX_CHUNK_BYTES
+from rmgr.model.records import Result
+from rmgr.system.accounts import Account
+from rmgr.wire.messages import ControlTask, LogChunk, ReadLog, StartTask, TaskQuestion
+from rmgr_agent.jobs.attempt import Attempt
+from rmgr_agent.jobs.commands import Commands
+from rmgr_agent.jobs.progress import MAIN, TASK_PREFIX, attempt_name
+from rmgr_agent.jobs.streams import Streams
+from rmgr_agent.jobs.table import AttemptTable
+from rmgr_agent.jobs.workplace import Premises, Workplace, credentials
+from rmgr_agent.keeper.channel import Line
+
+MAX_LIVE_TASKS = 1024
+MAX_LOG_READS = 64
+LOG_SECONDS = 8
+# After a task has ended: for its last output to be fetched, and then for that request to be repeated.
+_UNREAD_SECONDS, _REPEAT_SECONDS = 600.0, 60.0
+
+
+class Tasks:
+    def __init__(
+        self,
+        premises: Premises,
+        table: AttemptTable,
+        workplaces: dict[str, Workplace],
+        account_of: Callable[[str, bool], Awaitable[Account]],
+        touch: Callable[[Attempt], None],
+    ) -> None:
+        self._premises = premises
+        self._table = table
+        self._workplaces = workplaces
+        self._account_of = account_of
+        self._touch = touch
+        # By attempt, then process.
+        self._streams: dict[str, dict[str, Streams]] = {}
+        self._log_reads: dict[int, asyncio.Future[list[int]]] = {}
+        self._last_read = 0
+
+    def open(self, attempt: str, process: str) -> Streams:
+        def close_input() -> None:
+            self._premises.keeper.send({"do": "close_input", "attempt": attempt, "process": process})
+
+        known = self._streams.setdefault(attempt, {})
+        if process not in known:
+            known[process] = Streams(close_input)
+        return known[process]
+
+    def on_event(self, event: Line, descriptors: list[int]) -> None:
+        if (
+            event["event"] == "streams"
+            and len(descriptors) == len(event["names"])
+            and event["attempt"] in self._table.attempts
+        ):
+            self.open(event["attempt"], event["process"]).connect(
+                dict(zip(event["names"], descriptors, strict=True))
+            )
+        elif (answer := self._log_reads.get(event.get("number", 0))) and not answer.done():
+            answer.set_result(descriptors)
+        else:
+            for fd in descriptors:
+                os.close(fd)
+
+    def follow(self, attempt: Attempt) -> None:
+        """Tells the attempt's streams whose process has ended."""
+        whole = attempt.progress.result
+        for name, streams in self._streams.get(attempt.name, {}).items():
+            process = attempt.processes.get(name)
+            ended = process.result() if process and process.ended else whole and Result(whole.reason)
+            if ended and (streams.result is None or (whole and not streams.abandoned)):
+                streams.result, streams.abandoned = ended, whole is not None
+                streams.used_at = asyncio.get_running_loop().time()
+                streams.wake()
+
+    def drop_stale(self) -> None:
+        now = asyncio.get_running_loop().time()
+        for attempt, known in list(self._streams.items()):
+            for process, streams in list(known.items()):
+                if streams.delivered and streams.connected:
+                    streams.connected = False
+                    streams.close()
+                    self._premises.keeper.send({"do": "release", "attempt": attempt, "process": process})
+                kept = _REPEAT_SECONDS if streams.delivered else _UNREAD_SECONDS
+                if (streams.delivered or streams.abandoned) and now - streams.used_at > kept:
+                    known.pop(process).close()
+            if not known:
+                del self._streams[attempt]
+
+    def start(self, question: StartTask) -> None:
+        attempt, name = self._table.find(question.job, question.attempt), TASK_PREFIX + question.task
+        if attempt is None or attempt.progress.result or attempt.progress.ending:
+            raise Refusal("conflict", f"job {question.job} is not running here")
+        workplace = self._workplaces[attempt.name]
+        if name in attempt.processes or name in workplace.tasks:
+            return
+        most = MAX_LIVE_TASKS if question.oversubscribe else min(attempt.start.max_tasks, MAX_LIVE_TASKS)
+        if attempt.live_tasks() >= most:
+            raise Refusal("over_limit", f"job {question.job} may run {most} tasks at once here, and does")
+        workplace.tasks[name] = question
+        attempt.queued_tasks.append(name)
+        self.open(attempt.name, name)
+        self._touch(attempt)
+
+    def streams(self, question: TaskQuestion) -> Streams:
+        found = self._streams.get(attempt_name(question.job, question.attempt), {}).get(_process_of(question))
+        if found is None:
+            raise Refusal("not_found", f"job {question.job} has no task {question.task} here")
+        return found
+
+    def control(self, question: ControlTask) -> None:
+        streams, control = self.streams(question), question.control
+        if control.terminal:
+            streams.resize(control.terminal)
+        attempt = self._table.find(question.job, question.attempt)
+        if control.signal and attempt and not streams.result:
+            process = attempt.processes.get(_process_of(question))
+            if process is None or process.pid is None:
+                raise Refusal("conflict", f"task {question.task} has not started, so it cannot be signalled")
+            attempt.hands.signal(control.signal, process)
+
+    async def read_log(self, question: ReadLog) -> LogChunk:
+        """By a child of the keeper that has become the job's user, and may hang without harm."""
+        if len(self._log_reads) >= MAX_LOG_READS:
+            raise Refusal("too_many", f"{MAX_LOG_READS} output files are being read here already")
+        premises, start = self._premises, question.start
+        account = await self._account_of(start.user, start.allow_root)
+        paths = Commands(
+            question.job, question.attempt, start, account, premises.host, premises.files
+        ).paths()
+        path = paths[question.stream] or paths["stdout"] or os.devnull
+        number = self._last_read = self._last_read + 1
+        self._log_reads[number] = answer = asyncio.get_running_loop().create_future()
+        request = {"number": number, "path": path, "offset": question.offset, "size": MAX_CHUNK_BYTES}
+        try:
+            async with asyncio.timeout(LOG_SECONDS):
+                asked = premises.keeper.send(
+                    {"do": "read_log", "seconds": LOG_SECONDS, **request, **credentials(account)}
+                )
+                if not asked or not await answer:
+                    raise Refusal("host_unavailable", "the keeper cannot read files just now")
+                head, _, data = (await _read_all(answer.result()[0])).partition(b"\n")
+        except TimeoutError:
+            head, data = b"", b""
+        finally:
+            del self._log_reads[number]
+        outcome: Line = json.loads(head) if head else {"error": f"it did not answer within {LOG_SECONDS}s"}
+        if "error" in outcome:
+            raise Refusal("conflict", f"cannot read {path}: {outcome['error']}")
+        return LogChunk(data, outcome["offset"], outcome["size"])
+
+
+def _process_of(question: TaskQuestion) -> str:
+    return MAIN if question.task == MAIN else TASK_PREFIX + question.task
+
+
+async def _read_all(fd: int) -> bytes:
+    loop, readable, data = asyncio.get_running_loop(), asyncio.Event(), b""
+    os.set_blocking(fd, False)
+    loop.add_reader(fd, readable.set)
+    try:
+        while await readable.wait():
+            readable.clear()
+            try:
+                if not (piece := os.read(fd, MAX_CHUNK_BYTES)):
+                    break
+            except BlockingIOError:
+                continue
+            data += piece
+    finally:
+        loop.remove_reader(fd)
+        os.close(fd)
+    return data

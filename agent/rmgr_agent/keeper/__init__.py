@@ -1,0 +1,17 @@
+"""The keeper: the parent of every job, which outlives the agent. It imports only the standard library.
+
+The agent and the keeper exchange lines of JSON, some with descriptors attached. No upgrade restarts a
+keeper that has jobs, so a line's fields may be added to but never changed.
+
+    to the keeper    spawn, fail, read_log, lease, close_input, release, forget
+    from the keeper  all that it remembers, then hello; and from then on each event as it happens
+
+An event names an attempt and one of its processes. It is appended to the attempt's journal before the
+agent hears of it, and `forking` is appended before the fork, so a process that no journal mentions was
+never started.
+
+    forking, forked, running | failed, exited      and `orphaned`, when a lease has run out
+
+With no cgroup, a shepherd stands between the keeper and each process, as the subreaper that keeps all
+of its descendants in reach. It adds `shepherded` and `emptied`, and its own end is `unshepherded`.
+"""

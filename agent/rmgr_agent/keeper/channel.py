@@ -1,0 +1,89 @@
+"""Lines of JSON, with descriptors, over a Unix socket that never blocks."""
+
+from __future__ import annotations
+
+import array
+import json
+import os
+import socket
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+Line = dict[str, Any]
+KEEPER_SOCKET = "keeper.sock"
+KEEPER_VERSION = 1
+_READ_BYTES = 256 * 1024
+_MOST_DESCRIPTORS = 16
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+
+
+def encode_line(line: Line) -> bytes:
+    return _encode(line).encode() + b"\n"
+
+
+class Channel:
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        self.socket = connection
+        self._received = bytearray()
+        self._descriptors: deque[int] = deque()
+        self._unsent: deque[tuple[bytes, list[int]]] = deque()
+
+    def send(self, line: Line, descriptors: Sequence[int] = ()) -> None:
+        """It is only queued, with copies of the descriptors. Call `flush`."""
+        if descriptors:
+            line = {**line, "descriptors": len(descriptors)}
+        self._unsent.append((encode_line(line), [os.dup(fd) for fd in descriptors]))
+
+    def flush(self) -> bool:
+        """Whether all has gone. A peer that has died shows at the next `receive`."""
+        while self._unsent:
+            data, descriptors = self._unsent.popleft()
+            while not descriptors and self._unsent and not self._unsent[0][1] and len(data) < _READ_BYTES:
+                data += self._unsent.popleft()[0]
+            rights = (
+                [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))] if descriptors else []
+            )
+            try:
+                sent = self.socket.sendmsg([data], rights, socket.MSG_NOSIGNAL)
+            except BlockingIOError:
+                self._unsent.appendleft((data, descriptors))
+                return False
+            except OSError:
+                sent = len(data)
+            for fd in descriptors:
+                os.close(fd)
+            if sent < len(data):
+                self._unsent.appendleft((data[sent:], []))
+        return True
+
+    def receive(self) -> list[tuple[Line, list[int]]] | None:
+        """None once the peer has gone and all that it sent has been given."""
+        space = socket.CMSG_SPACE(4 * _MOST_DESCRIPTORS)
+        try:
+            data, rights, _, _ = self.socket.recvmsg(_READ_BYTES, space, socket.MSG_CMSG_CLOEXEC)
+        except BlockingIOError:
+            return []
+        except OSError:
+            return None
+        if not data:
+            return None
+        for _, _, packed in rights:
+            self._descriptors.extend(array.array("i", packed))
+        self._received += data
+        end = self._received.rfind(b"\n") + 1
+        lines = [json.loads(text) for text in self._received[:end].splitlines()]
+        del self._received[:end]
+        return [(line, self._take(line.get("descriptors", 0))) for line in lines]
+
+    def _take(self, count: int) -> list[int]:
+        # A process that is out of descriptors receives fewer than were sent.
+        return [self._descriptors.popleft() for _ in range(min(count, len(self._descriptors)))]
+
+    def close(self) -> None:
+        for fd in (*self._descriptors, *(fd for _, descriptors in self._unsent for fd in descriptors)):
+            os.close(fd)
+        self._descriptors.clear()
+        self._unsent.clear()
+        self.socket.close()

@@ -1,0 +1,80 @@
+"""Starting the keeper: by an agent, or as a service of its own."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import resource
+import signal
+import socket
+import sys
+
+from rmgr_agent.keeper import cgroups, child
+from rmgr_agent.keeper.channel import KEEPER_SOCKET
+from rmgr_agent.keeper.keeper import Keeper
+
+SPOOL = "spool"
+ALREADY_RUNNING = 3
+
+
+def command(directory: str, cgroup: str, service: bool) -> list[str]:
+    """With no site packages and no settings from the environment, so that it is small and forks quickly."""
+    root = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    code = "import sys; sys.path.append(sys.argv.pop(1)); from rmgr_agent.keeper.main import main; main()"
+    return [
+        sys.executable,
+        "-I",
+        "-S",
+        "-X",
+        "utf8",
+        "-c",
+        code,
+        root,
+        directory,
+        cgroup,
+        "service" if service else "helper",
+    ]
+
+
+def main() -> None:
+    directory, cgroup, role = sys.argv[1:]
+    child.become_subreaper(b"rmgr-keeper")
+    os.umask(0o077)
+    os.chdir(directory)
+    lock = os.open("keeper.lock", os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        # Not flock, which a forked child would hold on to.
+        fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        sys.exit(ALREADY_RUNNING)
+    # Jobs inherit what is ignored and blocked here, as after nohup.
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGPIPE, signal.SIGXFSZ}:
+        signal.signal(number, signal.SIG_DFL)
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+    origin, root, why_not = cgroups.own_cgroup(), None, "it is turned off"
+    if cgroup != "off":
+        parent = origin if cgroup == "auto" else cgroup
+        try:
+            os.umask(0o022)
+            root = parent and cgroups.move_in(
+                parent, directory, delegated=role == "service" or cgroup != "auto"
+            )
+            why_not = "cgroup version 2 is not mounted"
+        except OSError as error:
+            why_not = f"cannot make one below {parent}: {error.strerror}"
+        os.umask(0o077)
+
+    if os.path.lexists(KEEPER_SOCKET):
+        os.unlink(KEEPER_SOCKET)
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(KEEPER_SOCKET)
+    listener.listen()
+    hello = {"cgroup": root, "why_no_cgroup": None if root else why_not}
+    try:
+        Keeper(listener, os.path.join(directory, SPOOL), hello, stays=role == "service").run()
+    finally:
+        if root and origin:
+            cgroups.move_out(root, origin)

@@ -1,0 +1,85 @@
+"""Processes and their descendants, by /proc. A process is known by its id and its start time."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterable
+
+# Process id, start time in ticks, and whether the process is itself a part of the job.
+Root = tuple[int, int, bool]
+_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
+
+
+def read(path: str) -> bytes:
+    """Empty if it has gone."""
+    try:
+        fd = os.open(path, os.O_RDONLY)
+    except OSError:
+        return b""
+    try:
+        content = b""
+        while piece := os.read(fd, 65536):
+            content += piece
+        return content
+    except OSError:
+        return b""
+    finally:
+        os.close(fd)
+
+
+def stat_of(pid: int | str) -> list[bytes]:
+    """The fields of /proc/PID/stat from the state on, so that field N of proc(5) is at N - 3."""
+    return read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+
+
+def start_time(pid: int) -> int:
+    fields = stat_of(pid)
+    return int(fields[19]) if fields else 0
+
+
+def is_alive(pid: int, started: int) -> bool:
+    fields = stat_of(pid)
+    # A process whose first thread has ended looks like a zombie while its others run.
+    return bool(fields) and int(fields[19]) == started and (fields[0] not in b"ZX" or int(fields[17]) > 1)
+
+
+def threads_of(pid: int) -> list[str]:
+    try:
+        return os.listdir(f"/proc/{pid}/task")
+    except OSError:
+        return []
+
+
+def members(roots: Iterable[Root]) -> list[int]:
+    """Parents come before their children."""
+    by_parent: dict[int, list[int]] = {}
+    for name in () if _LISTS_CHILDREN else filter(str.isdigit, os.listdir("/proc")):
+        if fields := stat_of(name):
+            by_parent.setdefault(int(fields[1]), []).append(int(name))
+
+    def children(pid: int) -> list[int]:
+        if not _LISTS_CHILDREN:
+            return by_parent.get(pid, [])
+        return [
+            int(child)
+            for tid in threads_of(pid)
+            for child in read(f"/proc/{pid}/task/{tid}/children").split()
+        ]
+
+    waiting = []
+    for pid, started, included in roots:
+        if is_alive(pid, started):
+            waiting += [pid] if included else children(pid)
+    found: dict[int, None] = {}
+    for pid in waiting:
+        if pid not in found:
+            found[pid] = None
+            waiting += children(pid)
+    return list(found)
+
+
+def signal_all(pids: Iterable[int], number: int) -> None:
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            os.kill(pid, number)

@@ -1,0 +1,62 @@
+"""Where there is no cgroup: the subreaper of one process, which stays until its last descendant has gone."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import resource
+import signal
+import time
+from typing import NoReturn
+
+from rmgr_agent.keeper import child
+from rmgr_agent.keeper.channel import Line, encode_line
+from rmgr_agent.keeper.processes import start_time
+
+
+def exit_event(status: int, usage: resource.struct_rusage) -> Line:
+    """The wait status itself is kept, since `exit 137` and SIGKILL are not the same."""
+    cpu, rss = usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
+    return {"event": "exited", "status": status, "cpu": cpu, "rss": rss, "at": time.monotonic()}
+
+
+def close_all_but(kept: list[int]) -> None:
+    low = 3
+    for fd in sorted(kept):
+        os.closerange(low, fd)
+        low = fd + 1
+    os.closerange(low, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+
+
+def run(request: Line, streams: dict[int, int], journal: int, outcome: int, news: int) -> NoReturn:
+    """It writes to the journal itself, so a status survives the keeper too."""
+
+    def tell(event: Line) -> None:
+        line = encode_line({"attempt": request["attempt"], "process": request["process"], **event})
+        for fd in (journal, news):
+            with contextlib.suppress(OSError):
+                os.write(fd, line)
+
+    try:
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        close_all_but([journal, outcome, news, *streams.values()])
+        child.become_subreaper(b"rmgr-job")
+        try:
+            pid = os.fork()
+        except OSError as error:
+            tell({"event": "failed", "error": f"cannot fork: {error.strerror}", "fault": True})
+            os._exit(1)
+        if not pid:
+            child.run(request, streams, None, [journal, outcome])
+        tell({"event": "shepherded", "pid": pid, "started": start_time(pid)})
+        close_all_but([journal, news])
+        with contextlib.suppress(ChildProcessError):
+            while True:
+                reaped, status, usage = os.wait4(-1, 0)
+                if reaped == pid:
+                    tell(exit_event(status, usage))
+        everyone = resource.getrusage(resource.RUSAGE_CHILDREN)
+        tell({"event": "emptied", "cpu": everyone.ru_utime + everyone.ru_stime})
+    finally:
+        os._exit(0)

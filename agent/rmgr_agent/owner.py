@@ -1,0 +1,163 @@
+"""What the agent keeps, and does, so that the host's owner is protected with no master in reach."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from rmgr.model import views
+from rmgr.model.clock import instant
+from rmgr.model.errors import Refusal
+from rmgr.model.records import LockRecord
+from rmgr.model.requests import LockHostsRequest, UnlockHostsRequest
+from rmgr.model.users import is_listed
+from rmgr.system.accounts import Account
+from rmgr.system.daemon import system_now
+from rmgr.wire.messages import Locks, Settings
+from rmgr_agent.guard import Guard, LockBook
+from rmgr_agent.jobs.runner import Runner
+from rmgr_agent.meter import Meter
+from rmgr_agent.statefiles import StateFile
+
+_CONFIRM_SECONDS = 5.0
+log = logging.getLogger(__name__)
+
+
+class Owner:
+    def __init__(self, directory: str, host: str, runner: Runner, meter: Meter) -> None:
+        self._host = host
+        self._runner = runner
+        self._meter = meter
+        self._settings_file = StateFile(directory, "settings.json", Settings)
+        self._locks_file = StateFile(directory, "locks.json", LockBook)
+        self.settings = self._settings_file.read()
+        self.book = self._locks_file.read() or LockBook()
+        self._guard: Guard | None = None
+        # One thread, so that writes land in order and no sync holds up a freeze.
+        self._writer = ThreadPoolExecutor(1, "state-files")
+
+    def _save(self, file: StateFile[Any], content: object) -> asyncio.Future[OSError | None]:
+        def write() -> OSError | None:
+            try:
+                file.write(content)
+            except OSError as error:
+                log.warning("cannot write %s: %s", file.path, error.strerror)
+                return error
+            return None
+
+        return asyncio.get_running_loop().run_in_executor(self._writer, write)
+
+    def take_settings(self, settings: Settings) -> None:
+        if settings != self.settings:
+            self.settings = settings
+            self._save(self._settings_file, settings)
+
+    def take_locks(self, word: Locks) -> None:
+        if (book := self.book.told(word)) != self.book:
+            self.book = book
+            self._save(self._locks_file, book)
+
+    def forget_locks(self) -> None:
+        self.book = LockBook()
+        self._save(self._locks_file, self.book)
+
+    def take_over(self) -> None:
+        if self._guard is None and self.settings:
+            self._guard = Guard(str(self.settings.facts.get("name", self._host)), self.settings)
+
+    def hand_back(self) -> None:
+        self._guard = None
+
+    def review(self) -> None:
+        if self._guard:
+            for attempt in self._guard.review(
+                self._runner.attempts.values(), self.book, self._meter.load(), system_now()
+            ):
+                log.info(
+                    "with no master in reach, job %s is %s",
+                    attempt.job,
+                    "suspended" if attempt.reasons else "resumed",
+                )
+                self._runner.touch(attempt)
+
+    def check(self, account: Account, request: LockHostsRequest | UnlockHostsRequest) -> None:
+        if self.settings is None:
+            raise Refusal("no_master", f"the agent on {self._host} has not yet reached a master")
+        if request.hard if isinstance(request, LockHostsRequest) else request.all:
+            raise Refusal("no_master", "no master is in reach, and only a master can check an admin's rights")
+        own = next((lock for lock in self.book.in_force() if lock.by == account.name), None)
+        if own and own.hard:
+            raise Refusal("no_master", "no master is in reach, and only a master can change a hard lock")
+        lifts_own = own and isinstance(request, UnlockHostsRequest)
+        if not lifts_own and not is_listed(account.name, account.groups, self.settings.lockers):
+            raise Refusal(
+                "forbidden",
+                f"{account.name} may not lock {self._host}: its `owners` setting does not name them",
+            )
+
+    async def lock(
+        self, account: Account, request: LockHostsRequest | UnlockHostsRequest
+    ) -> views.HostsResult:
+        wall, before = system_now().wall, self.book
+        if isinstance(request, LockHostsRequest):
+            until = None if request.seconds is None else wall + request.seconds
+            self.book = before.changed(
+                account.name, LockRecord(account.name, wall, request.reason, until), request.evict
+            )
+        else:
+            self.book = before.changed(account.name, None)
+        if error := await self._save(self._locks_file, self.book):
+            self.book = before
+            raise Refusal("store_unavailable", f"cannot write {self._locks_file.path}: {error.strerror}")
+        self.review()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_CONFIRM_SECONDS):
+                while self._moving():
+                    await self._runner.stepped.wait()
+        return views.HostsResult([self._view()], [self._host] if self._moving() else [], offline=True)
+
+    def _moving(self) -> list[str]:
+        live = (attempt for attempt in self._runner.attempts.values() if not attempt.progress.result)
+        return [a.job for a in live if a.reasons and not a.finishing and a.progress.pause != "frozen"]
+
+    def _view(self) -> views.Host:
+        """As much as the agent knows."""
+        assert self.settings
+        host, facts = self.settings.host, self.settings.facts
+        locks = self._guard.locks(self.book, system_now()) if self._guard else self.book.in_force()
+        live = [attempt for attempt in self._runner.attempts.values() if not attempt.progress.result]
+        slots = sum(s.slots for a in live for s in a.start.allocation if s.host.lower() == self._host.lower())
+        return views.Host(
+            name=self._host,
+            status="unreach",
+            inactivity=0,
+            locks=[
+                views.Lock(
+                    lock.by,
+                    lock.reason,
+                    instant(lock.since),
+                    instant(lock.until) if lock.until else None,
+                    lock.hard,
+                )
+                for lock in locks
+            ],
+            closed=None,
+            reasons=[],
+            slots=views.Use(int(facts.get("ncpus", 0)) if host.slots is None else host.slots, slots),
+            mem=views.Use(host.mem or int(facts.get("physmem", 0)), sum(a.start.mem or 0 for a in live)),
+            gpus=views.Use(int(facts.get("ngpus", 0)), sum(len(a.start.gpus) for a in live)),
+            resources={},
+            load=dict(self._meter.load()),
+            facts=facts,
+            labels=list(host.labels),
+            owners=list(host.owners),
+            sched=host.sched,
+            stop=host.stop,
+            queue_stop={},
+            jobs=[attempt.job for attempt in live],
+            stopping=self._moving(),
+            agent_version=None,
+        )

@@ -1,0 +1,51 @@
+"""The HTTP application: every route, and problem documents for what matches none."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+
+from aiohttp import web
+
+from rmgr.api import accounting, events, hosts, jobs, queues, site, tasks
+from rmgr.api.routing import json_response, problem, serve
+from rmgr.master.master import Master
+from rmgr.model.errors import Refusal, quoted
+from rmgr.model.limits import MAX_BODY_BYTES
+
+ROUTES = [
+    route for module in (site, hosts, jobs, tasks, queues, accounting, events) for route in module.routes
+]
+# A long list of hosts goes in a query.
+_MAX_LINE_BYTES = 64 * 1024
+
+
+@web.middleware
+async def _as_problems(
+    request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
+) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except web.HTTPNotFound:
+        return problem(Refusal("not_found", f"there is no route {quoted(request.path)}"))
+    except web.HTTPMethodNotAllowed as error:
+        allowed = ", ".join(sorted(error.allowed_methods))
+        response = problem(Refusal("method_not_allowed", f"{quoted(request.path)} takes {allowed}"))
+        response.headers["Allow"] = allowed
+        return response
+
+
+def make_runner(master: Master) -> web.AppRunner:
+    async def health(_: web.Request) -> web.Response:
+        try:
+            master.serving()
+        except Refusal as refusal:
+            return problem(refusal)
+        return json_response({"status": "ok"})
+
+    app = web.Application(middlewares=[_as_problems], client_max_size=MAX_BODY_BYTES)
+    app.router.add_get("/healthz", health)
+    for route in ROUTES:
+        app.router.add_route(route.method, route.path, serve(master, route))
+    return web.AppRunner(
+        app, access_log=None, shutdown_timeout=1.0, keepalive_timeout=75, max_line_size=_MAX_LINE_BYTES
+    )

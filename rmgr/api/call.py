@@ -1,0 +1,173 @@
+"""One request: who is asking, and what its handler may use."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Callable, Sequence
+from hashlib import blake2b
+from typing import Annotated, TypeVar, cast
+
+from aiohttp import web
+from msgspec import Meta, Struct
+
+from rmgr.core import access, lookup, tokens
+from rmgr.core.access import Caller
+from rmgr.core.hosts import Host
+from rmgr.core.jobs import Job
+from rmgr.core.state import State
+from rmgr.master.master import Master
+from rmgr.master.relay import RELAYED, Relayed
+from rmgr.master.term import Term
+from rmgr.model.errors import Refusal, invalid, quoted
+from rmgr.model.limits import MAX_PAGE, MAX_WAIT_SECONDS
+from rmgr.model.reasons import word
+from rmgr.model.records import split_job_id
+from rmgr.model.views import Page
+from rmgr.store.history import History
+from rmgr.system.accounts import peer_uid
+from rmgr.wire.messages import Question, Reply
+
+T = TypeVar("T")
+Wait = Annotated[float, Meta(ge=0, le=MAX_WAIT_SECONDS)]
+ANSWER_SECONDS = 10.0
+_MAX_KEY_CHARS = 255
+
+
+class Query(Struct, forbid_unknown_fields=True):
+    pass
+
+
+class Paging(Query):
+    limit: Annotated[int, Meta(ge=1)] = MAX_PAGE
+    cursor: str | None = None
+
+    @property
+    def size(self) -> int:
+        return min(self.limit, MAX_PAGE)
+
+
+def bad_cursor(cursor: str | None) -> Refusal:
+    return invalid(f"{quoted(cursor)} is not a cursor of this listing")
+
+
+def comma_list(text: str | None, known: Sequence[str], what: str) -> list[str]:
+    words = list(dict.fromkeys(entry.strip() for entry in (text or "").split(",") if entry.strip()))
+    for entry in words:
+        if entry not in known:
+            raise invalid(f"{quoted(entry)} is not {what}; there are {', '.join(known)}")
+    return words
+
+
+async def identify(master: Master, term: Term, request: web.Request) -> Caller:
+    if (header := request.headers.get("Authorization")) is not None:
+        scheme, _, secret = header.partition(" ")
+        token = tokens.look_up(term.current(), secret.strip()) if scheme.lower() == "bearer" else None
+        if token is None or token.user is None:
+            raise Refusal("unauthenticated", "the token is unknown, expired or revoked")
+        return Caller(token.user, cast(access.Rights, token.role), await master.accounts.groups(token.user))
+    transport = request.transport
+    relayed: Relayed | None = transport.get_extra_info(RELAYED) if transport else None
+    if relayed:
+        groups = await master.accounts.groups(relayed.user)
+        host = term.state.hosts.exactly(relayed.host)
+        if host is None or host.record.key_digest != relayed.key_digest:
+            raise Refusal("unauthenticated", f"{relayed.host} is no longer a host of the cluster")
+        return access.relayed_caller(term.state, host, relayed.user, groups)
+    connection = transport.get_extra_info("socket") if transport else None
+    if (
+        connection
+        and connection.family == socket.AF_UNIX
+        and (account := await master.accounts.get(peer_uid(connection)))
+    ):
+        return access.local_caller(term.state, account.name, account.groups)
+    return Caller("", "anonymous")
+
+
+class Call:
+    def __init__(self, master: Master, term: Term, caller: Caller, request: web.Request, body: bytes) -> None:
+        self.master = master
+        self.term = term
+        self.caller = caller
+        self.request = request
+        self._body = body
+
+    @property
+    def state(self) -> State:
+        return self.term.current()
+
+    def idempotency_key(self) -> str | None:
+        key = self.request.headers.get("Idempotency-Key")
+        if not key:
+            return None
+        if len(key) > _MAX_KEY_CHARS:
+            raise invalid(f"the Idempotency-Key is longer than {_MAX_KEY_CHARS} characters")
+        return blake2b(f"{self.caller.user}\0{key}".encode(errors="replace"), digest_size=16).hexdigest()
+
+    def _fingerprint(self) -> bytes:
+        request = f"{self.request.method} {self.request.raw_path}\0".encode(errors="replace")
+        return blake2b(request + self._body, digest_size=8).digest()
+
+    def repeated(self) -> str | None:
+        """What this same request acted on, if it has been carried out before."""
+        key = self.idempotency_key()
+        earlier = self.term.state.replies.get(key) if key else None
+        if earlier and earlier.fingerprint != self._fingerprint():
+            raise Refusal("idempotency_mismatch", "this Idempotency-Key was already used for another request")
+        return earlier.subject if earlier else None
+
+    def once(self, change: Callable[[], str | None]) -> str:
+        """Makes the change unless this request is a repeat. Returns what the change named, then or now."""
+        subject = self.repeated()
+        if subject is None:
+            subject = change() or ""
+            if key := self.idempotency_key():
+                self.term.apply(tokens.remember_reply, key, self._fingerprint(), subject)
+        return subject
+
+    async def job(self, id: str) -> Job:
+        job = await self.job_or_none(id)
+        if job is None:
+            raise Refusal("not_found", f"there is no job {id}")
+        return job
+
+    async def job_or_none(self, id: str) -> Job | None:
+        """Act on the result before the next await: a job can finish, or be requeued, in between."""
+        if job := lookup.in_memory(self.state, id):
+            return job
+        number, index = split_job_id(id)
+        while True:
+            record = await self.master.read(History.job, number, index)
+            job = Job(record) if record else None
+            if (
+                index is not None
+                and job is None
+                and (parent := await self.master.read(History.job, number, None))
+            ):
+                job = lookup.unborn_element(Job(parent), index)
+            if live := lookup.in_memory(self.state, id):
+                return live
+            if job is None or job.record.finished:
+                return job
+            # It finished between the read and now; or else it was passed over when the state was loaded.
+            if record is None or record == await self.master.read(History.job, number, index):
+                raise Refusal("conflict", f"the record of job {id} is damaged; the master's log says how")
+
+    async def ask(self, host: Host, question: Question, wait: float = 0.0) -> Reply:
+        # The orders that the question builds on go first.
+        await self.term.committed()
+        link = self.term.links.get(host.link or 0)
+        if link is None:
+            reason = host.reach_obstacle()
+            raise Refusal("host_unavailable", word(reason) if reason else f"{host.name} is not connected")
+        return await link.ask(question, wait + ANSWER_SECONDS)
+
+    def page(self, items: list[T], next: str | None = None) -> Page[T]:
+        return Page(items, next, self.term.events.id_of(self.term.events.last))
+
+    def page_of(self, items: Sequence[T], paging: Paging) -> Page[T]:
+        """For listings that are short and seldom change."""
+        cursor = paging.cursor or "0"
+        if not (cursor.isascii() and cursor.isdigit() and len(cursor) < 10):
+            raise bad_cursor(cursor)
+        end = int(cursor) + paging.size
+        return self.page(list(items[int(cursor) : end]), str(end) if end < len(items) else None)

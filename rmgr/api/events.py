@@ -1,0 +1,76 @@
+"""The stream of events."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import re
+
+import msgspec
+from aiohttp import web
+
+from rmgr.api.call import Call, Query, identify
+from rmgr.api.routing import Routes
+from rmgr.core.effects import Happening
+from rmgr.core.state import SYSTEM
+from rmgr.master.events import EventLog, text_of
+from rmgr.model import views
+from rmgr.model.clock import instant
+from rmgr.model.errors import Refusal, invalid, quoted
+
+routes = Routes()
+_EVENTS_PER_WRITE = 200
+_KEEP_ALIVE_SECONDS = 15.0
+
+
+class EventsQuery(Query):
+    after: str | None = None
+    follow: bool = True
+
+
+def _frame(log: EventLog, number: int, happening: Happening) -> bytes:
+    id = log.id_of(number)
+    event = views.Event(
+        id, happening.type, instant(happening.at), happening.subject, happening.by, text_of(happening)
+    )
+    return f"id: {id}\nevent: {event.type}\ndata: ".encode() + msgspec.json.encode(event) + b"\n\n"
+
+
+@routes.add("GET", "/v1/events")
+async def events(call: Call, query: EventsQuery) -> web.StreamResponse:
+    """With no id to start after, it follows from now on, or gives all that are kept."""
+    term, log = call.term, call.term.events
+    after = call.request.headers.get("Last-Event-ID") or query.after
+    seen, lost = log.last if query.follow else log.oldest - 1, None
+    if after:
+        if not (match := re.fullmatch("([0-9]{1,18})-([0-9]{1,18})", after)):
+            raise invalid(f"{quoted(after)} is not an event's id")
+        known = int(match[1]) == log.epoch and int(match[2]) <= log.last
+        seen, lost = (int(match[2]), None) if known else (log.oldest - 1, "the master has started again")
+    response = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-store"})
+    await response.prepare(call.request)
+    with contextlib.suppress(ConnectionError, Refusal):
+        await response.write(b": rmgr\n\n")
+        while not term.failure:
+            # A token that is revoked ends its streams.
+            await identify(call.master, term, call.request)
+            if seen < log.oldest - 1:
+                seen, lost = log.oldest - 1, "this subscriber fell too far behind"
+            if lost:
+                why, lost = f"{lost}, so events were missed; read the listings again", None
+                await response.write(
+                    _frame(log, seen, Happening("events.lost", "", SYSTEM, why, call.state.now.wall))
+                )
+            elif numbers := range(seen + 1, min(seen + _EVENTS_PER_WRITE, log.last) + 1):
+                seen = numbers[-1]
+                await response.write(b"".join(_frame(log, number, log.get(number)) for number in numbers))
+                await asyncio.sleep(0)
+            elif not query.follow:
+                break
+            else:
+                try:
+                    async with asyncio.timeout(_KEEP_ALIVE_SECONDS):
+                        await log.arrival()
+                except TimeoutError:
+                    await response.write(b":\n\n")
+    return response

@@ -1,0 +1,281 @@
+"""Routes for hosts, their load, locks and modes."""
+
+from __future__ import annotations
+
+import asyncio
+from bisect import bisect_right
+from collections.abc import Callable
+from itertools import islice
+from typing import Any, TypeVar, cast, get_args
+
+from msgspec import Struct
+
+from rmgr.api.call import Call, Paging, Query, Wait, bad_cursor, comma_list
+from rmgr.api.hostviews import host_view, load_view, mode_view, still_moving
+from rmgr.api.routing import Routes
+from rmgr.core import locks, membership, modes
+from rmgr.core.hosts import Host
+from rmgr.core.state import State
+from rmgr.model import requests, views
+from rmgr.model.errors import Refusal, invalid
+from rmgr.model.hostnames import natural_key
+from rmgr.model.views import Page
+from rmgr.policy.expression import compile_expression
+from rmgr.wire import messages as wire
+
+V = TypeVar("V", bound=Struct)
+routes = Routes()
+_STATUSES: tuple[str, ...] = get_args(views.HostStatus)
+_MAX_QUERY_NAMES = 256
+_VIEWS_PER_TURN = 200
+
+
+class HostsQuery(Paging):
+    hosts: str | None = None
+    where: str | None = None
+    status: str | None = None
+    sort: str = "name"
+    fields: str | None = None
+
+
+class WaitQuery(Query):
+    wait: Wait = 0.0
+
+
+class ConfirmQuery(Query):
+    wait: Wait = 5.0
+
+
+class UnlockQuery(Query):
+    all: bool = False
+
+
+class NamesQuery(Query):
+    names: str
+
+
+def _in_order(state: State, hosts: list[Host], sort: str) -> list[Host]:
+    """`hosts` come by name. Unknown values go last in either direction."""
+    field, reverse = sort.removeprefix("-"), sort.startswith("-")
+    comma_list(field or "-", ["name", "status", *state.plan.book.indices], "something to sort by")
+    if field == "name":
+        return hosts[::-1] if reverse else hosts
+    if field == "status":
+        return sorted(hosts, key=lambda host: _STATUSES.index(host.status(state.now.wall)), reverse=reverse)
+    known = sorted(
+        (h for h in hosts if field in h.site.load), key=lambda h: h.site.load[field], reverse=reverse
+    )
+    return known + [host for host in hosts if field not in host.site.load]
+
+
+async def _views(call: Call, hosts: list[Host], view: Callable[[State, Host], V]) -> list[V]:
+    shown: list[V] = []
+    for start in range(0, len(hosts), _VIEWS_PER_TURN):
+        if start:
+            await asyncio.sleep(0)
+        state = call.state
+        shown += [view(state, host) for host in hosts[start : start + _VIEWS_PER_TURN]]
+    return shown
+
+
+async def _listing(call: Call, query: HostsQuery, kind: type[V], view: Callable[[State, Host], V]) -> Page[V]:
+    state = call.state
+    statuses = comma_list(query.status, _STATUSES, "a status")
+    fields = comma_list(query.fields, kind.__struct_fields__, "a field")
+    where = compile_expression(query.where, state.plan.book.kinds) if query.where else None
+    hosts = state.hosts.in_order()
+    if query.hosts:
+        hosts = sorted(state.hosts.select(state.plan.selector(query.hosts)), key=lambda host: host.sort_key)
+    hosts = _in_order(state, hosts, query.sort)
+    # By name a cursor is a name, so that hosts which come and go shift no page.
+    by_name, cursor = query.sort == "name", query.cursor or ""
+    if by_name:
+        start = bisect_right(hosts, natural_key(cursor), key=lambda host: host.sort_key) if cursor else 0
+    elif not cursor or (cursor.isascii() and cursor.isdigit() and len(cursor) < 10):
+        start = int(cursor or 0)
+    else:
+        raise bad_cursor(cursor)
+    matching = (
+        (position, host)
+        for position, host in enumerate(hosts[start:], start)
+        if (not statuses or host.status(state.now.wall) in statuses)
+        and (not where or where.evaluate(host.site.load, host.site.facts))
+    )
+    found = list(islice(matching, query.size + 1))
+    page = call.page(cast(list[V], []))
+    if len(found) > query.size:
+        position, _ = found.pop()
+        page.next = found[-1][1].name if by_name else str(position)
+    page.items = await _views(call, [host for _, host in found], view)
+    if fields:
+        page.items = cast(Any, [{field: getattr(item, field) for field in fields} for item in page.items])
+    return page
+
+
+@routes.add("GET", "/v1/hosts", public=True)
+async def list_hosts(call: Call, query: HostsQuery) -> Page[views.Host]:
+    return await _listing(call, query, views.Host, host_view)
+
+
+@routes.add("GET", "/v1/load", public=True)
+async def list_load(call: Call, query: HostsQuery) -> Page[views.HostLoad]:
+    return await _listing(call, query, views.HostLoad, load_view)
+
+
+@routes.add("GET", "/v1/hosts/{name}", public=True)
+async def get_host(call: Call, name: str, query: WaitQuery) -> views.Host:
+    host = call.state.hosts.find(name)
+    if query.wait:
+        await call.term.until(lambda: islice(host.jobs, 1), query.wait)
+    return host_view(call.state, host)
+
+
+@routes.add("GET", "/v1/hosts/{name}/query")
+async def query_host(call: Call, name: str, query: NamesQuery) -> Page[views.Answer]:
+    host = call.state.hosts.find(name)
+    names = [entry.strip() for entry in query.names.split(",") if entry.strip()]
+    if not 0 < len(names) <= _MAX_QUERY_NAMES:
+        raise invalid(f"give from 1 to {_MAX_QUERY_NAMES} names to ask for")
+    answers = (await call.ask(host, wire.Query(names))).answers or []
+    shared = call.state.shared
+    for answer in answers:
+        if answer.name in shared:
+            answer.value, answer.error = shared[answer.name][0], None
+    return call.page(answers)
+
+
+def _selected(call: Call, body: requests.HostsRequest) -> list[Host]:
+    state = call.state
+    if body.hosts is not None:
+        return state.hosts.select(state.plan.selector(body.hosts))
+    if call.caller.host is not None:
+        return [state.hosts.find(call.caller.host)]
+    if here := [
+        host for host in state.hosts.in_order() if body.boot_id and host.machine.boot_id == body.boot_id
+    ]:
+        return here
+    raise Refusal("not_found", "this machine is not a host of the cluster, so name the hosts")
+
+
+async def _result(call: Call, hosts: list[Host], unconfirmed: list[str] | None = None) -> views.HostsResult:
+    return views.HostsResult(await _views(call, hosts, host_view), unconfirmed or [])
+
+
+async def _lock(call: Call, hosts: list[Host], request: requests.LockRequest, wait: float) -> list[str]:
+    """Returns the hosts that have not confirmed."""
+    call.once(lambda: call.term.apply(locks.lock, call.caller, hosts, request))
+
+    def moving() -> dict[str, list[str]]:
+        return {id: names for host in hosts for id, names in still_moving(host).items()}
+
+    def worth_waiting_for() -> list[str]:
+        return [
+            id
+            for id, names in moving().items()
+            if any(call.term.state.hosts[name].in_reach for name in names)
+        ]
+
+    await call.term.until(worth_waiting_for, wait)
+    return sorted({name for names in moving().values() for name in names}, key=natural_key)
+
+
+@routes.add("PUT", "/v1/hosts/{name}/lock")
+async def lock_host(call: Call, name: str, query: ConfirmQuery, body: requests.LockRequest) -> views.Host:
+    host = call.state.hosts.find(name)
+    await _lock(call, [host], body, query.wait)
+    return host_view(call.state, host)
+
+
+@routes.add("POST", "/v1/hosts/-/lock")
+async def lock_hosts(call: Call, query: ConfirmQuery, body: requests.LockHostsRequest) -> views.HostsResult:
+    hosts = _selected(call, body)
+    request = requests.LockRequest(body.reason, body.seconds, body.hard, body.evict)
+    return await _result(call, hosts, await _lock(call, hosts, request, query.wait))
+
+
+async def _unlock(call: Call, hosts: list[Host], everyones: bool) -> None:
+    call.once(lambda: call.term.apply(locks.unlock, call.caller, hosts, everyones))
+    await call.term.committed()
+
+
+@routes.add("DELETE", "/v1/hosts/{name}/lock")
+async def unlock_host(call: Call, name: str, query: UnlockQuery) -> views.Host:
+    host = call.state.hosts.find(name)
+    await _unlock(call, [host], query.all)
+    return host_view(call.state, host)
+
+
+@routes.add("POST", "/v1/hosts/-/unlock")
+async def unlock_hosts(call: Call, body: requests.UnlockHostsRequest) -> views.HostsResult:
+    hosts = _selected(call, body)
+    await _unlock(call, hosts, body.all)
+    return await _result(call, hosts)
+
+
+@routes.add("PUT", "/v1/hosts/{name}/closed")
+async def close_host(call: Call, name: str, body: requests.CloseRequest) -> views.Host:
+    host = call.state.hosts.find(name)
+    call.once(lambda: call.term.apply(locks.close, call.caller, [host], body.reason))
+    return host_view(call.state, host)
+
+
+@routes.add("POST", "/v1/hosts/-/close")
+async def close_hosts(call: Call, body: requests.CloseHostsRequest) -> views.HostsResult:
+    hosts = _selected(call, body)
+    call.once(lambda: call.term.apply(locks.close, call.caller, hosts, body.reason))
+    return await _result(call, hosts)
+
+
+@routes.add("DELETE", "/v1/hosts/{name}/closed")
+async def open_host(call: Call, name: str) -> views.Host:
+    host = call.state.hosts.find(name)
+    call.once(lambda: call.term.apply(locks.reopen, call.caller, [host]))
+    return host_view(call.state, host)
+
+
+@routes.add("POST", "/v1/hosts/-/open")
+async def open_hosts(call: Call, body: requests.HostsRequest) -> views.HostsResult:
+    hosts = _selected(call, body)
+    call.once(lambda: call.term.apply(locks.reopen, call.caller, hosts))
+    return await _result(call, hosts)
+
+
+def _remove(call: Call, hosts: list[Host]) -> list[views.Host]:
+    before = [host_view(call.state, host) for host in hosts]
+    call.once(lambda: call.term.apply(membership.remove, call.caller, hosts))
+    return before
+
+
+@routes.add("DELETE", "/v1/hosts/{name}")
+async def remove_host(call: Call, name: str) -> views.Host:
+    return _remove(call, [call.state.hosts.find(name)])[0]
+
+
+@routes.add("POST", "/v1/hosts/-/remove")
+async def remove_hosts(call: Call, body: requests.HostsRequest) -> views.HostsResult:
+    if body.hosts is None:
+        raise invalid("name the hosts to remove")
+    return views.HostsResult([] if call.repeated() is not None else _remove(call, _selected(call, body)), [])
+
+
+@routes.add("GET", "/v1/modes")
+async def list_modes(call: Call, query: Paging) -> Page[views.Mode]:
+    state = call.state
+    pairs = [
+        (host, name)
+        for host in state.hosts.in_order()
+        for name in state.plan.config.modes
+        if name in host.profile.modes or name in host.record.modes
+    ]
+    page = call.page_of(pairs, query)
+    return call.page([mode_view(host, name) for host, name in page.items], page.next)
+
+
+@routes.add("POST", "/v1/hosts/{name}/modes/{mode}/revoke")
+async def revoke_mode(call: Call, name: str, mode: str, query: ConfirmQuery) -> views.Mode:
+    host = call.state.hosts.find(name)
+    call.once(lambda: call.term.apply(modes.revoke, call.caller, host, mode))
+    await call.term.until(
+        lambda: [("host", host.name)] * (mode_view(host, mode).state == "leaving"), query.wait
+    )
+    return mode_view(host, mode)

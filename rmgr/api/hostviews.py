@@ -1,0 +1,73 @@
+"""Hosts as the API shows them."""
+
+from __future__ import annotations
+
+from rmgr.api.jobviews import reason_view, when
+from rmgr.core import modes
+from rmgr.core.hosts import Host
+from rmgr.core.state import State
+from rmgr.model import views
+from rmgr.model.clock import instant
+from rmgr.model.records import ModeRecord
+
+
+def _load(state: State, host: Host) -> dict[str, float | None]:
+    if host.reach == "unavail":
+        return {}
+    load = host.site.load
+    return {
+        name: int(value) if value is not None and index.unit == "bytes" else value
+        for name, index in state.plan.book.indices.items()
+        for value in (load.get(name),)
+    }
+
+
+def load_view(state: State, host: Host) -> views.HostLoad:
+    return views.HostLoad(host.name, host.status(state.now.wall), _load(state, host), list(host.stale))
+
+
+def still_moving(host: Host) -> dict[str, list[str]]:
+    """The jobs here that are to stand still or end, each with the hosts that have not confirmed it."""
+    return {
+        id: [part.host for part in parts]
+        for id, job in host.jobs.items()
+        if (job.record.reasons or job.record.ending) and (parts := job.unconfirmed_parts())
+    }
+
+
+def host_view(state: State, host: Host) -> views.Host:
+    record, profile, wall = host.record, host.profile, state.now.wall
+    settings, closed = profile.settings, record.closed
+    strictest = state.plan.book.strictest(*(rules.queue.stop for rules in profile.refusing_rules))
+    return views.Host(
+        name=host.name,
+        status=host.status(wall),
+        inactivity=state.round - host.heard_round,
+        locks=[
+            views.Lock(lock.by, lock.reason, instant(lock.since), when(lock.until), lock.hard)
+            for lock in record.locks
+        ],
+        closed=views.Closure(closed.by, closed.reason, instant(closed.since)) if closed else None,
+        reasons=[reason_view(reason) for reason in (*host.obstacles(), *host.refusals(wall))],
+        slots=views.Use(host.slots_total, host.slots_used),
+        mem=views.Use(host.mem_total, host.mem_used),
+        gpus=views.Use(len(host.gpus), len(host.gpus_used)),
+        resources={
+            name: views.Use(count, host.resources_used[name]) for name, count in settings.resources.items()
+        },
+        load=_load(state, host),
+        facts={name: value for name, value in host.site.facts.items() if name not in settings.labels},
+        labels=list(settings.labels),
+        owners=list(settings.owners),
+        sched=settings.sched,
+        stop=settings.stop,
+        queue_stop={limit.index.name: limit.threshold for limit in strictest},
+        jobs=list(host.jobs),
+        stopping=list(still_moving(host)),
+        agent_version=host.machine.version or None,
+    )
+
+
+def mode_view(host: Host, name: str) -> views.Mode:
+    mode = host.record.modes.get(name) or ModeRecord()
+    return views.Mode(host.name, name, mode.state, [job.id for job in modes.users_of(host, name)], mode.error)

@@ -1,0 +1,230 @@
+"""Jobs as the API shows them."""
+
+from __future__ import annotations
+
+from datetime import datetime
+from typing import get_args
+
+from rmgr.core import modes, pending
+from rmgr.core.classes import JobClass
+from rmgr.core.jobs import Job
+from rmgr.core.scheduler.explain import HostTest, brief_reason, explain
+from rmgr.core.state import State
+from rmgr.model import views
+from rmgr.model.clock import instant
+from rmgr.model.reasons import Reason, word
+from rmgr.model.records import AttemptRecord, JobRecord, Part
+from rmgr.model.requests import HostLimit
+from rmgr.model.units import format_duration
+from rmgr.policy import jobcontrol
+
+JOB_STATES: tuple[str, ...] = get_args(views.JobState)
+_MAX_RANGES_SHOWN = 1000
+
+
+def when(wall: float | None) -> datetime | None:
+    return None if wall is None else instant(wall)
+
+
+def reason_view(reason: Reason) -> views.Reason:
+    return views.Reason(reason.code, reason.host, reason.index, reason.value, reason.threshold, word(reason))
+
+
+def job_view(state: State, job: Job) -> views.Job:
+    record, mono = job.record, state.now.mono
+    result = record.result if record.finished else None
+    # One that was read from the store has no running clock.
+    live = state.jobs.get(job.id) is job
+    counts = unstarted = None
+    if job.array and record.array:
+        counts = {name: job.array.counts[name] + record.array.finished.get(name, 0) for name in JOB_STATES}
+        counts["pending"] += len(job.array.unstarted)
+        few = len(job.array.unstarted.bounds) <= 2 * _MAX_RANGES_SHOWN
+        unstarted = job.array.indices.describe(job.array.unstarted) if few else None
+    return views.Job(
+        id=job.id,
+        name=record.name,
+        user=record.user,
+        queue=record.queue,
+        state=record.state,
+        finished=record.finished,
+        held=record.held_by is not None and not record.finished,
+        urgent=record.urgent_by is not None,
+        reasons=[reason_view(reason) for reason in _reasons(state, job)],
+        request=_request_view(record),
+        hosts=[_allocation(state, record, part) for part in record.parts],
+        attempt=record.attempt,
+        exit_code=result.exit_code if result else None,
+        signal=result.signal if result else None,
+        end_reason=result.reason.code if result else None,
+        submitted_at=instant(record.submitted_at),
+        started_at=when(record.started_at),
+        ended_at=when(record.ended_at),
+        run_seconds=round(job.run_seconds(mono) if live else record.run_seconds, 3),
+        suspended_seconds=round(job.suspended_seconds(mono) if live else record.suspended_seconds, 3),
+        cpu_seconds=round(sum((part.cpu_seconds for part in record.parts), 0.0), 3),
+        peak_mem=sum(part.peak_mem for part in record.parts),
+        counts=counts,
+        unstarted=unstarted,
+    )
+
+
+def _allocation(state: State, record: JobRecord, part: Part) -> views.Allocation:
+    host = state.hosts.exactly(part.host) if part.gpus else None
+    gpus = [host.gpus[n] if host and n < len(host.gpus) else str(n) for n in part.gpus]
+    most = next((pick.max_slots for pick in record.needs.hosts if pick.name == part.host), None)
+    return views.Allocation(part.host, part.slots, most, gpus, list(part.cpus))
+
+
+def _request_view(record: JobRecord) -> views.Request:
+    needs, launch = record.needs, record.launch
+    return views.Request(
+        command=list(launch.command),
+        script=launch.script is not None,
+        slots=needs.slots,
+        max_slots=needs.max_slots,
+        slots_per_host=needs.slots_per_host,
+        pe=record.pe or needs.pe,
+        mem=needs.mem_for(sum(part.slots for part in record.parts) or needs.slots) or None,
+        mem_per_slot=needs.mem_per_slot,
+        time=needs.time,
+        gpus=needs.gpus,
+        use=dict(needs.use),
+        where=needs.where,
+        hosts=[HostLimit(pick.name, pick.slots, pick.max_slots) for pick in needs.hosts],
+        exclusive=needs.exclusive,
+        mode=needs.mode,
+        array=record.array.indices if record.array else None,
+        depend=record.depend,
+        begin=when(record.begin),
+        priority=record.priority,
+        rerunnable=record.rerunnable,
+        retries=record.retries,
+        cwd=launch.cwd,
+        stdout=launch.stdout,
+        stderr=launch.stderr,
+        attach=launch.attach,
+        notes=dict(record.notes),
+    )
+
+
+def _class_of(job: Job) -> JobClass | None:
+    return job.klass or (job.parent.klass if job.parent and pending.is_waiting(job) else None)
+
+
+def _reasons(state: State, job: Job) -> list[Reason]:
+    record = job.record
+    if record.finished:
+        return [record.result.reason] if record.result else []
+    if record.parts:
+        return [*record.reasons, *(_in_between(state, job) if job.subject else ())]
+    if job.array and record.state != "pending":
+        alike = next((m for m in job.array.elements.values() if m.record.state == record.state), None)
+        return _reasons(state, alike) if alike else []
+    if job.array and not job.array.unstarted:
+        return _reasons(state, next(iter(job.array.elements.values()))) if job.array.elements else []
+    if own := pending.own_obstacles(state, job):
+        return own
+    klass = _class_of(job)
+    return [pending.array_limit(job) or (brief_reason(state, klass) if klass else Reason("queued"))]
+
+
+def _in_between(state: State, job: Job) -> list[Reason]:
+    """What has been ordered or lost sight of, as opposed to what is so."""
+    record = job.record
+    reasons = [
+        Reason(f"host_{host.reach}", host.name)
+        for part in record.parts
+        if part.stage != "ended" and (host := state.hosts.exactly(part.host)) and not host.in_reach
+    ]
+    if record.needs.mode and record.parts[0].stage == "booked":
+        reasons += [
+            Reason("entering_mode", h.name, detail=record.needs.mode)
+            for h in modes.hosts_not_in_mode(state, job)
+        ]
+    for part in job.unconfirmed_parts()[:1]:
+        if record.ending:
+            reasons.append(Reason("ending", part.host, detail=word(record.ending.reason)))
+        else:
+            code = "suspending" if record.reasons else "starting" if part.stage == "sent" else "resuming"
+            reasons.append(Reason(code, part.host))
+    return reasons
+
+
+def why_view(state: State, job: Job) -> views.Why:
+    record, subject = job.record, job.subject
+    reasons, needed = _reasons(state, job), []
+    tests: list[HostTest] = []
+    start = None
+    if subject:
+        needed = [*_lifted_by(state, job), *jobcontrol.what_must_happen(subject, state.now)]
+        if record.urgent_by:
+            reasons.append(Reason("urgent", by=record.urgent_by))
+        if subject.finishing:
+            reasons.append(Reason("finishing", record.parts[0].host))
+        if not record.reasons and not record.ending:
+            reasons += jobcontrol.why_not_stopped(subject)
+    elif not record.finished:
+        klass = _class_of(job)
+        if klass and not pending.own_obstacles(state, job) and not pending.array_limit(job):
+            reason, tests, start = explain(state, klass, first=klass.first() is job)
+            reasons = [reason]
+        if record.requeued:
+            reasons.append(Reason("requeued", detail=word(record.requeued)))
+    where = f" on {', '.join(part.host for part in record.parts[:8])}" if record.parts else ""
+    because = f": {word(reasons[0])}" if reasons else ""
+    return views.Why(
+        id=job.id,
+        state=record.state,
+        summary=f"job {job.id} is {record.state}{where if not record.finished else ''}{because}",
+        reasons=[reason_view(reason) for reason in reasons],
+        resumes_when=[reason_view(reason) for reason in needed],
+        host_tests=[views.HostTest(test.code, test.hosts, reason_view(test.nearest)) for test in tests],
+        expected_start=None if start is None else instant(state.now.to_wall(start)),
+    )
+
+
+def _lifted_by(state: State, job: Job) -> list[Reason]:
+    needed = []
+    for reason in job.record.reasons:
+        if reason.code == "user":
+            needed.append(Reason("needs_resume"))
+        elif reason.code in ("host_lock", "hard_lock"):
+            host = state.hosts.exactly(reason.host or "")
+            deadline = host.lock_deadlines.get(reason.by or "") if host else None
+            expiry = (
+                None
+                if deadline is None
+                else f"or the lock runs out in {format_duration(deadline - state.now.mono)}"
+            )
+            needed.append(Reason("needs_unlock", reason.host, by=reason.by, detail=expiry))
+        elif reason.code == "window":
+            needed.append(Reason("needs_window", reason.host, detail=reason.detail))
+        elif reason.code == "preempted":
+            needed.append(Reason("needs_slots", ", ".join(part.host for part in job.record.parts)))
+    return needed
+
+
+def attempt_view(attempt: AttemptRecord) -> views.Attempt:
+    return views.Attempt(
+        job=attempt.job,
+        attempt=attempt.attempt,
+        task=attempt.task,
+        name=attempt.name,
+        user=attempt.user,
+        queue=attempt.queue,
+        hosts=attempt.hosts,
+        slots=attempt.slots,
+        time_limit=attempt.time_limit,
+        submitted_at=instant(attempt.submitted_at),
+        started_at=when(attempt.started_at),
+        ended_at=instant(attempt.ended_at),
+        run_seconds=attempt.run_seconds,
+        suspended_seconds=attempt.suspended_seconds,
+        cpu_seconds=attempt.cpu_seconds,
+        peak_mem=attempt.peak_mem,
+        exit_code=attempt.result.exit_code,
+        signal=attempt.result.signal,
+        end_reason=attempt.result.reason.code,
+        end_text=word(attempt.result.reason),
+    )

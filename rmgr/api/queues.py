@@ -1,0 +1,104 @@
+"""Routes for queues and parallel environments."""
+
+from __future__ import annotations
+
+import math
+
+from msgspec.structs import asdict
+
+from rmgr.api.call import Call, Paging
+from rmgr.api.jobviews import when
+from rmgr.api.routing import Routes
+from rmgr.core import modify
+from rmgr.core.admission import find_queue
+from rmgr.core.queues import Queue
+from rmgr.core.state import State
+from rmgr.model import requests, views
+from rmgr.model.config import PeConfig
+from rmgr.model.views import Page
+
+routes = Routes()
+LIVE_STATES = ("pending", "running", "suspended", "unknown")
+
+
+def _empty_by(state: State, queue: Queue) -> float | None:
+    """If its pending jobs ran one after another, once the last running one has reached its limit."""
+    if not any(queue.counts.values()) or queue.paused:
+        return None
+    ends = [job.timeline_key[0] if job.timeline_key else math.inf for job in queue.booked.values()]
+    end = max([state.now.mono, *ends])
+    if queue.counts["pending"]:
+        for job in state.jobs.values():
+            record = job.record
+            if record.queue == queue.name and not record.parts and not record.finished and job.weight():
+                if record.needs.time is None or record.held_by or record.reasons:
+                    return None
+                end = max(end, job.begins_at) + record.needs.time * job.weight()
+    # Past the year 9999 there is no way to write it.
+    return state.now.to_wall(end) if end - state.now.mono < 1e11 else None
+
+
+def queue_view(state: State, queue: Queue) -> views.Queue:
+    config, book = queue.config, state.plan.book
+    windows = book.windows(config.run_window, config.dispatch_window)
+    return views.Queue(
+        name=queue.name,
+        description=config.description,
+        priority=config.priority,
+        default=queue.name == state.plan.cluster.default_queue,
+        enabled=queue.enabled,
+        paused=queue.paused,
+        open=all(window.is_open(state.now.wall, book.zone) for window in windows),
+        counts={name: queue.counts[name] for name in LIVE_STATES},
+        slots=state.pools["slots", queue.name],
+        mem=state.pools["mem", queue.name],
+        hosts=len(queue.hosts),
+        hosts_in_reach=sum(host.in_reach for host in queue.hosts),
+        idle_since=when(queue.record.idle_since),
+        empty_by=when(_empty_by(state, queue)),
+        max_running=config.max_running,
+        max_running_per_user=config.max_running_per_user,
+        limits={bound: asdict(getattr(config, bound)) for bound in ("min", "max", "default", "total")},
+    )
+
+
+@routes.add("GET", "/v1/queues")
+async def list_queues(call: Call, query: Paging) -> Page[views.Queue]:
+    state = call.state
+    page = call.page_of(sorted(state.queues.values(), key=lambda queue: -queue.config.priority), query)
+    return call.page([queue_view(state, queue) for queue in page.items], page.next)
+
+
+@routes.add("GET", "/v1/queues/{name}")
+async def get_queue(call: Call, name: str) -> views.Queue:
+    return queue_view(call.state, find_queue(call.state, name))
+
+
+@routes.add("PATCH", "/v1/queues/{name}")
+async def switch_queue(call: Call, name: str, body: requests.QueueChanges) -> views.Queue:
+    queue = find_queue(call.state, name)
+    call.once(lambda: call.term.apply(modify.switch_queue, call.caller, queue, body))
+    return queue_view(call.state, queue)
+
+
+def _pe_view(state: State, name: str, pe: PeConfig) -> views.Pe:
+    return views.Pe(
+        name=name,
+        slots=views.Use(pe.slots, state.pools["pe", name]),
+        queues=[q.name for q in state.queues.values() if q.config.pes is None or name in q.config.pes],
+        users=None if pe.users is None else list(pe.users),
+        deny_users=list(pe.deny_users),
+        allocation_rule=pe.allocation_rule,
+        start_command=pe.start_command,
+        stop_command=pe.stop_command,
+        control_slaves=pe.control_slaves,
+        job_is_first_task=pe.job_is_first_task,
+        urgency_slots=pe.urgency_slots,
+        accounting_summary=pe.accounting_summary,
+    )
+
+
+@routes.add("GET", "/v1/pes")
+async def list_pes(call: Call, query: Paging) -> Page[views.Pe]:
+    state = call.state
+    return call.page_of([_pe_view(state, name, pe) for name, pe in state.plan.config.pes.items()], query)

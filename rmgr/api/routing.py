@@ -1,0 +1,148 @@
+"""Routes, declared by their handlers' annotations, and the one way that a request goes through them."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Awaitable, Callable
+from http import HTTPStatus
+from typing import Any, NamedTuple, TypeVar, get_type_hints
+
+import msgspec
+from aiohttp import web
+
+from rmgr.api.call import Call, identify
+from rmgr.core import access
+from rmgr.master.master import Master
+from rmgr.model.errors import Refusal, invalid, nearest
+from rmgr.model.limits import MAX_BODY_BYTES
+from rmgr.model.views import Problem
+
+Handler = Callable[..., Awaitable[Any]]
+H = TypeVar("H", bound=Handler)
+_encode = msgspec.json.Encoder().encode
+log = logging.getLogger(__name__)
+
+
+class Route(NamedTuple):
+    method: str
+    path: str
+    handler: Handler
+    status: int
+    # Open to callers with no token where `anonymous_read` is set.
+    public: bool
+    query: type[msgspec.Struct] | None
+    body: type[msgspec.Struct] | None
+    reply: Any
+
+
+class Routes(list[Route]):
+    def add(self, method: str, path: str, status: int = 200, public: bool = False) -> Callable[[H], H]:
+        """The handler takes `call`, then the path's names, `query` and `body` as it needs them."""
+
+        def declare(handler: H) -> H:
+            hints = get_type_hints(handler)
+            self.append(
+                Route(
+                    method,
+                    path,
+                    handler,
+                    status,
+                    public,
+                    hints.get("query"),
+                    hints.get("body"),
+                    hints["return"],
+                )
+            )
+            return handler
+
+        return declare
+
+
+def json_response(value: object, status: int = 200, content_type: str = "application/json") -> web.Response:
+    return web.Response(body=_encode(value), status=status, content_type=content_type)
+
+
+def problem(refusal: Refusal) -> web.Response:
+    status = refusal.status
+    detail = refusal.message.encode(errors="replace").decode()
+    document = Problem("about:blank", HTTPStatus(status).phrase, status, detail, refusal.code)
+    response = json_response(document, status, "application/problem+json")
+    if status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    if status == 503:
+        response.headers["Retry-After"] = "1"
+    return response
+
+
+def _misfit(where: str, error: Exception, kind: type[msgspec.Struct]) -> Refusal:
+    unknown = re.match(r"Object contains unknown field `(.*)`$", str(error), re.DOTALL)
+    return invalid(
+        f"{where}: {str(error)[:300]}{nearest(unknown[1], kind.__struct_fields__) if unknown else ''}"
+    )
+
+
+def _read_query(request: web.Request, kind: type[msgspec.Struct]) -> msgspec.Struct:
+    # A name that is given twice is a list.
+    given = {name: ",".join(request.query.getall(name)) for name in request.query}
+    try:
+        if b"\0" in "".join(given.values()).encode():
+            raise ValueError("it holds a NUL character")
+        return msgspec.convert(given, kind, strict=False)
+    except (msgspec.ValidationError, ValueError) as error:
+        raise _misfit("the query", error, kind) from None
+
+
+async def _read_bytes(request: web.Request) -> bytes:
+    too_large = Refusal("too_large", f"the request's body is over the limit of {MAX_BODY_BYTES} bytes")
+    if (request.content_length or 0) > MAX_BODY_BYTES:
+        raise too_large
+    try:
+        return await request.read()
+    except web.HTTPRequestEntityTooLarge:
+        raise too_large from None
+    except (web.RequestPayloadError, ConnectionError) as error:
+        raise invalid(f"the request's body cannot be read: {error}") from None
+
+
+def serve(master: Master, route: Route) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
+    decode = msgspec.json.Decoder(route.body).decode if route.body else None
+
+    async def answer(request: web.Request) -> web.StreamResponse:
+        term = master.serving()
+        caller = await identify(master, term, request)
+        if caller.role == "anonymous" and not (route.public and term.state.plan.cluster.anonymous_read):
+            raise access.forbid(caller, "use the API")
+        arguments: dict[str, Any] = dict(request.match_info)
+        if route.query:
+            arguments["query"] = _read_query(request, route.query)
+        raw = await _read_bytes(request) if route.body else b""
+        if decode and route.body:
+            try:
+                arguments["body"] = decode(raw.removeprefix(b"\xef\xbb\xbf").strip() or b"{}")
+            except (msgspec.DecodeError, ValueError, RecursionError) as error:
+                raise _misfit("the body", error, route.body) from None
+        try:
+            reply = await route.handler(Call(master, term, caller, request, raw), **arguments)
+        finally:
+            # A refusal too may rest on a change that is not yet on disk.
+            if not term.failure:
+                await term.committed()
+        if isinstance(reply, web.StreamResponse):
+            return reply
+        if term.failure:
+            raise term.unavailable()
+        return json_response(reply, route.status)
+
+    async def handle(request: web.Request) -> web.StreamResponse:
+        try:
+            return await answer(request)
+        except Refusal as refusal:
+            return problem(refusal)
+        except ConnectionError:
+            raise
+        except Exception as error:
+            log.exception("a fault in %s %s", route.method, route.path)
+            return problem(Refusal("internal", f"the master met a fault: {error!r}"))
+
+    return handle

@@ -1,0 +1,145 @@
+"""Routes that reach into a job on its host: its output files and its tasks."""
+
+from __future__ import annotations
+
+import re
+import secrets
+from typing import Annotated, Literal
+
+from aiohttp import web
+from msgspec import Meta
+
+from rmgr.api.call import Call, Query, Wait
+from rmgr.api.hosts import WaitQuery
+from rmgr.api.routing import Routes
+from rmgr.core import access, orders
+from rmgr.core.hosts import Host
+from rmgr.core.submission import check_strings, check_variables
+from rmgr.model import requests, views
+from rmgr.model.errors import Refusal, invalid, quoted
+from rmgr.model.limits import MAX_COMMAND_BYTES
+from rmgr.wire import messages as wire
+
+routes = Routes()
+MAIN_TASK = "main"
+
+
+class LogsQuery(Query):
+    stream: Literal["stdout", "stderr"] = "stdout"
+    offset: Annotated[int, Meta(ge=-(2**62), le=2**62)] = 0
+
+
+class OutputQuery(Query):
+    after: Annotated[int, Meta(ge=0, le=2**62)] = 0
+    wait: Wait = 0.0
+
+
+def _garbled(host: Host) -> Refusal:
+    return Refusal("host_unavailable", f"{host.name} gave no usable answer")
+
+
+@routes.add("GET", "/v1/jobs/{id}/logs")
+async def logs(call: Call, id: str, query: LogsQuery) -> web.Response:
+    job = await call.job(id)
+    record, launch = job.record, job.record.launch
+    access.require_owner(call.caller, record, "read the output of")
+    if job.array:
+        raise invalid(
+            f"job {id} is an array; name one of its elements, like {id}.{job.array.indices.index_at(0)}"
+        )
+    if launch.attach and launch.stdout is None and (query.stream == "stdout" or launch.stderr is None):
+        raise Refusal(
+            "conflict", f"job {id} has no output file: its output goes to the rmgr run that started it"
+        )
+    finished, chunk = record.finished, wire.LogChunk(b"", max(query.offset, 0), 0)
+    if record.parts and (
+        record.started_at is not None or (finished and record.result and not record.result.unstarted)
+    ):
+        host = call.state.hosts.find(record.parts[0].host)
+        outline = orders.outline_of(job)
+        outline.allow_root = orders.may_run_as_root(call.state)
+        reply = await call.ask(
+            host, wire.ReadLog(job.id, record.attempt, outline, query.stream, query.offset)
+        )
+        if reply.log is None:
+            raise _garbled(host)
+        chunk = reply.log
+    headers = {
+        "Rmgr-Offset": str(chunk.offset),
+        "Rmgr-Size": str(chunk.size),
+        "Rmgr-Finished": "true" if finished else "false",
+        "X-Content-Type-Options": "nosniff",
+    }
+    return web.Response(body=chunk.data, content_type="text/plain", headers=headers)
+
+
+@routes.add("POST", "/v1/jobs/{id}/tasks", status=201)
+async def start_task(call: Call, id: str, body: requests.TaskRequest) -> views.Task:
+    job = await call.job(id)
+    record, state = job.record, call.state
+    access.require_launcher(call.caller, record)
+    if not body.command:
+        raise invalid("a task needs a command")
+    check_strings([*body.command, body.cwd or ""], "the command", MAX_COMMAND_BYTES)
+    check_variables(body.env)
+    if not job.subject or record.ending or record.parts[0].stage == "booked":
+        raise Refusal("conflict", f"job {id} is not running")
+    names = [part.host for part in record.parts]
+    host = state.hosts.look_up(body.host)
+    if host is None or host.name not in names:
+        raise Refusal(
+            "forbidden", f"{quoted(body.host)} is not one of the hosts of job {id}: {', '.join(names[:20])}"
+        )
+    if record.pe and not state.plan.config.pes[record.pe].control_slaves:
+        raise Refusal(
+            "forbidden", f"rmgr starts no tasks for job {id}: pes.{record.pe}.control_slaves is false"
+        )
+    # A repeated request names the same task, which the agent starts once.
+    task = (
+        f"{record.attempt}-{names.index(host.name)}-{(call.idempotency_key() or secrets.token_hex(8))[:16]}"
+    )
+    await call.ask(
+        host,
+        wire.StartTask(job.id, record.attempt, task, body.command, body.env, body.cwd, body.oversubscribe),
+    )
+    return views.Task(task, host.name)
+
+
+async def _locate(call: Call, id: str, task: str) -> tuple[Host, str, int]:
+    """The task's host, job and attempt. An agent keeps a task's last output for a while after its job ends."""
+    job = await call.job(id)
+    record = job.record
+    access.require_launcher(call.caller, record)
+    if task == MAIN_TASK and record.launch.attach and record.parts:
+        return call.state.hosts.find(record.parts[0].host), job.id, record.attempt
+    match = re.fullmatch("([0-9]{1,9})-([0-9]{1,9})-[0-9a-f]{16}", task)
+    if not match or int(match[1]) != record.attempt or int(match[2]) >= len(record.parts):
+        raise Refusal("not_found", f"job {id} has no task {quoted(task)}")
+    return call.state.hosts.find(record.parts[int(match[2])].host), job.id, record.attempt
+
+
+@routes.add("GET", "/v1/jobs/{id}/tasks/{task}/output")
+async def read_output(call: Call, id: str, task: str, query: OutputQuery) -> views.TaskOutput:
+    host, job, attempt = await _locate(call, id, task)
+    reply = await call.ask(host, wire.ReadTask(job, attempt, task, query.after, query.wait), query.wait)
+    if reply.output is None:
+        raise _garbled(host)
+    return reply.output
+
+
+@routes.add("POST", "/v1/jobs/{id}/tasks/{task}/input")
+async def write_input(
+    call: Call, id: str, task: str, query: WaitQuery, body: requests.TaskInput
+) -> views.InputTaken:
+    host, job, attempt = await _locate(call, id, task)
+    reply = await call.ask(host, wire.WriteTask(job, attempt, task, body, query.wait), query.wait)
+    if reply.taken is None:
+        raise _garbled(host)
+    return reply.taken
+
+
+@routes.add("POST", "/v1/jobs/{id}/tasks/{task}/control")
+async def control_task(call: Call, id: str, task: str, body: requests.TaskControl) -> views.Task:
+    host, job, attempt = await _locate(call, id, task)
+    await call.ask(host, wire.ControlTask(job, attempt, task, body))
+    return views.Task(task, host.name)

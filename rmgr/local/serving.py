@@ -1,0 +1,105 @@
+"""A master with all of its sockets open, for `rmgr master` and `rmgr up`."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import gc
+import logging
+import os
+import socket
+import sys
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Any
+
+import uvloop
+
+from rmgr.api.app import make_runner
+from rmgr.master.identity import server_context
+from rmgr.master.links import GREETING_SECONDS, AgentConnection, Switchboard
+from rmgr.master.listeners import Listeners
+from rmgr.master.master import Master, Options
+from rmgr.model.errors import Refusal
+from rmgr.store.database import StoreError
+from rmgr.system import daemon
+from rmgr.system.sockets import SOCKET_NAME
+
+log = logging.getLogger(__name__)
+
+
+def run_master(main: Coroutine[Any, Any, int]) -> int:
+    daemon.become_daemon("master", "master")
+    # A commit waits this long, at each of its steps, for a busy event loop to let it run.
+    sys.setswitchinterval(0.0005)
+    try:
+        return uvloop.run(main)
+    except StoreError as error:
+        raise Refusal("conflict", str(error)) from None
+
+
+@contextlib.asynccontextmanager
+async def serving(options: Options, bind: Callable[[int | None], Listeners]) -> AsyncIterator[Master]:
+    """`bind` takes the configured port for agents. The caller has claimed the directory."""
+    loop = asyncio.get_running_loop()
+    master = Master(options)
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(master.close)
+        await master.open()
+        listeners = master.listeners = bind(master.loaded.config.cluster.agent_port)
+        await master.begin_term()
+
+        runner = make_runner(master)
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        # Before the runner, so that it has no long poll to wait for.
+        stack.push_async_callback(master.step_down)
+        new_http = runner.server
+        assert new_http
+        machine = socket.gethostname()
+        names = (
+            master.advertised_host,
+            listeners.host,
+            machine,
+            machine.partition(".")[0],
+            "localhost",
+            "127.0.0.1",
+            "::1",
+        )
+        tls = server_context(master.authority, (name.partition("%")[0] for name in names if name))
+        board = Switchboard(master.serving, master.authority.certificate, new_http, master.dropped)
+        backlog = socket.SOMAXCONN
+        servers: list[asyncio.Server | asyncio.BaseTransport] = [
+            await loop.create_unix_server(
+                new_http, sock=daemon.listen_locally(options.directory), backlog=backlog
+            ),
+            await loop.create_server(
+                new_http, sock=listeners.http, ssl=tls if master.uses_tls else None, backlog=backlog
+            ),
+            await loop.create_server(
+                lambda: AgentConnection(board),
+                sock=listeners.agents,
+                ssl=tls,
+                ssl_handshake_timeout=GREETING_SECONDS,
+                backlog=backlog,
+            ),
+            (await loop.create_datagram_endpoint(lambda: board, sock=listeners.datagrams))[0],
+        ]
+        stack.callback(_remove_socket, options.directory)
+        for server in servers:
+            stack.callback(server.close)
+        stack.callback(asyncio.create_task(master.keep_leading()).cancel)
+        # What exists by now stays, so the collector need never look at it again.
+        gc.freeze()
+        yield master
+
+
+def _remove_socket(directory: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(os.path.join(directory, SOCKET_NAME))
+
+
+async def reload_and_log(master: Master) -> None:
+    try:
+        await master.reload()
+    except Refusal as refusal:
+        log.error("the configuration was not reloaded: %s", refusal)

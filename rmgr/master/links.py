@@ -1,0 +1,271 @@
+"""Agents' connections and datagrams. The protocol is described in rmgr.wire.messages."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import os
+import secrets
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any, cast
+
+import msgspec
+
+from rmgr.core import liveness, membership, modes, reports
+from rmgr.core.hosts import Host
+from rmgr.master.relay import Relayed, RelayedTransport
+from rmgr.master.term import Term
+from rmgr.model.errors import STATUS_BY_CODE, Refusal
+from rmgr.system.daemon import Throttle
+from rmgr.wire import messages as wire
+from rmgr.wire.datagrams import Dropped, Signer, unseal
+from rmgr.wire.framing import (
+    MAX_FIRST_FRAME_BYTES,
+    MAX_FRAME_BYTES,
+    FrameReader,
+    MalformedFrame,
+    OversizedFrame,
+    frames,
+)
+
+GREETING_SECONDS = 10.0
+# What connections that have shown no key may hold between them. Past it the oldest are closed.
+MAX_STRANGERS = 4096
+MAX_STRANGERS_BYTES = 64 * 2**20
+MAX_UNSENT_BYTES = 256 * 2**20
+
+_decoder: msgspec.msgpack.Decoder[wire.FromAgent] = msgspec.msgpack.Decoder(wire.FromAgent)
+log = logging.getLogger(__name__)
+
+
+class Switchboard(asyncio.DatagramProtocol):
+    """What all connections share, and the receiver of datagrams."""
+
+    def __init__(
+        self,
+        serving: Callable[[], Term],
+        ca_pem: str,
+        new_http: Callable[[], asyncio.Protocol],
+        dropped: Counter[str],
+    ) -> None:
+        self.serving = serving
+        self.ca_pem = ca_pem
+        self.new_http = new_http
+        self.dropped = dropped
+        self.strangers: dict[AgentConnection, int] = {}
+        self.strangers_bytes = 0
+        # Links whose agent has been asked for its load, and so sends it by TCP until told otherwise.
+        self.by_tcp: set[int] = set()
+        self.log_throttle = Throttle()
+
+    def drop(self, what: str, cause: str, peer: object) -> None:
+        self.dropped[f"{what}_{cause}"] += 1
+        if self.log_throttle.allows(what + cause):
+            log.warning("dropped a %s from %s: %s", what, peer, cause)
+
+    def datagram_received(self, data: bytes, addr: tuple[str | Any, int]) -> None:
+        try:
+            term = self.serving()
+            signer, vector = unseal(data, term.signers)
+            host = term.state.hosts.exactly(signer.host)
+            if host is None or host.record.key_digest != signer.key_digest:
+                raise Dropped("unsigned")
+            term.apply(liveness.take_vector, host, vector)
+        except Dropped as dropped:
+            self.drop("datagram", dropped.args[0], addr[0])
+            return
+        except Refusal:
+            return
+        if signer.number in self.by_tcp and (link := term.links.get(signer.number)):
+            self.by_tcp.discard(signer.number)
+            link.send([wire.DatagramsArrive()])
+
+    def count_stranger(self, connection: AgentConnection, size: int | None) -> None:
+        """None: it is a stranger no more."""
+        self.strangers_bytes += (size or 0) - self.strangers.get(connection, 0)
+        if size is None:
+            self.strangers.pop(connection, None)
+            return
+        self.strangers[connection] = size
+        while len(self.strangers) > MAX_STRANGERS or self.strangers_bytes > MAX_STRANGERS_BYTES:
+            self.dropped["connection_crowded"] += 1
+            next(iter(self.strangers)).close()
+
+
+class AgentConnection(asyncio.Protocol):
+    _transport: asyncio.Transport
+
+    def __init__(self, board: Switchboard) -> None:
+        self._board = board
+        self._reader = FrameReader(_decoder, MAX_FIRST_FRAME_BYTES)
+        self._greeting_timer: asyncio.TimerHandle | None = None
+        self._link: tuple[Term, Host, int] | None = None
+        self._http: asyncio.Protocol | None = None
+        self._joining: asyncio.Task[None] | None = None
+        self._questions: dict[int, asyncio.Future[wire.Reply]] = {}
+        self._asked = 0
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._peer = (transport.get_extra_info("peername") or ("?",))[0]
+        self._greeting_timer = asyncio.get_running_loop().call_later(GREETING_SECONDS, self.close)
+        self._board.count_stranger(self, 0)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._forget_stranger()
+        if self._http:
+            self._http.connection_lost(exc)
+        if self._link:
+            term, host, number = self._link
+            self._link = None
+            del term.links[number]
+            self._board.by_tcp.discard(number)
+            for answer in self._questions.values():
+                if not answer.done():
+                    answer.set_exception(Refusal("host_unavailable", f"the link to {host.name} broke"))
+            if host.link == number and not term.failure:
+                with contextlib.suppress(Refusal):
+                    term.apply(liveness.close_link, host)
+
+    def pause_writing(self) -> None:
+        if self._http:
+            self._http.pause_writing()
+
+    def resume_writing(self) -> None:
+        if self._http:
+            self._http.resume_writing()
+
+    def data_received(self, data: bytes) -> None:
+        if self._http:
+            self._http.data_received(data)
+            return
+        self._reader.feed(data)
+        while not self._transport.is_closing() and not self._http:
+            try:
+                if (message := self._reader.next()) is None:
+                    break
+                self._take(message) if self._link else self._greet(message)
+            except (MalformedFrame, OversizedFrame) as error:
+                oversized = isinstance(error, OversizedFrame)
+                self._board.drop("frame", "oversized" if oversized else "malformed", self._peer)
+                if oversized or not self._link:
+                    self.close()
+            except Refusal as refusal:
+                self._refuse(refusal)
+        if self in self._board.strangers:
+            self._board.count_stranger(self, self._reader.buffered())
+
+    def send(self, messages: Iterable[wire.Message]) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(frames(messages))
+            if self._transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
+                self.close()
+
+    def close(self) -> None:
+        self._forget_stranger()
+        self._transport.abort()
+
+    async def ask(self, question: wire.Question, seconds: float) -> wire.Reply:
+        assert self._link
+        name = self._link[1].name
+        self._asked = question.number = self._asked + 1
+        answer: asyncio.Future[wire.Reply] = asyncio.get_running_loop().create_future()
+        self._questions[question.number] = answer
+        self.send([question])
+        try:
+            reply = await asyncio.wait_for(answer, seconds)
+        except TimeoutError:
+            raise Refusal("host_unavailable", f"{name} did not answer within {seconds:g}s") from None
+        finally:
+            del self._questions[question.number]
+        if reply.error is not None:
+            # An agent must not be able to make a client think that the master is down.
+            known = STATUS_BY_CODE.get(reply.error_code or "", 500) < 500
+            raise Refusal(
+                reply.error_code if known and reply.error_code else "conflict", f"{name}: {reply.error}"
+            )
+        return reply
+
+    def _forget_stranger(self) -> None:
+        self._board.count_stranger(self, None)
+        if self._greeting_timer:
+            self._greeting_timer.cancel()
+            self._greeting_timer = None
+
+    def _refuse(self, refusal: Refusal) -> None:
+        if refusal.status < 500 and self._board.log_throttle.allows(refusal.message):
+            log.warning("refused an agent at %s: %s", self._peer, refusal.message)
+        self.send([wire.Refused(refusal.code, refusal.message)])
+        self._transport.close()
+
+    def _greet(self, message: wire.FromAgent) -> None:
+        if self._joining or not isinstance(message, wire.GetCa | wire.Join | wire.Relay | wire.Hello):
+            self._board.drop("frame", "unsigned", self._peer)
+            self.close()
+        elif isinstance(message, wire.GetCa):
+            self.send([wire.Ca(self._board.ca_pem)])
+            self._transport.close()
+        elif isinstance(message, wire.Join):
+            self._joining = asyncio.create_task(self._join(self._board.serving(), message))
+        else:
+            term = self._board.serving()
+            host = membership.host_with_key(term.state, message.name, message.key)
+            if host is None:
+                raise Refusal("unauthenticated", f"the cluster knows no host {message.name!r} with that key")
+            self._relay(host, message.user) if isinstance(message, wire.Relay) else self._hello(
+                term, host, message
+            )
+
+    async def _join(self, term: Term, request: wire.Join) -> None:
+        try:
+            term.apply(membership.join, request)
+            await term.committed()
+        except Refusal as refusal:
+            self._refuse(refusal)
+        else:
+            self.send([wire.Joined()])
+            self._transport.close()
+
+    def _relay(self, host: Host, user: str) -> None:
+        self._forget_stranger()
+        self.send([wire.Joined()])
+        self._http = self._board.new_http()
+        self._http.connection_made(
+            RelayedTransport(self._transport, Relayed(host.name, host.record.key_digest, user))
+        )
+
+    def _hello(self, term: Term, host: Host, hello: wire.Hello) -> None:
+        if hello.wire_version < wire.OLDEST_WIRE_VERSION:
+            message = f"the agent's wire format, {hello.wire_version}, is too old; upgrade it"
+            raise Refusal("conflict", message)
+        self._forget_stranger()
+        self._reader.limit = MAX_FRAME_BYTES
+        # Random, so that a datagram from before a restart names no session.
+        number, key = secrets.randbits(62), os.urandom(32)
+        term.signers.pop(term.sessions.get(host.name, 0), None)
+        term.sessions[host.name] = number
+        term.signers[number] = Signer(number, key, host.name, host.record.key_digest)
+        term.links[number] = self
+        self._link = term, host, number
+        self.send([wire.Session(wire.WIRE_VERSION, term.state.epoch, number, key)])
+        term.apply(liveness.open_link, host, number, hello)
+
+    def _take(self, message: wire.FromAgent) -> None:
+        assert self._link
+        term, host, number = self._link
+        if host.link != number:
+            self.close()
+        elif isinstance(message, wire.Report):
+            term.apply(reports.take_report, host, message)
+        elif isinstance(message, wire.Vector):
+            self._board.by_tcp.add(number)
+            term.apply(liveness.take_vector, host, message)
+        elif isinstance(message, wire.ModeReport):
+            term.apply(modes.take_report, host, message)
+        elif isinstance(message, wire.Reply):
+            if (answer := self._questions.get(message.number)) and not answer.done():
+                answer.set_result(message)
+        else:
+            self._board.drop("frame", "replayed", self._peer)

@@ -1,0 +1,227 @@
+"""One spell of leading: a core loaded from the store, and the commits that follow it.
+
+No reply and no order leaves before the change behind it is on disk. Whatever is applied during one
+commit goes into the next. After a failed commit, or a fault in the core, the term is over: its state is
+thrown away, its links are closed, and the master loads the store again.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Awaitable, Callable, Hashable, Iterable
+from functools import partial
+from typing import Concatenate, ParamSpec, Protocol, TypeVar
+
+from rmgr.core import liveness
+from rmgr.core.cluster import Cluster
+from rmgr.core.effects import Effects
+from rmgr.core.state import State
+from rmgr.master.events import EventLog
+from rmgr.model.errors import Refusal
+from rmgr.store.batch import Batch, encode_effects
+from rmgr.store.database import StoreError
+from rmgr.system.daemon import Throttle, system_now
+from rmgr.wire.datagrams import Signer
+from rmgr.wire.messages import Message, Question, Reply
+
+P = ParamSpec("P")
+R = TypeVar("R")
+log = logging.getLogger(__name__)
+
+
+class Link(Protocol):
+    def send(self, messages: Iterable[Message]) -> None: ...
+
+    def close(self) -> None: ...
+
+    async def ask(self, question: Question, seconds: float) -> Reply: ...
+
+
+class Term:
+    def __init__(self, cluster: Cluster, commit: Callable[[Batch], Awaitable[None]]) -> None:
+        self.cluster = cluster
+        self.state = cluster.state
+        self.events = EventLog(self.state.epoch)
+        self.links: dict[int, Link] = {}
+        self.signers: dict[int, Signer] = {}
+        # The number of each host's newest session.
+        self.sessions: dict[str, int] = {}
+        # Set once, to why the term ended.
+        self.failure: str | None = None
+        self.over = asyncio.Event()
+        self.requeuing = asyncio.Lock()
+        self._commit = commit
+        self._loop = asyncio.get_running_loop()
+        self._flush_due = False
+        # Those who wait for the commit under way, if there is one, and for the next.
+        self._committing: list[asyncio.Future[None]] | None = None
+        self._next_commit: list[asyncio.Future[None]] = []
+        self._watchers: dict[Hashable, set[asyncio.Future[None]]] = {}
+        self._timer: tuple[float, asyncio.TimerHandle] | None = None
+        self._warnings = Throttle()
+        self._round_timer = self._schedule_round(time.monotonic())
+        self._kick()
+
+    def unavailable(self) -> Refusal:
+        return Refusal("store_unavailable", f"the master is not serving: {self.failure}")
+
+    def apply(self, operation: Callable[Concatenate[State, P], R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        if self.failure:
+            raise self.unavailable()
+        try:
+            return self.cluster.apply(system_now(), operation, *args, **kwargs)
+        except Refusal:
+            raise
+        except Exception as error:
+            self._fault(error)
+            raise Refusal(
+                "internal", f"the master met a fault and is loading its state again: {error!r}"
+            ) from None
+        finally:
+            if self.state.link_work:
+                self._work_links()
+            if not self._flush_due and self.cluster.has_work():
+                self._kick()
+
+    def current(self) -> State:
+        """For reading. Await `committed` before telling anyone what was read."""
+        if self.failure:
+            raise self.unavailable()
+        self.state.now = system_now()
+        return self.state
+
+    async def committed(self) -> None:
+        """Returns once all that has been applied so far is on disk."""
+        if self.failure:
+            raise self.unavailable()
+        waiters = self._next_commit if self.cluster.has_work() else self._committing
+        if waiters is not None:
+            waiters.append(waiter := self._loop.create_future())
+            self._kick()
+            await waiter
+
+    async def until(self, awaited: Callable[[], Iterable[Hashable]], seconds: float) -> None:
+        """Waits while `awaited` names anything: the ids of jobs, or the keys of records, that have yet to change."""
+        await self.committed()
+        deadline = self._loop.time() + seconds
+        while (keys := list(awaited())) and self._loop.time() < deadline:
+            change: asyncio.Future[None] = self._loop.create_future()
+            self._watchers.setdefault(keys[0], set()).add(change)
+            try:
+                await asyncio.wait([change], timeout=deadline - self._loop.time())
+            finally:
+                self._watchers[keys[0]].discard(change)
+                if not self._watchers[keys[0]]:
+                    del self._watchers[keys[0]]
+            if self.failure:
+                raise self.unavailable()
+
+    def end(self, why: str) -> None:
+        if self.failure:
+            return
+        self.failure = why
+        self._round_timer.cancel()
+        if self._timer:
+            self._timer[1].cancel()
+        for waiter in (*(self._committing or ()), *self._next_commit):
+            if not waiter.done():
+                waiter.set_exception(self.unavailable())
+        self._wake(list(self._watchers))
+        for link in list(self.links.values()):
+            link.close()
+        self.events.wake()
+        self.over.set()
+
+    def _fault(self, error: BaseException) -> None:
+        if isinstance(error, StoreError):
+            log.error("a commit failed: %s", error)
+        else:
+            log.error("a fault in the master", exc_info=error)
+        self.end(str(error) if isinstance(error, StoreError) else repr(error))
+
+    def _work_links(self) -> None:
+        for number, message in self.cluster.take_link_work():
+            if link := self.links.get(number):
+                link.close() if message is None else link.send([message])
+
+    def _schedule_round(self, last: float) -> asyncio.TimerHandle:
+        due = last + self.state.plan.cluster.exchange_interval
+        return self._loop.call_later(due - time.monotonic(), self._round, due)
+
+    def _round(self, due: float) -> None:
+        # Rounds that were slept through are not made up for.
+        now = time.monotonic()
+        with contextlib.suppress(Refusal):
+            self.apply(liveness.run_round, now - due)
+            self._round_timer = self._schedule_round(now)
+
+    def _kick(self) -> None:
+        if not self._flush_due:
+            self._flush_due = True
+            if self._committing is None:
+                self._loop.call_soon(self._flush)
+
+    def _flush(self) -> None:
+        self._flush_due = False
+        if self.failure:
+            return
+        self._committing, self._next_commit = self._next_commit, []
+        try:
+            effects = self.cluster.settle(system_now())
+            self._work_links()
+            if effects.needs_commit():
+                commit = asyncio.ensure_future(self._commit(encode_effects(effects)))
+                commit.add_done_callback(partial(self._after_commit, effects))
+            else:
+                self._act(effects)
+        except Exception as error:
+            self._fault(error)
+
+    def _after_commit(self, effects: Effects, commit: asyncio.Future[None]) -> None:
+        try:
+            commit.result()
+            if not self.failure:
+                self._act(effects)
+        except Exception as error:
+            self._fault(error)
+
+    def _act(self, effects: Effects) -> None:
+        for number, messages in effects.messages.items():
+            if link := self.links.get(number):
+                link.send(messages)
+        waiters, self._committing = self._committing or [], None
+        for waiter in waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+        if self._watchers:
+            self._wake([*effects.jobs, *effects.records])
+        self.cluster.committed(effects)
+        if effects.events:
+            self.events.add(effects.events)
+        for warning in filter(self._warnings.allows, effects.warnings):
+            log.warning("%s", warning)
+        self._arm_timer()
+        if self._flush_due or self.cluster.has_work():
+            self._flush_due = True
+            self._loop.call_soon(self._flush)
+
+    def _wake(self, keys: list[Hashable]) -> None:
+        for key in keys:
+            for change in self._watchers.get(key, ()):
+                if not change.done():
+                    change.set_result(None)
+
+    def _arm_timer(self) -> None:
+        due = self.cluster.next_timer()
+        if due is None or (self._timer and self._timer[0] == due):
+            return
+        if self._timer:
+            self._timer[1].cancel()
+        self._timer = due, self._loop.call_later(min(due - time.monotonic(), 3600) + 0.001, self._on_timer)
+
+    def _on_timer(self) -> None:
+        self._timer = None
+        self._kick()

@@ -1,0 +1,136 @@
+"""The leader's side of the store: it loads the state and commits changes. One thread uses it."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+import msgspec
+
+from rmgr.core.restore import Snapshot
+from rmgr.model.records import (
+    HostRecord,
+    JobRecord,
+    QueueRecord,
+    ReplyRecord,
+    ShareRecord,
+    TokenRecord,
+    job_id,
+)
+from rmgr.store.batch import Batch
+from rmgr.store.database import Connection, Database, StoreError, UnusableStore
+from rmgr.store.schema import WHOLE, migrate
+
+T = TypeVar("T")
+_PURGE_ROWS = 2000
+
+
+class Store:
+    def __init__(self, database: Database, must_exist: bool = False) -> None:
+        self.database = database
+        self._must_exist = must_exist
+        self._connection: Connection | None = None
+
+    @property
+    def connection(self) -> Connection:
+        if self._connection is None:
+            connection = self.database.connect()
+            try:
+                migrate(self.database, connection, self._must_exist)
+            except StoreError:
+                connection.close()
+                raise
+            self._connection, self._must_exist = connection, True
+        return self._connection
+
+    def close(self) -> None:
+        if self._connection is not None:
+            self._connection.close()
+            self._connection = None
+
+    def meta(self, key: str, kind: type[T]) -> T | None:
+        rows = self.connection.execute("SELECT body FROM records WHERE kind = 'meta' AND key = ?", (key,))
+        try:
+            return msgspec.msgpack.decode(rows[0][0], type=kind) if rows else None
+        except msgspec.DecodeError as error:
+            raise UnusableStore(
+                f"{self.database.name} is damaged: its record {key} cannot be read: {error}"
+            ) from None
+
+    def meta_or_set(self, key: str, value: T) -> T:
+        """Whoever sets it first has set it for good."""
+        sql = "INSERT INTO records VALUES ('meta', ?, ?) ON CONFLICT DO NOTHING"
+        self.connection.execute(sql, (key, msgspec.msgpack.encode(value)))
+        return self.meta(key, type(value)) or value
+
+    def raise_epoch(self) -> int:
+        with self.connection.transaction():
+            self.connection.execute("UPDATE leader SET epoch = epoch + 1")
+            epoch: int = self.connection.execute("SELECT epoch FROM leader")[0][0]
+        return epoch
+
+    def commit(self, batch: Batch) -> None:
+        with self.connection.transaction():
+            batch.write(self.connection)
+
+    def load(self) -> Snapshot:
+        execute = self.connection.execute
+        snapshot = Snapshot(next_number=self.meta("next_number", int) or 1)
+
+        def readable(what: str, rows: list[tuple[Any, ...]], kind: type[T]) -> dict[str, T]:
+            decode, found = msgspec.msgpack.Decoder(kind).decode, {}
+            for key, body in rows:
+                try:
+                    found[key] = decode(body)
+                except (msgspec.DecodeError, ValueError, TypeError) as error:
+                    snapshot.problems.append(f"{what} {key} in {self.database.name} cannot be read: {error}")
+            return found
+
+        def records(name: str, kind: type[T]) -> dict[str, T]:
+            return readable(name, execute("SELECT key, body FROM records WHERE kind = ?", (name,)), kind)
+
+        snapshot.hosts = list(records("host", HostRecord).values())
+        snapshot.tokens = list(records("token", TokenRecord).values())
+        snapshot.queues = records("queue", QueueRecord)
+        snapshot.shares = records("share", ShareRecord)
+        snapshot.replies = records("reply", ReplyRecord)
+        rows = execute(
+            "SELECT number, element, body FROM jobs WHERE ended_at IS NULL ORDER BY number, element"
+        )
+        by_id = [
+            (job_id(number, None if element == WHOLE else element), body) for number, element, body in rows
+        ]
+        snapshot.jobs = list(readable("job", by_id, JobRecord).values())
+        for digest in {
+            digest for job in snapshot.jobs for digest in (job.launch.env, job.launch.script) if digest
+        }:
+            snapshot.blobs.update(execute("SELECT digest, body FROM blobs WHERE digest = ?", (digest,)))
+        done = (
+            "SELECT element FROM jobs WHERE number = ? AND element >= 0 AND state = 'done' ORDER BY element"
+        )
+        for job in snapshot.jobs:
+            if job.array and job.array.finished.get("done"):
+                snapshot.done_elements[job.number] = [index for (index,) in execute(done, (job.number,))]
+        return snapshot
+
+    def purge(self, before: float) -> int:
+        """Deletes some of what ended before then, few enough not to hold up a commit, and says how many rows."""
+        expired = (
+            "SELECT number FROM jobs WHERE ended_at IS NOT NULL AND element = -1 AND ended_at < ? LIMIT 200"
+        )
+        # An array goes only after all of its elements.
+        rows = f"SELECT number, element FROM jobs WHERE number IN ({expired}) AND element >= 0 LIMIT {_PURGE_ROWS}"
+        attempts = f"SELECT id FROM attempts WHERE ended_at < ? LIMIT {_PURGE_ROWS}"
+        execute = self.connection.execute
+        with self.connection.transaction():
+            gone = execute(f"DELETE FROM jobs WHERE (number, element) IN ({rows}) RETURNING 1", (before,))
+            gone = gone or execute(f"DELETE FROM jobs WHERE number IN ({expired}) RETURNING 1", (before,))
+            gone += execute(f"DELETE FROM attempts WHERE id IN ({attempts}) RETURNING 1", (before,))
+        return len(gone)
+
+    def drop_blobs(self, digests: list[str], unused_below: int) -> None:
+        """No job numbered below `unused_below` has them. A later one may."""
+        later = "SELECT 1 FROM jobs WHERE number >= ? AND (env = blobs.digest OR script = blobs.digest)"
+        with self.connection.transaction():
+            for digest in digests:
+                sql = f"DELETE FROM blobs WHERE digest = ? AND NOT EXISTS ({later})"
+                self.connection.execute(sql, (digest, unused_below))
