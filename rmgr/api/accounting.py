@@ -18,9 +18,13 @@ routes = Routes()
 
 
 class _Period(Paging):
+    # Only this user's.
     user: str | None = None
+    # Only this queue's.
     queue: str | None = None
+    # Only those that ended at or after this.
     since: Instant | None = None
+    # Only those that ended before this.
     until: Instant | None = None
 
     def filter(self) -> AttemptFilter:
@@ -29,16 +33,20 @@ class _Period(Paging):
 
 
 class AttemptsQuery(_Period):
+    # Only this job's.
     job: str | None = None
 
 
 class UsageQuery(_Period):
+    # Any of user, queue, host, name, day, week and month.
     by: str = "user"
+    # Only what ran on this host.
     host: str | None = None
 
 
 @routes.add("GET", "/v1/attempts")
 async def list_attempts(call: Call, query: AttemptsQuery) -> Page[views.Attempt]:
+    """List attempts that have ended, by when they ended."""
     cursor = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]{1,20})?):([0-9]{1,18})", query.cursor or "0:0")
     if cursor is None:
         raise bad_cursor(query.cursor)
@@ -53,6 +61,7 @@ async def list_attempts(call: Call, query: AttemptsQuery) -> Page[views.Attempt]
 
 @routes.add("GET", "/v1/usage")
 async def usage(call: Call, query: UsageQuery) -> Page[views.Usage]:
+    """Sum up what jobs have used."""
     by, zone = comma_list(query.by, GROUPINGS, "something to group by"), call.state.plan.book.zone
     known = call.state.hosts.look_up(query.host) if query.host else None
     host = known.name if known else query.host

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import socket
 from collections.abc import Callable, Sequence
 from hashlib import blake2b
-from typing import Annotated, TypeVar, cast
+from typing import Annotated, TypeVar
 
 from aiohttp import web
 from msgspec import Meta, Struct
 
-from rmgr.core import access, lookup, tokens
+from rmgr.core import lookup, tokens
 from rmgr.core.access import Caller
 from rmgr.core.hosts import Host
 from rmgr.core.jobs import Job
 from rmgr.core.state import State
 from rmgr.master.master import Master
-from rmgr.master.relay import RELAYED, Relayed
 from rmgr.master.term import Term
 from rmgr.model.errors import Refusal, invalid, quoted
 from rmgr.model.limits import MAX_PAGE, MAX_WAIT_SECONDS
@@ -24,13 +22,12 @@ from rmgr.model.reasons import word
 from rmgr.model.records import split_job_id
 from rmgr.model.views import Page
 from rmgr.store.history import History
-from rmgr.system.accounts import peer_uid
 from rmgr.wire.messages import Question, Reply
 
 T = TypeVar("T")
 Wait = Annotated[float, Meta(ge=0, le=MAX_WAIT_SECONDS)]
 ANSWER_SECONDS = 10.0
-_MAX_KEY_CHARS = 255
+MAX_KEY_CHARS = 255
 
 
 class Query(Struct, forbid_unknown_fields=True):
@@ -38,7 +35,9 @@ class Query(Struct, forbid_unknown_fields=True):
 
 
 class Paging(Query):
+    # The most items to give. More than 1,000 is read as 1,000.
     limit: Annotated[int, Meta(ge=1)] = MAX_PAGE
+    # The `next` of the page before.
     cursor: str | None = None
 
     @property
@@ -58,31 +57,6 @@ def comma_list(text: str | None, known: Sequence[str], what: str) -> list[str]:
     return words
 
 
-async def identify(master: Master, term: Term, request: web.Request) -> Caller:
-    if (header := request.headers.get("Authorization")) is not None:
-        scheme, _, secret = header.partition(" ")
-        token = tokens.look_up(term.current(), secret.strip()) if scheme.lower() == "bearer" else None
-        if token is None or token.user is None:
-            raise Refusal("unauthenticated", "the token is unknown, expired or revoked")
-        return Caller(token.user, cast(access.Rights, token.role), await master.accounts.groups(token.user))
-    transport = request.transport
-    relayed: Relayed | None = transport.get_extra_info(RELAYED) if transport else None
-    if relayed:
-        groups = await master.accounts.groups(relayed.user)
-        host = term.state.hosts.exactly(relayed.host)
-        if host is None or host.record.key_digest != relayed.key_digest:
-            raise Refusal("unauthenticated", f"{relayed.host} is no longer a host of the cluster")
-        return access.relayed_caller(term.state, host, relayed.user, groups)
-    connection = transport.get_extra_info("socket") if transport else None
-    if (
-        connection
-        and connection.family == socket.AF_UNIX
-        and (account := await master.accounts.get(peer_uid(connection)))
-    ):
-        return access.local_caller(term.state, account.name, account.groups)
-    return Caller("", "anonymous")
-
-
 class Call:
     def __init__(self, master: Master, term: Term, caller: Caller, request: web.Request, body: bytes) -> None:
         self.master = master
@@ -99,8 +73,8 @@ class Call:
         key = self.request.headers.get("Idempotency-Key")
         if not key:
             return None
-        if len(key) > _MAX_KEY_CHARS:
-            raise invalid(f"the Idempotency-Key is longer than {_MAX_KEY_CHARS} characters")
+        if len(key) > MAX_KEY_CHARS:
+            raise invalid(f"the Idempotency-Key is longer than {MAX_KEY_CHARS} characters")
         return blake2b(f"{self.caller.user}\0{key}".encode(errors="replace"), digest_size=16).hexdigest()
 
     def _fingerprint(self) -> bytes:

@@ -9,7 +9,8 @@ import re
 import msgspec
 from aiohttp import web
 
-from rmgr.api.call import Call, Query, identify
+from rmgr.api.call import Call, Query
+from rmgr.api.credentials import identify
 from rmgr.api.routing import Routes
 from rmgr.core.effects import Happening
 from rmgr.core.state import SYSTEM
@@ -24,7 +25,9 @@ _KEEP_ALIVE_SECONDS = 15.0
 
 
 class EventsQuery(Query):
+    # An event's id, or a listing's `event_id`. The header Last-Event-ID overrides it.
     after: str | None = None
+    # False ends the stream after the events that are kept.
     follow: bool = True
 
 
@@ -36,9 +39,13 @@ def _frame(log: EventLog, number: int, happening: Happening) -> bytes:
     return f"id: {id}\nevent: {event.type}\ndata: ".encode() + msgspec.json.encode(event) + b"\n\n"
 
 
-@routes.add("GET", "/v1/events")
+@routes.add("GET", "/v1/events", media="text/event-stream")
 async def events(call: Call, query: EventsQuery) -> web.StreamResponse:
-    """With no id to start after, it follows from now on, or gives all that are kept."""
+    """Follow the changes of hosts, jobs, locks and queues.
+
+    Server-sent events, each with an `Event` as its data. With no id to start after, it follows from now on,
+    or gives all that are kept. A subscriber that has missed some gets `events.lost`.
+    """
     term, log = call.term, call.term.events
     after = call.request.headers.get("Last-Event-ID") or query.after
     seen, lost = log.last if query.follow else log.oldest - 1, None

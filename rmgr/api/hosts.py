@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from bisect import bisect_right
 from collections.abc import Callable
+from functools import partial
 from itertools import islice
 from typing import Any, TypeVar, cast, get_args
 
@@ -31,26 +32,40 @@ _VIEWS_PER_TURN = 200
 
 
 class HostsQuery(Paging):
+    # Names, ranges, globs and groups, like `node[01-16],@gpu`.
     hosts: str | None = None
+    # An expression over load indices and facts, like `mem > 4G && it > 10m`.
     where: str | None = None
+    # Any of unavail, unreach, locked, closed, busy and ok.
     status: str | None = None
+    # `name`, `status` or an index; a leading `-` reverses. Unknown values go last.
     sort: str = "name"
+    # Only these fields of each item.
     fields: str | None = None
 
 
+class LoadQuery(HostsQuery):
+    # Only these indices.
+    indices: str | None = None
+
+
 class WaitQuery(Query):
+    # The most seconds for which to hold the reply.
     wait: Wait = 0.0
 
 
 class ConfirmQuery(Query):
+    # The most seconds to wait for the agents to confirm.
     wait: Wait = 5.0
 
 
 class UnlockQuery(Query):
+    # Lift everyone's locks, not only the caller's.
     all: bool = False
 
 
 class NamesQuery(Query):
+    # Indices and facts.
     names: str
 
 
@@ -112,18 +127,25 @@ async def _listing(call: Call, query: HostsQuery, kind: type[V], view: Callable[
     return page
 
 
-@routes.add("GET", "/v1/hosts", public=True)
+@routes.add("GET", "/v1/hosts", public=True, dashboard=True)
 async def list_hosts(call: Call, query: HostsQuery) -> Page[views.Host]:
+    """List hosts."""
     return await _listing(call, query, views.Host, host_view)
 
 
-@routes.add("GET", "/v1/load", public=True)
-async def list_load(call: Call, query: HostsQuery) -> Page[views.HostLoad]:
-    return await _listing(call, query, views.HostLoad, load_view)
+@routes.add("GET", "/v1/load", public=True, dashboard=True)
+async def list_load(call: Call, query: LoadQuery) -> Page[views.HostLoad]:
+    """List the hosts' load indices."""
+    indices = comma_list(query.indices, list(call.state.plan.book.indices), "an index")
+    return await _listing(call, query, views.HostLoad, partial(load_view, only=indices))
 
 
-@routes.add("GET", "/v1/hosts/{name}", public=True)
+@routes.add("GET", "/v1/hosts/{name}", public=True, dashboard=True)
 async def get_host(call: Call, name: str, query: WaitQuery) -> views.Host:
+    """One host.
+
+    With `wait`, the reply is held until it has no jobs.
+    """
     host = call.state.hosts.find(name)
     if query.wait:
         await call.term.until(lambda: islice(host.jobs, 1), query.wait)
@@ -132,6 +154,7 @@ async def get_host(call: Call, name: str, query: WaitQuery) -> views.Host:
 
 @routes.add("GET", "/v1/hosts/{name}/query")
 async def query_host(call: Call, name: str, query: NamesQuery) -> Page[views.Answer]:
+    """Ask a host's agent for values now."""
     host = call.state.hosts.find(name)
     names = [entry.strip() for entry in query.names.split(",") if entry.strip()]
     if not 0 < len(names) <= _MAX_QUERY_NAMES:
@@ -179,8 +202,12 @@ async def _lock(call: Call, hosts: list[Host], request: requests.LockRequest, wa
     return sorted({name for names in moving().values() for name in names}, key=natural_key)
 
 
-@routes.add("PUT", "/v1/hosts/{name}/lock")
+@routes.add("PUT", "/v1/hosts/{name}/lock", dashboard=True)
 async def lock_host(call: Call, name: str, query: ConfirmQuery, body: requests.LockRequest) -> views.Host:
+    """Lock a host: suspend its jobs and start no more.
+
+    Sets or replaces the caller's own lock. For the host's owners, operators and admins.
+    """
     host = call.state.hosts.find(name)
     await _lock(call, [host], body, query.wait)
     return host_view(call.state, host)
@@ -188,6 +215,7 @@ async def lock_host(call: Call, name: str, query: ConfirmQuery, body: requests.L
 
 @routes.add("POST", "/v1/hosts/-/lock")
 async def lock_hosts(call: Call, query: ConfirmQuery, body: requests.LockHostsRequest) -> views.HostsResult:
+    """Lock several hosts, all or none."""
     hosts = _selected(call, body)
     request = requests.LockRequest(body.reason, body.seconds, body.hard, body.evict)
     return await _result(call, hosts, await _lock(call, hosts, request, query.wait))
@@ -198,8 +226,9 @@ async def _unlock(call: Call, hosts: list[Host], everyones: bool) -> None:
     await call.term.committed()
 
 
-@routes.add("DELETE", "/v1/hosts/{name}/lock")
+@routes.add("DELETE", "/v1/hosts/{name}/lock", dashboard=True)
 async def unlock_host(call: Call, name: str, query: UnlockQuery) -> views.Host:
+    """Lift the caller's lock on a host."""
     host = call.state.hosts.find(name)
     await _unlock(call, [host], query.all)
     return host_view(call.state, host)
@@ -207,6 +236,7 @@ async def unlock_host(call: Call, name: str, query: UnlockQuery) -> views.Host:
 
 @routes.add("POST", "/v1/hosts/-/unlock")
 async def unlock_hosts(call: Call, body: requests.UnlockHostsRequest) -> views.HostsResult:
+    """Lift the caller's locks on several hosts."""
     hosts = _selected(call, body)
     await _unlock(call, hosts, body.all)
     return await _result(call, hosts)
@@ -214,6 +244,10 @@ async def unlock_hosts(call: Call, body: requests.UnlockHostsRequest) -> views.H
 
 @routes.add("PUT", "/v1/hosts/{name}/closed")
 async def close_host(call: Call, name: str, body: requests.CloseRequest) -> views.Host:
+    """Close a host: let its jobs run on, and start no more.
+
+    For operators and admins.
+    """
     host = call.state.hosts.find(name)
     call.once(lambda: call.term.apply(locks.close, call.caller, [host], body.reason))
     return host_view(call.state, host)
@@ -221,6 +255,7 @@ async def close_host(call: Call, name: str, body: requests.CloseRequest) -> view
 
 @routes.add("POST", "/v1/hosts/-/close")
 async def close_hosts(call: Call, body: requests.CloseHostsRequest) -> views.HostsResult:
+    """Close several hosts."""
     hosts = _selected(call, body)
     call.once(lambda: call.term.apply(locks.close, call.caller, hosts, body.reason))
     return await _result(call, hosts)
@@ -228,6 +263,7 @@ async def close_hosts(call: Call, body: requests.CloseHostsRequest) -> views.Hos
 
 @routes.add("DELETE", "/v1/hosts/{name}/closed")
 async def open_host(call: Call, name: str) -> views.Host:
+    """Let a closed host take jobs again."""
     host = call.state.hosts.find(name)
     call.once(lambda: call.term.apply(locks.reopen, call.caller, [host]))
     return host_view(call.state, host)
@@ -235,6 +271,7 @@ async def open_host(call: Call, name: str) -> views.Host:
 
 @routes.add("POST", "/v1/hosts/-/open")
 async def open_hosts(call: Call, body: requests.HostsRequest) -> views.HostsResult:
+    """Open several hosts."""
     hosts = _selected(call, body)
     call.once(lambda: call.term.apply(locks.reopen, call.caller, hosts))
     return await _result(call, hosts)
@@ -248,11 +285,16 @@ def _remove(call: Call, hosts: list[Host]) -> list[views.Host]:
 
 @routes.add("DELETE", "/v1/hosts/{name}")
 async def remove_host(call: Call, name: str) -> views.Host:
+    """Forget a host and its key.
+
+    For admins. The reply is the host as it was.
+    """
     return _remove(call, [call.state.hosts.find(name)])[0]
 
 
 @routes.add("POST", "/v1/hosts/-/remove")
 async def remove_hosts(call: Call, body: requests.HostsRequest) -> views.HostsResult:
+    """Forget several hosts and their keys."""
     if body.hosts is None:
         raise invalid("name the hosts to remove")
     return views.HostsResult([] if call.repeated() is not None else _remove(call, _selected(call, body)), [])
@@ -260,6 +302,7 @@ async def remove_hosts(call: Call, body: requests.HostsRequest) -> views.HostsRe
 
 @routes.add("GET", "/v1/modes")
 async def list_modes(call: Call, query: Paging) -> Page[views.Mode]:
+    """List the hosts' modes."""
     state = call.state
     pairs = [
         (host, name)
@@ -273,6 +316,7 @@ async def list_modes(call: Call, query: Paging) -> Page[views.Mode]:
 
 @routes.add("POST", "/v1/hosts/{name}/modes/{mode}/revoke")
 async def revoke_mode(call: Call, name: str, mode: str, query: ConfirmQuery) -> views.Mode:
+    """Take a mode back by force."""
     host = call.state.hosts.find(name)
     call.once(lambda: call.term.apply(modes.revoke, call.caller, host, mode))
     await call.term.until(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from rmgr.api.jobviews import reason_view, when
 from rmgr.core import modes
 from rmgr.core.hosts import Host
@@ -11,19 +13,20 @@ from rmgr.model.clock import instant
 from rmgr.model.records import ModeRecord
 
 
-def _load(state: State, host: Host) -> dict[str, float | None]:
+def _load(state: State, host: Host, only: Sequence[str] = ()) -> dict[str, float | None]:
     if host.reach == "unavail":
         return {}
     load = host.site.load
     return {
         name: int(value) if value is not None and index.unit == "bytes" else value
         for name, index in state.plan.book.indices.items()
+        if not only or name in only
         for value in (load.get(name),)
     }
 
 
-def load_view(state: State, host: Host) -> views.HostLoad:
-    return views.HostLoad(host.name, host.status(state.now.wall), _load(state, host), list(host.stale))
+def load_view(state: State, host: Host, only: Sequence[str]) -> views.HostLoad:
+    return views.HostLoad(host.name, host.status(state.now.wall), _load(state, host, only), list(host.stale))
 
 
 def still_moving(host: Host) -> dict[str, list[str]]:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import asyncio
 import re
 from collections.abc import Callable
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
+from msgspec import Meta
 
 from rmgr.api.call import Call, Paging, Query, Wait, bad_cursor, comma_list
 from rmgr.api.hosts import ConfirmQuery, WaitQuery
@@ -31,18 +32,30 @@ _JOBS_PER_TURN = 250
 
 
 class JobsQuery(Paging):
+    # Only this user's.
     user: str | None = None
+    # Only this queue's.
     queue: str | None = None
+    # Any of pending, running, suspended, unknown, done, failed and cancelled.
     state: str | None = None
+    # Only those of this name, in which `*` and `?` are wildcards.
     name: str | None = None
+    # Only those on this host, elements of arrays included.
     host: str | None = None
+    # Finished jobs too.
     all: bool = False
+    # The started elements of arrays too.
     elements: bool = False
+    # Only the started elements of this array.
     array: str | None = None
+    # Only among this many of the latest submissions.
+    last: Annotated[int, Meta(ge=1)] | None = None
 
 
 class JobQuery(Query):
+    # The most seconds for which to hold the reply.
     wait: Wait = 0.0
+    # What `wait` waits for.
     until: Literal["finished", "started"] = "finished"
 
 
@@ -76,14 +89,19 @@ async def _recall(call: Call, user: str, depend: str | None) -> dict[str, Job | 
 
 @routes.add("POST", "/v1/jobs", status=201)
 async def submit(call: Call, body: requests.JobRequest) -> views.Job:
+    """Submit a job, which runs as the caller."""
     access.require(call.caller, "submit jobs", "user")
     recalled = await _recall(call, call.caller.user, body.depend) if body.depend else {}
     id = call.once(lambda: call.term.apply(submission.submit, call.caller, body, recalled).id)
     return await _shown(call, await call.job(id))
 
 
-@routes.add("GET", "/v1/jobs")
+@routes.add("GET", "/v1/jobs", dashboard=True)
 async def list_jobs(call: Call, query: JobsQuery) -> Page[views.Job]:
+    """List jobs, by id.
+
+    Finished jobs are left out unless `all` or `state` asks for them.
+    """
     states = comma_list(query.state, JOB_STATES, "a job's state")
     host = query.host and call.state.hosts.look_up(query.host)
     wanted = JobFilter(
@@ -96,7 +114,8 @@ async def list_jobs(call: Call, query: JobsQuery) -> Page[views.Job]:
         elements_too=query.elements or bool(query.host),
         array=split_job_id(query.array)[0] if query.array else None,
     )
-    cursor = re.fullmatch("([0-9]{1,18}):(-1|[0-9]{1,18})", query.cursor or "0:0")
+    first = max(call.state.next_number - query.last, 1) if query.last else 1
+    cursor = re.fullmatch("([0-9]{1,18}):(-1|[0-9]{1,18})", query.cursor or f"{first - 1}:{'9' * 18}")
     if cursor is None:
         raise bad_cursor(query.cursor)
     await call.term.committed()
@@ -128,8 +147,12 @@ async def _wait_while(call: Call, id: str, awaited: Callable[[Job], list[Job]], 
     return job_view(call.state, job if job.record.finished else await call.job(id))
 
 
-@routes.add("GET", "/v1/jobs/{id}")
+@routes.add("GET", "/v1/jobs/{id}", dashboard=True)
 async def get_job(call: Call, id: str, query: JobQuery) -> views.Job:
+    """One job.
+
+    With `wait`, the reply is held until it has finished or started.
+    """
     if not query.wait:
         job = await call.job(id)
         return job_view(call.state, job)
@@ -139,8 +162,9 @@ async def get_job(call: Call, id: str, query: JobQuery) -> views.Job:
     )
 
 
-@routes.add("GET", "/v1/jobs/{id}/why")
+@routes.add("GET", "/v1/jobs/{id}/why", dashboard=True)
 async def why(call: Call, id: str) -> views.Why:
+    """Why a job waits, stands still or ended."""
     await call.term.committed()
     job = await call.job(id)
     return why_view(call.state, job)
@@ -148,6 +172,10 @@ async def why(call: Call, id: str) -> views.Why:
 
 @routes.add("GET", "/v1/jobs/{id}/environment")
 async def environment(call: Call, id: str) -> views.Environment:
+    """A job's environment and script.
+
+    For its user and admins.
+    """
     job = await call.job(id)
     access.require_owner(call.caller, job.record, "read the environment of")
     await _fetch_blobs(call, job)
@@ -178,8 +206,12 @@ def _unconfirmed(call: Call, job: Job) -> list[Job]:
     return [m for m in job.members() if any(hosts[part.host].in_reach for part in m.unconfirmed_parts())][:1]
 
 
-@routes.add("POST", "/v1/jobs/{id}/kill")
+@routes.add("POST", "/v1/jobs/{id}/kill", dashboard=True)
 async def kill(call: Call, id: str, query: WaitQuery, body: requests.KillRequest) -> views.Job:
+    """End a job, or send it a signal.
+
+    With `wait`, the reply is held until it has ended.
+    """
     number = body.signal
     await _act(
         call, id, actions.kill if number is None else lambda s, c, job: actions.signal(s, c, job, number)
@@ -187,30 +219,35 @@ async def kill(call: Call, id: str, query: WaitQuery, body: requests.KillRequest
     return await _wait_while(call, id, lambda job: [job], query.wait)
 
 
-@routes.add("POST", "/v1/jobs/{id}/suspend")
+@routes.add("POST", "/v1/jobs/{id}/suspend", dashboard=True)
 async def suspend(call: Call, id: str, query: ConfirmQuery) -> views.Job:
+    """Make a job stand still."""
     await _act(call, id, actions.suspend)
     return await _wait_while(call, id, lambda job: _unconfirmed(call, job), query.wait)
 
 
-@routes.add("POST", "/v1/jobs/{id}/resume")
+@routes.add("POST", "/v1/jobs/{id}/resume", dashboard=True)
 async def resume(call: Call, id: str, query: ConfirmQuery) -> views.Job:
+    """Lift a user's suspension of a job."""
     await _act(call, id, actions.resume)
     return await _wait_while(call, id, lambda job: _unconfirmed(call, job), query.wait)
 
 
-@routes.add("POST", "/v1/jobs/{id}/hold")
+@routes.add("POST", "/v1/jobs/{id}/hold", dashboard=True)
 async def hold(call: Call, id: str) -> views.Job:
+    """Keep a pending job from starting."""
     return await _shown(call, await _act(call, id, actions.hold))
 
 
-@routes.add("POST", "/v1/jobs/{id}/release")
+@routes.add("POST", "/v1/jobs/{id}/release", dashboard=True)
 async def release(call: Call, id: str) -> views.Job:
+    """Lift a hold."""
     return await _shown(call, await _act(call, id, actions.release))
 
 
 @routes.add("POST", "/v1/jobs/{id}/start")
 async def start(call: Call, id: str, body: requests.StartRequest) -> views.Job:
+    """Start a pending job now, as urgent."""
     if not body.urgent:
         raise invalid("a job can be started by hand only as urgent")
     host = call.state.hosts.find(body.host) if body.host else None
@@ -221,6 +258,7 @@ async def start(call: Call, id: str, body: requests.StartRequest) -> views.Job:
 
 @routes.add("PATCH", "/v1/jobs/{id}")
 async def modify_job(call: Call, id: str, body: requests.JobChanges) -> views.Job:
+    """Change what a job asks for."""
     job = await call.job(id)
     access.require_owner(call.caller, job.record, "modify")
     recalled = await _recall(call, job.record.user, body.depend)

@@ -38,9 +38,14 @@ def _empty_by(state: State, queue: Queue) -> float | None:
     return state.now.to_wall(end) if end - state.now.mono < 1e11 else None
 
 
+def is_open(state: State, queue: Queue) -> bool:
+    book = state.plan.book
+    windows = book.windows(queue.config.run_window, queue.config.dispatch_window)
+    return all(window.is_open(state.now.wall, book.zone) for window in windows)
+
+
 def queue_view(state: State, queue: Queue) -> views.Queue:
-    config, book = queue.config, state.plan.book
-    windows = book.windows(config.run_window, config.dispatch_window)
+    config = queue.config
     return views.Queue(
         name=queue.name,
         description=config.description,
@@ -48,7 +53,7 @@ def queue_view(state: State, queue: Queue) -> views.Queue:
         default=queue.name == state.plan.cluster.default_queue,
         enabled=queue.enabled,
         paused=queue.paused,
-        open=all(window.is_open(state.now.wall, book.zone) for window in windows),
+        open=is_open(state, queue),
         counts={name: queue.counts[name] for name in LIVE_STATES},
         slots=state.pools["slots", queue.name],
         mem=state.pools["mem", queue.name],
@@ -62,8 +67,9 @@ def queue_view(state: State, queue: Queue) -> views.Queue:
     )
 
 
-@routes.add("GET", "/v1/queues")
+@routes.add("GET", "/v1/queues", dashboard=True)
 async def list_queues(call: Call, query: Paging) -> Page[views.Queue]:
+    """List queues, by priority."""
     state = call.state
     page = call.page_of(sorted(state.queues.values(), key=lambda queue: -queue.config.priority), query)
     return call.page([queue_view(state, queue) for queue in page.items], page.next)
@@ -71,11 +77,16 @@ async def list_queues(call: Call, query: Paging) -> Page[views.Queue]:
 
 @routes.add("GET", "/v1/queues/{name}")
 async def get_queue(call: Call, name: str) -> views.Queue:
+    """One queue."""
     return queue_view(call.state, find_queue(call.state, name))
 
 
 @routes.add("PATCH", "/v1/queues/{name}")
 async def switch_queue(call: Call, name: str, body: requests.QueueChanges) -> views.Queue:
+    """Enable, disable, pause or unpause a queue.
+
+    For admins.
+    """
     queue = find_queue(call.state, name)
     call.once(lambda: call.term.apply(modify.switch_queue, call.caller, queue, body))
     return queue_view(call.state, queue)
@@ -100,5 +111,6 @@ def _pe_view(state: State, name: str, pe: PeConfig) -> views.Pe:
 
 @routes.add("GET", "/v1/pes")
 async def list_pes(call: Call, query: Paging) -> Page[views.Pe]:
+    """List parallel environments."""
     state = call.state
     return call.page_of([_pe_view(state, name, pe) for name, pe in state.plan.config.pes.items()], query)

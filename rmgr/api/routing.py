@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, TypeVar, get_type_hints
 import msgspec
 from aiohttp import web
 
-from rmgr.api.call import Call, identify
+from rmgr.api.call import Call
+from rmgr.api.credentials import identify, is_session
 from rmgr.core import access
 from rmgr.master.master import Master
 from rmgr.model.errors import Refusal, invalid, nearest
@@ -34,11 +35,29 @@ class Route(NamedTuple):
     query: type[msgspec.Struct] | None
     body: type[msgspec.Struct] | None
     reply: Any
+    media: str
+    # Open to everyone.
+    open: bool
+    # A browser's session may use it.
+    dashboard: bool
 
 
 class Routes(list[Route]):
-    def add(self, method: str, path: str, status: int = 200, public: bool = False) -> Callable[[H], H]:
-        """The handler takes `call`, then the path's names, `query` and `body` as it needs them."""
+    def add(
+        self,
+        method: str,
+        path: str,
+        status: int = 200,
+        public: bool = False,
+        *,
+        media: str = "application/json",
+        open: bool = False,
+        dashboard: bool = False,
+    ) -> Callable[[H], H]:
+        """The handler takes `call`, then the path's names, `query` and `body` as it needs them.
+
+        Its docstring, and the comments above the fields of its types, go into the OpenAPI description.
+        """
 
         def declare(handler: H) -> H:
             hints = get_type_hints(handler)
@@ -52,6 +71,9 @@ class Routes(list[Route]):
                     hints.get("query"),
                     hints.get("body"),
                     hints["return"],
+                    media,
+                    open,
+                    dashboard,
                 )
             )
             return handler
@@ -111,8 +133,11 @@ def serve(master: Master, route: Route) -> Callable[[web.Request], Awaitable[web
     async def answer(request: web.Request) -> web.StreamResponse:
         term = master.serving()
         caller = await identify(master, term, request)
-        if caller.role == "anonymous" and not (route.public and term.state.plan.cluster.anonymous_read):
+        for_anyone = route.open or (route.public and term.state.plan.cluster.anonymous_read)
+        if caller.role == "anonymous" and not for_anyone:
             raise access.forbid(caller, "use the API")
+        if not (route.dashboard or for_anyone) and is_session(request):
+            raise Refusal("forbidden", "a dashboard's session cannot be used for this; use a token")
         arguments: dict[str, Any] = dict(request.match_info)
         if route.query:
             arguments["query"] = _read_query(request, route.query)

@@ -31,8 +31,9 @@ routes = Routes()
 _SECRET_SEED = secrets.token_bytes(32)
 
 
-@routes.add("GET", "/v1/cluster", public=True)
+@routes.add("GET", "/v1/cluster", public=True, dashboard=True)
 async def cluster(call: Call) -> views.Cluster:
+    """The cluster's summary, its load indices, and who the caller is."""
     state, plan = call.state, call.state.plan
     statuses = Counter(host.status(state.now.wall) for host in state.hosts)
     indices = []
@@ -92,12 +93,20 @@ def _create(call: Call, create: Callable[[str], TokenRecord]) -> views.Token:
 
 @routes.add("POST", "/v1/tokens", status=201)
 async def create_token(call: Call, body: requests.TokenRequest) -> views.Token:
+    """Create a token.
+
+    For admins. Its secret is in this reply alone.
+    """
     access.require(call.caller, "create tokens")
     return _create(call, lambda secret: call.term.apply(tokens.create, call.caller, body, secret))
 
 
 @routes.add("POST", "/v1/join-tokens", status=201)
 async def create_join_token(call: Call, body: requests.JoinTokenRequest) -> views.Token:
+    """Create a token with which agents join.
+
+    For admins.
+    """
     access.require(call.caller, "create join tokens")
     view = _create(call, lambda secret: call.term.apply(tokens.create_for_joining, call.caller, body, secret))
     master = call.master
@@ -114,6 +123,10 @@ async def create_join_token(call: Call, body: requests.JoinTokenRequest) -> view
 
 @routes.add("GET", "/v1/tokens")
 async def list_tokens(call: Call, query: Paging) -> Page[views.Token]:
+    """List tokens, without their secrets.
+
+    For admins.
+    """
     access.require(call.caller, "list tokens")
     state = call.state
     valid = [token for token in state.tokens.values() if not tokens.is_expired(state, token)]
@@ -124,6 +137,11 @@ async def list_tokens(call: Call, query: Paging) -> Page[views.Token]:
 
 @routes.add("DELETE", "/v1/tokens/{id}")
 async def revoke_token(call: Call, id: str) -> views.Token:
+    """Revoke a token.
+
+    For admins.
+    """
+
     def revoke() -> str:
         return msgspec.json.encode(_token_view(call.term.apply(tokens.revoke, call.caller, id))).decode()
 
@@ -146,12 +164,20 @@ def _configuration(call: Call) -> views.Configuration:
 
 @routes.add("GET", "/v1/config")
 async def show_config(call: Call) -> views.Configuration:
+    """The active configuration.
+
+    For admins.
+    """
     access.require(call.caller, "read the configuration")
     return _configuration(call)
 
 
 @routes.add("POST", "/v1/config/reload")
 async def reload_config(call: Call) -> views.Configuration:
+    """Make the master read its configuration file again.
+
+    For admins. A file that is refused changes nothing.
+    """
     access.require(call.caller, "reload the configuration")
     await call.master.reload()
     return _configuration(call)

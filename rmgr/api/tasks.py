@@ -25,12 +25,16 @@ MAIN_TASK = "main"
 
 
 class LogsQuery(Query):
+    # Which of the job's files.
     stream: Literal["stdout", "stderr"] = "stdout"
+    # In bytes; a negative one counts from the end.
     offset: Annotated[int, Meta(ge=-(2**62), le=2**62)] = 0
 
 
 class OutputQuery(Query):
+    # The `sequence` of the piece before, which this releases.
     after: Annotated[int, Meta(ge=0, le=2**62)] = 0
+    # The most seconds to wait for output.
     wait: Wait = 0.0
 
 
@@ -38,8 +42,13 @@ def _garbled(host: Host) -> Refusal:
     return Refusal("host_unavailable", f"{host.name} gave no usable answer")
 
 
-@routes.add("GET", "/v1/jobs/{id}/logs")
+@routes.add("GET", "/v1/jobs/{id}/logs", media="text/plain", dashboard=True)
 async def logs(call: Call, id: str, query: LogsQuery) -> web.Response:
+    """Read a job's output.
+
+    At most 256 KiB, and nothing before the job starts. The header Rmgr-Offset says where to go on, Rmgr-Size is
+    the file's size, and Rmgr-Finished is `true` if the job had ended before the read. For its user and admins.
+    """
     job = await call.job(id)
     record, launch = job.record, job.record.launch
     access.require_owner(call.caller, record, "read the output of")
@@ -75,6 +84,7 @@ async def logs(call: Call, id: str, query: LogsQuery) -> web.Response:
 
 @routes.add("POST", "/v1/jobs/{id}/tasks", status=201)
 async def start_task(call: Call, id: str, body: requests.TaskRequest) -> views.Task:
+    """Start a task on one of a running job's hosts."""
     job = await call.job(id)
     record, state = job.record, call.state
     access.require_launcher(call.caller, record)
@@ -120,6 +130,7 @@ async def _locate(call: Call, id: str, task: str) -> tuple[Host, str, int]:
 
 @routes.add("GET", "/v1/jobs/{id}/tasks/{task}/output")
 async def read_output(call: Call, id: str, task: str, query: OutputQuery) -> views.TaskOutput:
+    """Pull a task's next piece of output."""
     host, job, attempt = await _locate(call, id, task)
     reply = await call.ask(host, wire.ReadTask(job, attempt, task, query.after, query.wait), query.wait)
     if reply.output is None:
@@ -131,6 +142,7 @@ async def read_output(call: Call, id: str, task: str, query: OutputQuery) -> vie
 async def write_input(
     call: Call, id: str, task: str, query: WaitQuery, body: requests.TaskInput
 ) -> views.InputTaken:
+    """Push a numbered piece of input to a task."""
     host, job, attempt = await _locate(call, id, task)
     reply = await call.ask(host, wire.WriteTask(job, attempt, task, body, query.wait), query.wait)
     if reply.taken is None:
@@ -140,6 +152,7 @@ async def write_input(
 
 @routes.add("POST", "/v1/jobs/{id}/tasks/{task}/control")
 async def control_task(call: Call, id: str, task: str, body: requests.TaskControl) -> views.Task:
+    """Signal a task, or resize its terminal."""
     host, job, attempt = await _locate(call, id, task)
     await call.ask(host, wire.ControlTask(job, attempt, task, body))
     return views.Task(task, host.name)

@@ -89,6 +89,11 @@ class HostRoutes:
         return fetch(views.Host, "GET", path_of("hosts", name), wait=wait)
 
     @route
+    def history(self, host: str, indices: Names | None = None) -> Steps[views.HostHistory]:
+        """The last hour of load, with the spans in which jobs there were suspended."""
+        return fetch(views.HostHistory, "GET", path_of("hosts", host, "history"), indices=indices)
+
+    @route
     def query(self, host: str, names: Names) -> Steps[list[views.Answer]]:
         return fetch_all(views.Page[views.Answer], path_of("hosts", host, "query"), names=names)
 
@@ -305,6 +310,10 @@ class SiteRoutes:
         """Take it before reading some state, and `events(after=...)` misses no change to that state."""
         page = yield from fetch(views.Page[views.Queue], "GET", "/v1/queues", limit=1)
         return page.event_id
+
+    @route
+    def dashboard_link(self) -> Steps[views.DashboardLink]:
+        return fetch(views.DashboardLink, "POST", "/v1/dashboard/links")
 
     @route
     def queues(self) -> Steps[list[views.Queue]]:

@@ -375,3 +375,44 @@ class Event(Struct):
     # A user's name, or `rmgr`.
     by: str
     text: str
+
+
+class Threshold(Struct):
+    index: str
+    # Jobs start and resume within `sched`, and are suspended at `stop`.
+    kind: Literal["sched", "stop"]
+    value: float
+    # Null for the host's own.
+    queue: str | None
+
+
+class Suspension(Struct):
+    job: str
+    since: datetime
+    # Null while it lasts.
+    until: datetime | None
+    # Why it began.
+    reasons: list[Reason]
+
+
+class HostHistory(Struct):
+    name: str
+    # Between samples. It grows with the cluster.
+    step: float
+    times: list[datetime]
+    # For each index, its value at each of `times`; null where it was unknown.
+    load: dict[str, list[float | None]]
+    thresholds: list[Threshold]
+    suspensions: list[Suspension]
+
+
+class DashboardLink(Struct):
+    url: str
+    expires_at: datetime
+    you: Identity
+
+
+class DashboardSession(Struct):
+    token: str
+    expires_at: datetime
+    you: Identity

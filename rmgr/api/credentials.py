@@ -1,0 +1,135 @@
+"""How a caller is known, and the signed passes that carry that into a browser.
+
+A pass holds no rights. It names the credential that asked for it, and each request is judged as that
+credential would be now: revoking the token, removing the host or changing `admins` acts at once.
+Passes are signed with a key derived from the cluster's own, so a session outlives a master's restart.
+"""
+
+from __future__ import annotations
+
+import base64
+import hmac
+import secrets
+import socket
+from typing import Literal, cast
+
+import msgspec
+from aiohttp import web
+from msgspec import Struct
+
+from rmgr.core import access, tokens
+from rmgr.core.access import Caller
+from rmgr.master.master import Master
+from rmgr.master.relay import RELAYED, Relayed
+from rmgr.master.term import Term
+from rmgr.model.errors import Refusal
+from rmgr.system.accounts import peer_uid
+
+Purpose = Literal["link", "session"]
+_SESSION_PREFIX = "rmgr-session."
+_MAC_BYTES = 20
+
+
+class ByToken(Struct, array_like=True, tag=0):
+    digest: str
+
+
+class ByAgent(Struct, array_like=True, tag=1):
+    host: str
+    key_digest: str
+    user: str
+
+
+class BySocket(Struct, array_like=True, tag=2):
+    user: str
+
+
+Credential = ByToken | ByAgent | BySocket
+
+
+class Pass(Struct, array_like=True):
+    credential: Credential
+    epoch: int
+    expires_at: int
+    nonce: bytes
+
+
+def _mac(master: Master, purpose: Purpose, body: bytes) -> bytes:
+    key = hmac.digest(master.authority.key.encode(), f"dashboard {purpose}".encode(), "sha256")
+    return hmac.digest(key, body, "sha256")[:_MAC_BYTES]
+
+
+def seal(master: Master, purpose: Purpose, credential: Credential, epoch: int, expires_at: int) -> str:
+    body = msgspec.msgpack.encode(Pass(credential, epoch, expires_at, secrets.token_bytes(8)))
+    text = base64.urlsafe_b64encode(_mac(master, purpose, body) + body).decode().rstrip("=")
+    return _SESSION_PREFIX + text if purpose == "session" else text
+
+
+def unseal(master: Master, purpose: Purpose, text: str, wall: float) -> Pass:
+    try:
+        data = base64.urlsafe_b64decode(text.removeprefix(_SESSION_PREFIX) + "==")
+    except ValueError:
+        data = b""
+    mac, body = data[:_MAC_BYTES], data[_MAC_BYTES:]
+    if not hmac.compare_digest(mac, _mac(master, purpose, body)):
+        raise spent(purpose, "is damaged, or is another cluster's")
+    found = msgspec.msgpack.decode(body, type=Pass)
+    if wall >= found.expires_at:
+        raise spent(purpose, "has expired")
+    return found
+
+
+def spent(purpose: Purpose, why: str) -> Refusal:
+    return Refusal("unauthenticated", f"the {purpose} {why}; rmgr dashboard prints a new link")
+
+
+def _bearer(request: web.Request) -> str | None:
+    if (header := request.headers.get("Authorization")) is None:
+        return None
+    scheme, _, secret = header.partition(" ")
+    return secret.strip() if scheme.lower() == "bearer" else ""
+
+
+def is_session(request: web.Request) -> bool:
+    return (_bearer(request) or "").startswith(_SESSION_PREFIX)
+
+
+async def credential_of(master: Master, term: Term, request: web.Request) -> Credential | None:
+    if (secret := _bearer(request)) is not None:
+        if secret.startswith(_SESSION_PREFIX):
+            return unseal(master, "session", secret, term.current().now.wall).credential
+        return ByToken(tokens.digest_of(secret))
+    transport = request.transport
+    relayed: Relayed | None = transport.get_extra_info(RELAYED) if transport else None
+    if relayed:
+        return ByAgent(relayed.host, relayed.key_digest, relayed.user)
+    connection = transport.get_extra_info("socket") if transport else None
+    if (
+        connection
+        and connection.family == socket.AF_UNIX
+        and (account := await master.accounts.get(peer_uid(connection)))
+    ):
+        return BySocket(account.name)
+    return None
+
+
+async def caller_of(master: Master, term: Term, credential: Credential | None) -> Caller:
+    if credential is None:
+        return Caller("", "anonymous")
+    if isinstance(credential, ByToken):
+        state = term.current()
+        token = state.tokens.get(credential.digest)
+        if token is None or token.user is None or tokens.is_expired(state, token):
+            raise Refusal("unauthenticated", "the token is unknown, expired or revoked")
+        return Caller(token.user, cast(access.Rights, token.role), await master.accounts.groups(token.user))
+    groups = await master.accounts.groups(credential.user)
+    if isinstance(credential, BySocket):
+        return access.local_caller(term.state, credential.user, groups)
+    host = term.state.hosts.exactly(credential.host)
+    if host is None or host.record.key_digest != credential.key_digest:
+        raise Refusal("unauthenticated", f"{credential.host} is no longer a host of the cluster")
+    return access.relayed_caller(term.state, host, credential.user, groups)
+
+
+async def identify(master: Master, term: Term, request: web.Request) -> Caller:
+    return await caller_of(master, term, await credential_of(master, term, request))

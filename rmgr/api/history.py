@@ -1,0 +1,72 @@
+"""The route for a host's last hour."""
+
+from __future__ import annotations
+
+import math
+
+from rmgr.api.call import Call, Query, comma_list
+from rmgr.api.jobviews import reason_view
+from rmgr.api.routing import Routes
+from rmgr.api.watch import WATCH
+from rmgr.core.hosts import Host
+from rmgr.core.state import State
+from rmgr.master.loadhistory import Series
+from rmgr.model import views
+from rmgr.model.clock import instant
+
+routes = Routes()
+_MAX_SPANS_SHOWN = 1000
+
+
+class HistoryQuery(Query):
+    # Only these indices, separated by commas.
+    indices: str | None = None
+
+
+def _rounded(value: float) -> float | None:
+    """To the digits that a sample keeps."""
+    return float(f"{value:.6g}") if math.isfinite(value) else None
+
+
+def _thresholds(state: State, host: Host) -> list[views.Threshold]:
+    queues = [
+        (name, queue) for name, queue in state.plan.config.queues.items() if name in host.profile.queues
+    ]
+    own = host.profile.settings
+    return [
+        views.Threshold(index, "stop" if stops else "sched", value, queue)
+        for queue, sched, stop in [(None, own.sched, own.stop), *((n, q.sched, q.stop) for n, q in queues)]
+        for stops, table in ((False, sched), (True, stop))
+        for index, value in table.items()
+    ]
+
+
+@routes.add("GET", "/v1/hosts/{name}/history", public=True, dashboard=True)
+async def host_history(call: Call, name: str, query: HistoryQuery) -> views.HostHistory:
+    """A host's last hour: its load, its thresholds, and when its jobs were suspended.
+
+    Samples are `step` seconds apart, and the last is the load now. A master that starts has no history.
+    """
+    state, history = call.state, call.request.app[WATCH].history
+    host, now, known = state.hosts.find(name), state.now, list(state.plan.book.indices)
+    indices = comma_list(query.indices, known, "an index") or known
+    series = history.series.get(host.name) or Series(())
+    return views.HostHistory(
+        name=host.name,
+        step=history.step,
+        times=[instant(round(now.to_wall(mono), 3)) for mono in (*series.times, now.mono)],
+        load={
+            index: [*map(_rounded, series.column(index)), _rounded(host.site.load.get(index, math.nan))]
+            for index in indices
+        },
+        thresholds=[threshold for threshold in _thresholds(state, host) if threshold.index in indices],
+        suspensions=[
+            views.Suspension(
+                span.job,
+                instant(round(now.to_wall(span.since), 3)),
+                None if span.until is None else instant(round(now.to_wall(span.until), 3)),
+                [reason_view(reason) for reason in span.reasons],
+            )
+            for span in history.spans(host.name, now.mono)[-_MAX_SPANS_SHOWN:]
+        ],
+    )

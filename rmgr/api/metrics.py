@@ -1,0 +1,110 @@
+"""Metrics for Prometheus. No label holds a host, a job or a user, so their number does not grow with the cluster."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import product
+from typing import Any, get_args
+
+from aiohttp import web
+from prometheus_client import PROCESS_COLLECTOR, CollectorRegistry, Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+from rmgr import __version__
+from rmgr.api.call import Call
+from rmgr.api.queues import LIVE_STATES, is_open
+from rmgr.api.routing import Routes
+from rmgr.api.watch import WATCH
+from rmgr.core.state import State
+from rmgr.master import timings
+from rmgr.model import views
+
+routes = Routes()
+# Counters that start at zero, because Prometheus sees no increase in a series' first sample.
+_EXPECTED_DROPS = [f"datagram_{cause}" for cause in ("malformed", "oversized", "replayed", "unsigned")]
+_EXPECTED_EVENTS = [
+    *(f"job.{kind}" for kind in ("submitted", "running", "suspended", "done", "failed", "cancelled")),
+    "host.unavail",
+]
+
+
+def _family(name: str, text: str, labels: str, values: Mapping[Any, float]) -> Metric:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(f"rmgr_{name}", text, labels=labels.split())
+    for key, value in values.items():
+        family.add_metric([str(label) for label in (key if isinstance(key, tuple) else (key,))], value)
+    return family
+
+
+def _gauge(name: str, text: str, value: float) -> Metric:
+    return _family(name, text, "", {(): value})
+
+
+def _of_hosts(state: State) -> Iterator[Metric]:
+    statuses = Counter(dict.fromkeys(get_args(views.HostStatus), 0))
+    statuses.update(host.status(state.now.wall) for host in state.hosts)
+    yield _family("hosts", "Hosts by status.", "status", statuses)
+    hosts = [host for host in state.hosts if host.in_reach]
+    yield _gauge("hosts_with_stale_probes", "Hosts with a silent probe.", sum(bool(h.stale) for h in hosts))
+    yield _gauge("slots", "Slots of the hosts in reach.", sum(h.slots_total for h in hosts))
+    yield _gauge("slots_used", "Slots that jobs hold there.", sum(h.slots_used for h in hosts))
+    yield _gauge("memory_bytes", "Memory of the hosts in reach.", sum(h.mem_total for h in hosts))
+    yield _gauge("memory_used_bytes", "Memory that jobs have booked there.", sum(h.mem_used for h in hosts))
+    yield _gauge("gpus", "GPUs of the hosts in reach.", sum(len(h.gpus) for h in hosts))
+    yield _gauge("gpus_used", "GPUs that jobs hold there.", sum(len(h.gpus_used) for h in hosts))
+
+
+def _of_queues(state: State) -> Iterator[Metric]:
+    queues, resources = state.queues, state.plan.config.resources
+    jobs = {(name, kind): queues[name].counts[kind] for name, kind in product(queues, LIVE_STATES)}
+    yield _family("jobs", "Unfinished jobs; each element of an array counts.", "queue state", jobs)
+    for name, text, values in (
+        ("queue_enabled", "1 if the queue accepts jobs.", {n: q.enabled for n, q in queues.items()}),
+        ("queue_open", "1 if its windows are open.", {n: is_open(state, q) for n, q in queues.items()}),
+        ("queue_paused", "1 if the queue is paused.", {n: q.paused for n, q in queues.items()}),
+        (
+            "queue_slots_used",
+            "Slots that the queue's jobs hold.",
+            {n: state.pools["slots", n] for n in queues},
+        ),
+    ):
+        yield _family(name, text, "queue", values)
+    counts = {name: resource.count for name, resource in resources.items()}
+    yield _family("resources", "How many the cluster has of a counted resource.", "resource", counts)
+    used = {name: state.pools["resource", name] for name in resources}
+    yield _family("resources_used", "How many of it jobs hold.", "resource", used)
+
+
+def _of_master(call: Call) -> Iterator[Metric]:
+    watch = call.request.app[WATCH]
+    yield _family("build_info", "The master's version.", "version", {__version__: 1})
+    yield _gauge("epoch", "Rises whenever a master loads its state from the store.", call.state.epoch)
+    drops = dict.fromkeys(_EXPECTED_DROPS, 0) | call.master.dropped
+    by_cause = {tuple(name.split("_", 1)): count for name, count in drops.items()}
+    yield _family("dropped_total", "Datagrams, frames and connections dropped.", "kind cause", by_cause)
+    yield _family(
+        "events_total", "Events by type.", "type", dict.fromkeys(_EXPECTED_EVENTS, 0) | watch.events
+    )
+    yield _family("http_requests_total", "Requests answered.", "method route status", watch.requests)
+    for histogram in (timings.COMMITS, timings.LOOP_LAG):
+        for family in histogram.collect():
+            family.samples = [sample for sample in family.samples if not sample.name.endswith("_created")]
+            yield family
+    yield from PROCESS_COLLECTOR.collect()
+
+
+class _Scrape(CollectorRegistry):
+    def __init__(self, call: Call) -> None:
+        super().__init__()
+        self._call = call
+
+    def collect(self) -> Iterable[Metric]:
+        return [*_of_hosts(self._call.state), *_of_queues(self._call.state), *_of_master(self._call)]
+
+
+@routes.add("GET", "/metrics", public=True, media="text/plain")
+async def metrics(call: Call) -> web.Response:
+    """Metrics, in Prometheus's text format."""
+    headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+    return web.Response(body=generate_latest(_Scrape(call)), headers=headers)
