@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import itertools
 import logging
 import os
 import random
@@ -24,6 +23,7 @@ from rmgr.system.sockets import SOCKET_NAME, boot_id
 from rmgr.wire import messages as wire
 from rmgr.wire.jointoken import JoinToken, fingerprint
 from rmgr_agent import joining
+from rmgr_agent.dialer import Dialer, StillDialing
 from rmgr_agent.jobs.files import JobFiles
 from rmgr_agent.jobs.keeperlink import KeeperLink
 from rmgr_agent.jobs.runner import Runner
@@ -41,6 +41,8 @@ from rmgr_agent.statefiles import StateFile
 
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.05, 2.0
 _RELAY_SECONDS = 3.0
+# While a standby answers, a leader is at most this far off.
+_TAKE_OVER_SECONDS, _STANDBY_RETRY_SECONDS = 5.0, 0.4
 # Until the master has said how long it may be silent.
 _FIRST_SILENCE_SECONDS = 30.0
 log = logging.getLogger(__name__)
@@ -69,11 +71,12 @@ class Agent:
         self._identity = identity
         self._token = options.token
         self._link: Link | None = None
+        self._dialer = Dialer(self._take)
         self._datagrams = Datagrams()
         self._accounts = Accounts()
         self._keeper = KeeperLink(directory, options.cgroup)
         spool = Spool(os.path.join(directory, SPOOL), boot_id())
-        self._premises = Premises(self.name, directory, spool, JobFiles(directory), self._keeper)
+        self._premises = Premises(self.name, spool, JobFiles(directory), self._keeper)
         self._runner = Runner(self._premises, self._accounts, self._send)
         self._meter = Meter(self.name, self._push)
         self._owner = Owner(directory, self.name, self._runner, self._meter)
@@ -173,6 +176,8 @@ class Agent:
                 try:
                     await self._join_if_needed(address)
                     why, welcomed = await self._hold_link(address)
+                except StillDialing:
+                    continue
                 except (*CONNECTION_ERRORS, Refusal) as error:
                     why, welcomed = error, False
                 if isinstance(why, Refusal) and why.status < 500:
@@ -181,6 +186,10 @@ class Agent:
                     log.warning("lost the master at %s: %s", address, why)
                     delay, complaints = _FIRST_RETRY_SECONDS, daemon.Throttle(300.0)
                     break
+                elif isinstance(why, Refusal) and why.code == "not_leader":
+                    delay = min(delay, _STANDBY_RETRY_SECONDS)
+                    if complaints.allows(address):
+                        log.info("the master at %s does not lead: %s", address, why)
                 elif complaints.allows(address):
                     other = isinstance(why, ssl.SSLCertVerificationError)
                     cause = "it belongs to another cluster" if other else str(why) or "no answer"
@@ -211,6 +220,7 @@ class Agent:
                 self._identity = identity
         if not identity.joined:
             await joining.join(address, identity, token)
+            self._dialer.hang_up()
             await self._runner.abandon_all()
             self._owner.forget_locks()
             identity.joined, identity.epoch = True, 0
@@ -221,8 +231,7 @@ class Agent:
     async def _hold_link(self, address: str) -> tuple[Exception, bool]:
         identity = self._identity
         assert identity
-        link = Link(address, self._take)
-        await link.open(identity.ca)
+        link = await self._dialer.dial(address, identity.ca, has_others=len(self._addresses()) > 1)
         vector = self._meter.vector(self._runner.unready(), cut_off=False)
         only_user = None if os.geteuid() == 0 else own_name()
         gpus = tuple(self._meter.sampler.gpu_ids)
@@ -293,10 +302,14 @@ class Agent:
                 "conflict",
                 f"the master speaks wire format {session.wire_version}, which is too old; upgrade it",
             )
+        if session.wire_version > wire.WIRE_VERSION:
+            newer = f"wire format {session.wire_version}, and this agent reads up to {wire.WIRE_VERSION}"
+            raise Refusal("conflict", f"the master speaks {newer}; upgrade it")
         if session.epoch < identity.epoch:
             raise Refusal(
                 "not_leader", f"its epoch is {session.epoch}, and this host has obeyed epoch {identity.epoch}"
             )
+        self._dialer.hang_up()
         self._datagrams.begin(session, link.peer)
         self._remember(epoch=session.epoch, masters=tuple(dict.fromkeys((link.address, *identity.masters))))
 
@@ -364,15 +377,19 @@ class Agent:
         identity, failure = self._identity, Exception()
         if identity is None or not identity.joined:
             raise ConnectionError("it has not joined yet")
-        for address in itertools.islice([self._link.address] if self._link else self._addresses(), 3):
-            try:
-                _, reader, writer = await joining.greet(
-                    address, identity.ca, wire.Relay(self.name, identity.key, user), _RELAY_SECONDS
-                )
-                return reader, writer
-            except (*CONNECTION_ERRORS, Refusal) as error:
-                failure = error
-        raise failure
+        greeting, deadline = wire.Relay(self.name, identity.key, user), time.monotonic() + _TAKE_OVER_SECONDS
+        while True:
+            met_standby = False
+            for address in [self._link.address] if self._link and self.is_linked() else self._addresses():
+                try:
+                    _, reader, writer = await joining.greet(address, identity.ca, greeting, _RELAY_SECONDS)
+                    return reader, writer
+                except (*CONNECTION_ERRORS, Refusal) as error:
+                    failure = error
+                    met_standby |= isinstance(error, Refusal) and error.code == "not_leader"
+            if not met_standby or time.monotonic() > deadline:
+                raise failure
+            await asyncio.sleep(_STANDBY_RETRY_SECONDS)
 
     async def lock_alone(
         self, account: Account, request: LockHostsRequest | UnlockHostsRequest

@@ -3,17 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
+from functools import cache
 
+import msgspec
 from aiohttp import web
 
-from rmgr.api import accounting, events, hosts, jobs, queues, site, tasks
+from rmgr.api import (
+    accounting,
+    backup,
+    events,
+    history,
+    hosts,
+    jobs,
+    metrics,
+    openapi,
+    pages,
+    queues,
+    signin,
+    site,
+    tasks,
+)
 from rmgr.api.routing import json_response, problem, serve
+from rmgr.api.watch import WATCH, Watch
 from rmgr.master.master import Master
 from rmgr.model.errors import Refusal, quoted
 from rmgr.model.limits import MAX_BODY_BYTES
 
 ROUTES = [
-    route for module in (site, hosts, jobs, tasks, queues, accounting, events) for route in module.routes
+    route
+    for module in (site, hosts, history, jobs, tasks, queues, accounting, backup, events, metrics, signin)
+    for route in module.routes
 ]
 # A long list of hosts goes in a query.
 _MAX_LINE_BYTES = 64 * 1024
@@ -34,6 +53,21 @@ async def _as_problems(
         return response
 
 
+async def _count(request: web.Request, response: web.StreamResponse) -> None:
+    # By the route's pattern, and not at all where none matches, so that callers cannot add labels.
+    if resource := request.match_info.route.resource:
+        request.app[WATCH].requests[request.method, resource.canonical, response.status] += 1
+
+
+@cache
+def _description() -> bytes:
+    return msgspec.json.encode(openapi.describe(ROUTES))
+
+
+async def _describe(_: web.Request) -> web.Response:
+    return web.Response(body=_description(), content_type="application/json")
+
+
 def make_runner(master: Master) -> web.AppRunner:
     async def health(_: web.Request) -> web.Response:
         try:
@@ -43,7 +77,13 @@ def make_runner(master: Master) -> web.AppRunner:
         return json_response({"status": "ok"})
 
     app = web.Application(middlewares=[_as_problems], client_max_size=MAX_BODY_BYTES)
+    app[WATCH] = Watch(master)
+    app[signin.USED_LINKS] = {}
+    app.cleanup_ctx.append(app[WATCH].running)
+    app.on_response_prepare.append(_count)
     app.router.add_get("/healthz", health)
+    app.router.add_get("/openapi.json", _describe)
+    pages.add_dashboard(app)
     for route in ROUTES:
         app.router.add_route(route.method, route.path, serve(master, route))
     return web.AppRunner(

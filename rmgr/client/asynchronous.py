@@ -114,7 +114,7 @@ class AsyncClient(HostRoutes, JobRoutes, SiteRoutes):
                 link.close()
             elif not streaming:
                 self._idle.setdefault(endpoint, []).append(link)
-            if (pause := tries.answered(refusal)) is None:
+            if (pause := tries.answered(refusal, reply.headers)) is None:
                 return reply, link
             await asyncio.sleep(pause)
 

@@ -85,6 +85,21 @@ def _masters(urls: str, token: str | None, ca: str | None) -> list[Endpoint]:
     return endpoints
 
 
+def other_masters(source: Endpoint, urls: str) -> list[Endpoint]:
+    """Those that a master has named, as far as its token may safely go to them."""
+    named = []
+    for url in urls.lower().split(","):
+        match = re.fullmatch(_URL, url)
+        if match and (match[1] == "https") == bool(source.tls) and 0 < int(match[4] or 0) <= 65535:
+            host = match[2] or match[3]
+            named.append(Endpoint(url, host=host, port=int(match[4]), tls=source.tls, token=source.token))
+    if source.tls:
+        return named
+    # With no certificate to check, only if its loopback is ours, and not the far end of a tunnel.
+    direct = is_loopback(source.host) and any(each.port == source.port for each in named)
+    return [each for each in named if direct and is_loopback(each.host)]
+
+
 def _check_token(token: str | None) -> None:
     if token and not (token.isascii() and token.isprintable()):
         raise invalid("the token holds characters that no token has; check RMGR_TOKEN")

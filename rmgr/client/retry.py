@@ -2,26 +2,29 @@
 
 Each endpoint is tried once, without a pause. If none serves, the request fails, unless it may have been
 carried out or a master has answered before: then it goes round again, for a bounded time.
+Where of several masters only standbys answer, it goes round for as long as one needs to take over.
 """
 
 from __future__ import annotations
 
 import time
 
+from rmgr.client.discovery import other_masters
 from rmgr.client.messages import NotHttp
 from rmgr.model.errors import Refusal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Mapping
 
     from rmgr.client.discovery import Endpoint
 
 RETRY_SECONDS = 30.0
 CONNECT_SECONDS = 5.0
+_TAKE_OVER_SECONDS = 5.0
 # Beyond the time for which a request asks to be held.
 REPLY_SECONDS = 30.0
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 1.0
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 0.5
 
 
 class Masters:
@@ -31,6 +34,8 @@ class Masters:
         self.endpoints = endpoints
         self.retry_seconds = retry_seconds
         self.reached = False
+        # What a master last said of the others.
+        self.named = ""
         # Called once for a request that has been retrying for some seconds.
         self.on_outage: Callable[[str], None] | None = None
 
@@ -44,6 +49,7 @@ class Tries:
         self._causes: dict[str, str] = {}
         self._refusal: Refusal | None = None
         self._in_doubt = False
+        self._met_standby = False
         self._failing_since: float | None = None
         self._pause = _FIRST_PAUSE_SECONDS
         self._reported = False
@@ -70,9 +76,11 @@ class Tries:
             cause = f"its certificate is refused ({verify_message}); RMGR_CA must be the master's ca.pem"
         return self._next(cause)
 
-    def answered(self, refusal: Refusal | None) -> float | None:
+    def answered(self, refusal: Refusal | None, headers: Mapping[str, str]) -> float | None:
         """None for a success, and for a 503 the pause before the next try. Any other refusal is raised."""
+        self._learn(headers.get("rmgr-masters", ""))
         if refusal is not None and refusal.status == 503:
+            self._met_standby |= refusal.code == "not_leader"
             if refusal.code == "store_unavailable":
                 self._refusal = refusal
             return self._next(refusal.message)
@@ -82,6 +90,15 @@ class Tries:
             raise refusal
         return None
 
+    def _learn(self, urls: str) -> None:
+        masters = self._masters
+        if urls and urls != masters.named and self.endpoint.directory is None:
+            masters.named = urls
+            known = {each.authority for each in masters.endpoints}
+            new = [each for each in other_masters(self.endpoint, urls) if each.authority not in known]
+            masters.endpoints = [*masters.endpoints, *new]
+            self._round += new
+
     def _next(self, cause: str) -> float:
         self._causes[self._round.pop(0).name] = cause
         if self._round:
@@ -90,7 +107,9 @@ class Tries:
         if self._failing_since is None:
             self._failing_since = now
         waited = now - self._failing_since
-        if not (masters.reached or self._in_doubt or self._refusal) or waited >= masters.retry_seconds:
+        taking_over = self._met_standby and len(masters.endpoints) > 1 and waited < _TAKE_OVER_SECONDS
+        hopeful = masters.reached or self._in_doubt or self._refusal or taking_over
+        if not hopeful or waited >= masters.retry_seconds:
             raise self._refusal or Refusal("no_master", self._explain())
         if waited > 3 and masters.on_outage and not self._reported:
             self._reported = True

@@ -10,6 +10,7 @@ import time
 from rmgr.client.discovery import discover
 from rmgr.client.messages import Call, EventFeed, Reply
 from rmgr.client.retry import CONNECT_SECONDS, REPLY_SECONDS, RETRY_SECONDS, Masters, Tries
+from rmgr.model.errors import Refusal
 from rmgr.system.sockets import ShortPath
 
 TYPE_CHECKING = False
@@ -81,6 +82,19 @@ class Connection:
                 link.close()
             time.sleep(REOPEN_SECONDS)
 
+    def download(self, path: str) -> Iterator[bytes]:
+        """A large reply, in pieces. If it breaks off, that is raised."""
+        reply, link = self._exchange(Call("GET", path), streaming=True)
+        try:
+            yield reply.take_body()
+            while not reply.complete:
+                reply.feed(link.recv(READ_BYTES))
+                yield reply.take_body()
+        except OSError as error:
+            raise Refusal("no_master", f"the master's reply broke off: {error.strerror or error}") from None
+        finally:
+            link.close()
+
     def _exchange(self, call: Call, streaming: bool) -> tuple[Reply, _socket.socket]:
         """With `streaming`, returns after a successful reply's head, and the caller owns the socket."""
         tries = Tries(self.masters)
@@ -100,7 +114,7 @@ class Connection:
                 link.close()
             elif not streaming:
                 self._idle.setdefault(endpoint, []).append(link)
-            if (pause := tries.answered(refusal)) is None:
+            if (pause := tries.answered(refusal, reply.headers)) is None:
                 return reply, link
             time.sleep(pause)
 

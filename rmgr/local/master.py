@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import argparse
 import asyncio
+import ipaddress
 import os
 from functools import partial
 
 from rmgr.local.serving import reload_and_log, run_master, serving
 from rmgr.master.listeners import DEFAULT_ADDRESS, bind_listeners
 from rmgr.master.master import Options
-from rmgr.model.addresses import join_address, split_address
+from rmgr.model.addresses import split_address
 from rmgr.model.errors import Refusal
+from rmgr.model.hostnames import check_host_name
 from rmgr.system import daemon
 
 
@@ -20,6 +22,18 @@ def address(text: str) -> tuple[str, int]:
         return split_address(text)
     except Refusal as refusal:
         raise argparse.ArgumentTypeError(refusal.message) from None
+
+
+def _host(text: str) -> str:
+    try:
+        return str(ipaddress.ip_address(text.strip("[]")))
+    except ValueError:
+        pass
+    try:
+        check_host_name(text)
+    except Refusal as refusal:
+        raise argparse.ArgumentTypeError(f"{refusal}; give a name or an address, with no port") from None
+    return text
 
 
 def run(argv: list[str]) -> int:
@@ -41,10 +55,17 @@ def run(argv: list[str]) -> int:
         metavar="ADDR:PORT",
         help=f"HTTP on PORT, with TLS unless ADDR is loopback; agents on PORT+1 (default {DEFAULT_ADDRESS})",
     )
+    parser.add_argument(
+        "--advertise",
+        type=_host,
+        metavar="HOST",
+        help="the name or address at which agents and clients find this master",
+    )
     arguments = parser.parse_args(argv[1:])
     daemon.claim_directory(arguments.dir)
     daemon.allow_many_files()
-    return run_master(_serve(Options(arguments.dir, arguments.config), *arguments.listen))
+    options = Options(arguments.dir, arguments.config, advertise=arguments.advertise)
+    return run_master(_serve(options, *arguments.listen))
 
 
 async def _serve(options: Options, host: str, port: int) -> int:
@@ -58,9 +79,8 @@ async def _serve(options: Options, host: str, port: int) -> int:
                 await reload_and_log(master)
 
         reloading = asyncio.create_task(reload_when_asked())
-        daemon.say(
-            f"ready: API at {master.url}, agents at {join_address(master.advertised_host, master.listeners.agent_port)}"
-        )
+        role = f", standing by for {master.leader_url}" if master.leader_url else ""
+        daemon.say(f"ready: API at {master.url}, agents at {master.agent_address}{role}")
         daemon.tell_systemd_started()
         await stop.wait()
         reloading.cancel()

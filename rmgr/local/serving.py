@@ -10,9 +10,11 @@ import os
 import socket
 import sys
 from collections.abc import AsyncIterator, Callable, Coroutine
+from functools import partial
 from typing import Any
 
 import uvloop
+from aiohttp import web
 
 from rmgr.api.app import make_runner
 from rmgr.master.identity import server_context
@@ -46,9 +48,11 @@ async def serving(options: Options, bind: Callable[[int | None], Listeners]) -> 
         stack.push_async_callback(master.close)
         await master.open()
         listeners = master.listeners = bind(master.loaded.config.cluster.agent_port)
-        await master.begin_term()
+        await master.take_place()
 
         runner = make_runner(master)
+        if master.database.shared:
+            runner.app.on_response_prepare.append(partial(_name_the_masters, master))
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
         # Before the runner, so that it has no long poll to wait for.
@@ -58,6 +62,7 @@ async def serving(options: Options, bind: Callable[[int | None], Listeners]) -> 
         machine = socket.gethostname()
         names = (
             master.advertised_host,
+            master.loaded.config.cluster.advertise,
             listeners.host,
             machine,
             machine.partition(".")[0],
@@ -91,6 +96,10 @@ async def serving(options: Options, bind: Callable[[int | None], Listeners]) -> 
         # What exists by now stays, so the collector need never look at it again.
         gc.freeze()
         yield master
+
+
+async def _name_the_masters(master: Master, _: web.Request, response: web.StreamResponse) -> None:
+    response.headers["Rmgr-Masters"] = ",".join(master.urls)
 
 
 def _remove_socket(directory: str) -> None:

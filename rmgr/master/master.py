@@ -1,4 +1,4 @@
-"""The master: opens the store, leads for as long as it can commit, and starts again when it cannot."""
+"""The master: opens the store, leads while it has the lease and can commit, and then tries to again."""
 
 from __future__ import annotations
 
@@ -16,21 +16,24 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Concatenate, ParamSpec, TypeVar
 
-from rmgr.core import configure
+from rmgr.core import configure, orders
 from rmgr.core.cluster import Cluster
 from rmgr.core.plan import Plan
-from rmgr.core.state import Seating
+from rmgr.core.state import Seating, State
 from rmgr.master.configuration import Loaded, load_file, load_text
 from rmgr.master.identity import Authority, new_authority
+from rmgr.master.leadership import Leadership, Turn
 from rmgr.master.listeners import Listeners
+from rmgr.master.loading import load_cluster
 from rmgr.master.term import Term
 from rmgr.model.addresses import is_loopback, join_address
-from rmgr.model.configfile import sets_only_store
+from rmgr.model.configfile import redact, sets_only_store
 from rmgr.model.errors import Refusal
 from rmgr.store.batch import Batch
-from rmgr.store.database import Database, StoreError
+from rmgr.store.database import StoreError, UnusableStore
 from rmgr.store.history import History
-from rmgr.store.sqlite import Sqlite
+from rmgr.store.lease import Seat
+from rmgr.store.opening import open_database
 from rmgr.store.store import Store
 from rmgr.system.accounts import Accounts, own_name
 from rmgr.system.daemon import system_now, write_durably
@@ -39,7 +42,6 @@ from rmgr.system.timezone import local_zone_name
 P = ParamSpec("P")
 R = TypeVar("R")
 
-STORE_FILE = "state.db"
 CA_FILE = "ca.pem"
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.1, 5.0
 _PURGE_EVERY_SECONDS = 3600.0
@@ -54,12 +56,14 @@ class Options:
     config_path: str | None = None
     personal: bool = False
     own_hosts: frozenset[str] = frozenset()
+    # The name or address at which others find this master.
+    advertise: str | None = None
 
 
-def open_database(store: str, directory: str) -> Database:
-    if store != "sqlite":
-        raise Refusal("invalid_config", 'cluster.store: this version keeps its state only in "sqlite"')
-    return Sqlite(os.path.join(directory, STORE_FILE))
+def _announce_masters(state: State, masters: tuple[str, ...]) -> None:
+    state.seating = replace(state.seating, masters=masters)
+    for host in state.hosts:
+        state.send(host, orders.settings_of(state, host))
 
 
 class Master:
@@ -75,10 +79,13 @@ class Master:
         self.dropped: Counter[str] = Counter()
         self._file = load_file(options.config_path) if options.config_path else None
         self._store_setting = self._file.config.cluster.store if self._file else "sqlite"
-        database = open_database(self._store_setting, options.directory)
+        database = self.database = open_database(self._store_setting, options.directory)
         # The CA's file is written after the store is made, so it shows that there must be one.
         self._ca_path = os.path.join(options.directory, CA_FILE)
-        self._store = Store(database, must_exist=os.path.exists(self._ca_path))
+        self._has_run = os.path.exists(self._ca_path)
+        self._store = Store(database, must_exist=self._has_run)
+        self._leadership: Leadership | None = None
+        self._standing_by = False
         self._history = History(database)
         self._writer = ThreadPoolExecutor(1, "store-writer")
         self._reader = ThreadPoolExecutor(1, "store-reader")
@@ -89,11 +96,41 @@ class Master:
     async def open(self) -> None:
         """Reads what is needed before any socket is bound."""
         stored = await self._write(self._store.meta, "authority", Authority)
+        if self._has_run and not stored:
+            raise UnusableStore(f"{self.database.name} is damaged: it has lost the cluster's CA")
         self.authority = stored or await self._write(
             lambda: self._store.meta_or_set("authority", new_authority())
         )
-        write_durably(self._ca_path, self.authority.certificate.encode(), 0o644)
+        self._write_ca_file()
         await self._choose_configuration()
+
+    def _write_ca_file(self) -> None:
+        certificate = self.authority.certificate.encode()
+        with contextlib.suppress(OSError), open(self._ca_path, "rb") as file:
+            if file.read() == certificate:
+                return
+        try:
+            write_durably(self._ca_path, certificate, 0o644)
+        except OSError as error:
+            raise Refusal("conflict", f"cannot write {self._ca_path}: {error.strerror}") from None
+
+    async def take_place(self) -> None:
+        """Returns as the leader, or as a standby that has seen another lead."""
+        turn = None
+        if self.database.shared:
+            self._leadership = Leadership(self.database, Seat(self.agent_address, self.url))
+            turn = await self._leadership.acquire(or_stand_by=True)
+            self._standing_by = turn is None
+        if self._standing_by:
+            # By the time it takes over, its file may be older than the cluster's configuration.
+            self._file = None
+            return
+        try:
+            await self._begin_term(turn, wary=False)
+        except Refusal:
+            if not (self.term and self.term.faulted):
+                raise
+            await self._begin_term(turn, wary=True)
 
     async def step_down(self) -> None:
         if self.term:
@@ -103,21 +140,45 @@ class Master:
 
     async def close(self) -> None:
         await self.step_down()
+        if self._leadership:
+            await self._leadership.close()
+        await self._disconnect()
+
+    async def _disconnect(self) -> None:
         await asyncio.get_running_loop().run_in_executor(self._reader, self._history.close)
         await self._write(self._store.close)
 
     def serving(self) -> Term:
-        if self.term is None:
-            raise Refusal("store_unavailable", f"the master is not serving: {self._trouble}")
-        if self.term.failure:
-            raise self.term.unavailable()
-        return self.term
+        if self.term and not self.term.failure:
+            return self.term
+        trouble = self.term.failure if self.term else self._trouble
+        if leadership := self._leadership:
+            if leader := leadership.leader_url:
+                raise Refusal("not_leader", f"this master is a standby; the leader is at {leader}")
+            trouble = leadership.trouble or trouble
+        raise Refusal("store_unavailable", f"the master is not serving: {trouble}")
+
+    @property
+    def leader_url(self) -> str | None:
+        """Of another master, while this one stands by."""
+        return self._leadership.leader_url if self._leadership else None
+
+    @property
+    def urls(self) -> list[str]:
+        """Of all the masters that share the store."""
+        return [seat.url for seat in self._leadership.seats] if self._leadership else []
 
     @property
     def advertised_host(self) -> str:
         listened = self.listeners.host
         everywhere = ipaddress.ip_address(listened.partition("%")[0]).is_unspecified
-        return self.loaded.config.cluster.advertise or (socket.gethostname() if everywhere else listened)
+        # Masters that share a store share that setting, so it cannot name one of them.
+        configured = None if self.database.shared else self.loaded.config.cluster.advertise
+        return self.options.advertise or configured or (socket.gethostname() if everywhere else listened)
+
+    @property
+    def agent_address(self) -> str:
+        return join_address(self.advertised_host, self.listeners.agent_port)
 
     @property
     def uses_tls(self) -> bool:
@@ -145,7 +206,7 @@ class Master:
         """On a connection and a thread apart, so that a long report holds up no listing."""
 
         def read() -> R:
-            with contextlib.closing(History(self._store.database)) as history:
+            with contextlib.closing(History(self.database)) as history:
                 return search(history)
 
         try:
@@ -168,18 +229,30 @@ class Master:
     def _plan(self, loaded: Loaded) -> Plan:
         for warning in loaded.warnings:
             log.warning("configuration: %s", warning)
-        return Plan(loaded.config, loaded.text, local_zone_name(), loaded.hooks)
+        # The text is stored, and so goes into backups.
+        store = loaded.config.cluster.store
+        return Plan(loaded.config, loaded.text.replace(store, redact(store)), local_zone_name(), loaded.hooks)
 
     def _masters(self) -> tuple[str, ...]:
-        return (join_address(self.advertised_host, self.listeners.agent_port),)
+        masters = [self.agent_address]
+        if self._leadership:
+            if common := self.loaded.config.cluster.advertise:
+                masters.insert(0, join_address(common, self.listeners.agent_port))
+            masters += [seat.agents for seat in self._leadership.seats]
+        return tuple(dict.fromkeys(masters))
 
-    async def begin_term(self) -> None:
+    async def _begin_term(self, turn: Turn | None, wary: bool) -> None:
+        epoch = await self._write(self._store.raise_epoch, turn.holder if turn else None)
         await self._choose_configuration()
-        epoch = await self._write(self._store.raise_epoch)
-        snapshot = await self._write(self._store.load)
+        plan = self._plan(self.loaded)
         seating = Seating(own_name(), self._masters(), self.options.personal, self.options.own_hosts)
-        cluster = Cluster(self._plan(self.loaded), system_now(), snapshot, epoch, seating)
-        self.term = Term(cluster, self._commit)
+        cluster = await self._write(
+            load_cluster,
+            self._store.load,
+            lambda snapshot: Cluster(plan, system_now(), snapshot, epoch, seating),
+            wary,
+        )
+        self.term = Term(cluster, self._commit, turn)
         await self.term.committed()
         # From here on the store has the configuration, with any reload.
         self._file = None
@@ -188,27 +261,45 @@ class Master:
         return self._write(self._store.commit, batch)
 
     async def keep_leading(self) -> None:
-        delay = _FIRST_RETRY_SECONDS
+        delay, wary = _FIRST_RETRY_SECONDS, False
         while True:
             if term := self.term:
                 began = time.monotonic()
-                purging = asyncio.create_task(self._purge_now_and_then(term))
-                try:
-                    await term.over.wait()
-                finally:
-                    purging.cancel()
-                self.term, self._trouble = None, term.failure or ""
+                await self._see_out(term)
+                self.term, self._trouble, wary = None, term.failure or "", term.faulted
+                log.warning("no longer serving: %s", self._trouble)
                 if time.monotonic() - began > 2 * _LAST_RETRY_SECONDS:
                     delay = _FIRST_RETRY_SECONDS
-            await asyncio.sleep(delay)
-            delay = min(2 * delay, _LAST_RETRY_SECONDS)
+            if not self._standing_by:
+                if self._leadership:
+                    self._leadership.resign()
+                await asyncio.sleep(delay)
+                delay = min(2 * delay, _LAST_RETRY_SECONDS)
+            # Before the lease is asked for: a master whose commit still hangs is no use as the leader.
+            await self._disconnect()
+            turn = await self._leadership.acquire() if self._leadership else None
+            self._standing_by = False
             try:
-                await self._write(self._store.close)
-                await self.begin_term()
-                log.info("serving again")
+                await self._begin_term(turn, wary)
+                log.info("serving, in epoch %d", self.serving().state.epoch)
             except (StoreError, Refusal) as error:
                 self._trouble = str(error)
                 log.error("cannot serve yet: %s", error)
+            except Exception as error:
+                self._trouble = repr(error)
+                log.exception("a fault while loading the store")
+
+    async def _see_out(self, term: Term) -> None:
+        purging = asyncio.create_task(self._purge_now_and_then(term))
+        try:
+            while self._leadership and not term.failure:
+                if (masters := self._masters()) != term.state.seating.masters:
+                    with contextlib.suppress(Refusal):
+                        term.apply(_announce_masters, masters)
+                await self._leadership.stepped()
+            await term.over.wait()
+        finally:
+            purging.cancel()
 
     async def reload(self) -> None:
         path = self.options.config_path

@@ -2,7 +2,8 @@
 
 No reply and no order leaves before the change behind it is on disk. Whatever is applied during one
 commit goes into the next. After a failed commit, or a fault in the core, the term is over: its state is
-thrown away, its links are closed, and the master loads the store again.
+thrown away, its links are closed, and the master loads the store again. It is also over the moment its
+lease lapses, which is why all that answers or sends looks at `failure` first.
 """
 
 from __future__ import annotations
@@ -20,6 +21,8 @@ from rmgr.core.cluster import Cluster
 from rmgr.core.effects import Effects
 from rmgr.core.state import State
 from rmgr.master.events import EventLog
+from rmgr.master.leadership import Turn
+from rmgr.master.timings import commit_timer
 from rmgr.model.errors import Refusal
 from rmgr.store.batch import Batch, encode_effects
 from rmgr.store.database import StoreError
@@ -41,7 +44,9 @@ class Link(Protocol):
 
 
 class Term:
-    def __init__(self, cluster: Cluster, commit: Callable[[Batch], Awaitable[None]]) -> None:
+    def __init__(
+        self, cluster: Cluster, commit: Callable[[Batch], Awaitable[None]], turn: Turn | None = None
+    ) -> None:
         self.cluster = cluster
         self.state = cluster.state
         self.events = EventLog(self.state.epoch)
@@ -49,8 +54,10 @@ class Term:
         self.signers: dict[int, Signer] = {}
         # The number of each host's newest session.
         self.sessions: dict[str, int] = {}
-        # Set once, to why the term ended.
-        self.failure: str | None = None
+        self._failure: str | None = None
+        self._turn = turn
+        # It ended because the core met what it could not handle.
+        self.faulted = False
         self.over = asyncio.Event()
         self.requeuing = asyncio.Lock()
         self._commit = commit
@@ -64,6 +71,13 @@ class Term:
         self._warnings = Throttle()
         self._round_timer = self._schedule_round(time.monotonic())
         self._kick()
+
+    @property
+    def failure(self) -> str | None:
+        """Why the term ended. No timer would do for the lease: after a freeze, anything may run first."""
+        if self._turn and (why := self._turn.why_over()):
+            self.end(why)
+        return self._failure
 
     def unavailable(self) -> Refusal:
         return Refusal("store_unavailable", f"the master is not serving: {self.failure}")
@@ -120,9 +134,9 @@ class Term:
                 raise self.unavailable()
 
     def end(self, why: str) -> None:
-        if self.failure:
+        if self._failure:
             return
-        self.failure = why
+        self._failure = why
         self._round_timer.cancel()
         if self._timer:
             self._timer[1].cancel()
@@ -140,11 +154,12 @@ class Term:
             log.error("a commit failed: %s", error)
         else:
             log.error("a fault in the master", exc_info=error)
+            self.faulted = True
         self.end(str(error) if isinstance(error, StoreError) else repr(error))
 
     def _work_links(self) -> None:
         for number, message in self.cluster.take_link_work():
-            if link := self.links.get(number):
+            if not self.failure and (link := self.links.get(number)):
                 link.close() if message is None else link.send([message])
 
     def _schedule_round(self, last: float) -> asyncio.TimerHandle:
@@ -174,6 +189,7 @@ class Term:
             self._work_links()
             if effects.needs_commit():
                 commit = asyncio.ensure_future(self._commit(encode_effects(effects)))
+                commit.add_done_callback(commit_timer())
                 commit.add_done_callback(partial(self._after_commit, effects))
             else:
                 self._act(effects)
@@ -190,7 +206,7 @@ class Term:
 
     def _act(self, effects: Effects) -> None:
         for number, messages in effects.messages.items():
-            if link := self.links.get(number):
+            if not self.failure and (link := self.links.get(number)):
                 link.send(messages)
         waiters, self._committing = self._committing or [], None
         for waiter in waiters:

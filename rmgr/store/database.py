@@ -22,7 +22,8 @@ class Connection(Protocol):
 
     def execute(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]: ...
 
-    def transaction(self) -> AbstractContextManager[None]: ...
+    def transaction(self, reading: bool = False) -> AbstractContextManager[None]:
+        """One that is `reading` sees a single moment, and holds up no writer."""
 
     def close(self) -> None: ...
 
@@ -30,9 +31,25 @@ class Connection(Protocol):
 class Database(Protocol):
     # For messages; it holds no password.
     name: str
-    # What `{serial}` and `{bytes}` stand for in the schema.
+    # Several masters may use it, so the one that leads needs the lease.
+    shared: bool
+    # What `{serial}`, `{bytes}` and `{for_share}` stand for in statements.
     types: dict[str, str]
 
-    def connect(self) -> Connection: ...
+    def connect(self, create: bool = False) -> Connection:
+        """Without `create`, a file that is missing or empty is left so."""
 
     def tables(self, connection: Connection) -> set[str]: ...
+
+    def lock_schema(self, connection: Connection) -> None:
+        """Until the transaction ends, nobody else migrates."""
+
+    def claim(self, connection: Connection, alone: bool) -> bool:
+        """Marks it as in use while the connection lasts. False if that clashes with another's claim."""
+
+
+def missing(name: str) -> UnusableStore:
+    return UnusableStore(
+        f"{name} is missing, empty or not rmgr's, though a cluster has run here; give the --config that "
+        "names its store, restore it from a backup, or start afresh in another directory"
+    )

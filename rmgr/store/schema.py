@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rmgr.store.database import Connection, Database, UnusableStore
+from rmgr.store.database import Connection, Database, UnusableStore, missing
 
 # `element` is an array index, or this for a job or an array itself.
 WHOLE = -1
@@ -28,25 +28,48 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         "CREATE INDEX attempts_by_end ON attempts (ended_at, id)",
         "CREATE INDEX attempts_by_job ON attempts (number, element)",
     ),
+    (
+        "CREATE TABLE lease (holder TEXT NOT NULL, url TEXT NOT NULL, beat BIGINT NOT NULL)",
+        "INSERT INTO lease VALUES ('', '', 0)",
+        "CREATE TABLE masters (agents TEXT PRIMARY KEY, url TEXT NOT NULL, seen_at DOUBLE PRECISION NOT NULL)",
+    ),
 )
 FORMAT_VERSION = len(MIGRATIONS)
+TABLE_NAMES = frozenset(
+    sql.split()[2] for statements in MIGRATIONS for sql in statements if sql.startswith("CREATE TABLE")
+)
+
+
+def stored_format(database: Database, connection: Connection, must_exist: bool) -> int:
+    """0 for a database that has no store yet."""
+    tables = database.tables(connection)
+    rows = connection.execute("SELECT version FROM format") if "format" in tables else []
+    if not rows and must_exist:
+        raise missing(database.name)
+    if not rows and (clashes := sorted(tables & TABLE_NAMES)):
+        raise UnusableStore(f"{database.name} has tables that are not rmgr's: {', '.join(clashes)}")
+    version: int = rows[0][0] if rows else 0
+    if version > FORMAT_VERSION:
+        raise UnusableStore(
+            f"{database.name} has store format {version}, and this rmgr reads up to {FORMAT_VERSION}; upgrade it"
+        )
+    return version
 
 
 def migrate(database: Database, connection: Connection, must_exist: bool) -> None:
+    if stored_format(database, connection, must_exist) == FORMAT_VERSION:
+        return
     with connection.transaction():
-        tables = database.tables(connection)
-        if "format" not in tables and (must_exist or not tables.isdisjoint(("jobs", "records"))):
-            raise UnusableStore(
-                f"{database.name} is missing, empty or not rmgr's, though a cluster has run here; "
-                "restore it from a backup, or start afresh in another directory"
-            )
-        version = connection.execute("SELECT version FROM format")[0][0] if "format" in tables else 0
-        if version > FORMAT_VERSION:
-            raise UnusableStore(
-                f"{database.name} has store format {version}, and this rmgr reads up to {FORMAT_VERSION}; upgrade it"
-            )
-        for statements in MIGRATIONS[version:]:
-            for statement in statements:
-                connection.execute(statement.format(**database.types))
-        if version < FORMAT_VERSION:
-            connection.execute("UPDATE format SET version = ?", (FORMAT_VERSION,))
+        database.lock_schema(connection)
+        version = stored_format(database, connection, must_exist)
+        if 0 < version < FORMAT_VERSION:
+            # An older master that is leading must write nothing into the new format.
+            connection.execute("UPDATE leader SET epoch = epoch + 1")
+        run_migrations(database, connection, version)
+
+
+def run_migrations(database: Database, connection: Connection, version: int) -> None:
+    for statements in MIGRATIONS[version:]:
+        for statement in statements:
+            connection.execute(statement.format(**database.types))
+    connection.execute("UPDATE format SET version = ?", (FORMAT_VERSION,))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import msgspec
@@ -18,6 +20,7 @@ from rmgr.model.records import (
 )
 from rmgr.store.batch import Batch
 from rmgr.store.database import Connection, Database, StoreError, UnusableStore
+from rmgr.store.lease import raise_epoch_as_holder
 from rmgr.store.schema import WHOLE, migrate
 
 T = TypeVar("T")
@@ -29,11 +32,12 @@ class Store:
         self.database = database
         self._must_exist = must_exist
         self._connection: Connection | None = None
+        self._epoch: int | None = None
 
     @property
     def connection(self) -> Connection:
         if self._connection is None:
-            connection = self.database.connect()
+            connection = self.database.connect(create=not self._must_exist)
             try:
                 migrate(self.database, connection, self._must_exist)
             except StoreError:
@@ -62,14 +66,32 @@ class Store:
         self.connection.execute(sql, (key, msgspec.msgpack.encode(value)))
         return self.meta(key, type(value)) or value
 
-    def raise_epoch(self) -> int:
+    def raise_epoch(self, holder: str | None = None) -> int:
+        """From here on nothing of an earlier epoch commits, so load after it. `holder` has the lease."""
+        if holder is None:
+            with self.connection.transaction():
+                self._epoch = self.connection.execute("UPDATE leader SET epoch = epoch + 1 RETURNING epoch")[
+                    0
+                ][0]
+        else:
+            self._epoch = raise_epoch_as_holder(self.connection, holder)
+        if self._epoch is None:
+            raise StoreError(f"another master has taken the lease of {self.database.name}")
+        return self._epoch
+
+    @contextlib.contextmanager
+    def _as_leader(self) -> Iterator[None]:
+        """A transaction during which the epoch is still this master's, and cannot be raised."""
         with self.connection.transaction():
-            self.connection.execute("UPDATE leader SET epoch = epoch + 1")
-            epoch: int = self.connection.execute("SELECT epoch FROM leader")[0][0]
-        return epoch
+            epoch = self.connection.execute(f"SELECT epoch FROM leader {self.database.types['for_share']}")[
+                0
+            ][0]
+            if epoch != self._epoch:
+                raise StoreError(f"{self.database.name} has gone on to epoch {epoch}, under another master")
+            yield
 
     def commit(self, batch: Batch) -> None:
-        with self.connection.transaction():
+        with self._as_leader():
             batch.write(self.connection)
 
     def load(self) -> Snapshot:
@@ -115,13 +137,14 @@ class Store:
     def purge(self, before: float) -> int:
         """Deletes some of what ended before then, few enough not to hold up a commit, and says how many rows."""
         expired = (
-            "SELECT number FROM jobs WHERE ended_at IS NOT NULL AND element = -1 AND ended_at < ? LIMIT 200"
+            "SELECT number FROM jobs WHERE ended_at IS NOT NULL AND element = -1 AND ended_at < ? "
+            "ORDER BY ended_at, number LIMIT 200"
         )
         # An array goes only after all of its elements.
         rows = f"SELECT number, element FROM jobs WHERE number IN ({expired}) AND element >= 0 LIMIT {_PURGE_ROWS}"
         attempts = f"SELECT id FROM attempts WHERE ended_at < ? LIMIT {_PURGE_ROWS}"
         execute = self.connection.execute
-        with self.connection.transaction():
+        with self._as_leader():
             gone = execute(f"DELETE FROM jobs WHERE (number, element) IN ({rows}) RETURNING 1", (before,))
             gone = gone or execute(f"DELETE FROM jobs WHERE number IN ({expired}) RETURNING 1", (before,))
             gone += execute(f"DELETE FROM attempts WHERE id IN ({attempts}) RETURNING 1", (before,))
@@ -130,7 +153,7 @@ class Store:
     def drop_blobs(self, digests: list[str], unused_below: int) -> None:
         """No job numbered below `unused_below` has them. A later one may."""
         later = "SELECT 1 FROM jobs WHERE number >= ? AND (env = blobs.digest OR script = blobs.digest)"
-        with self.connection.transaction():
+        with self._as_leader():
             for digest in digests:
                 sql = f"DELETE FROM blobs WHERE digest = ? AND NOT EXISTS ({later})"
                 self.connection.execute(sql, (digest, unused_below))
