@@ -1,1 +1,4 @@
 """Torque and PBS Pro."""
+
+# What follows the number in a job's id.
+SERVER = "rmgr"

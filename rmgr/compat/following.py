@@ -1,0 +1,54 @@
+"""Submit commands that stay: until the job has ended, or with its input and output."""
+
+from __future__ import annotations
+
+from rmgr.cli.run import _Session, _window_size
+from rmgr.cli.wait import _first_failure, exit_status, ride_out_restarts
+from rmgr.client.messages import path_of
+from rmgr.model.limits import MAX_WAIT_SECONDS
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from rmgr.client.messages import Json
+    from rmgr.client.transport import Connection
+
+
+def wait_for(connection: Connection, job: Json) -> int:
+    """The job's exit status. Interrupting the wait kills the job, as in all three systems."""
+    path = path_of("jobs", job["id"])
+    ride_out_restarts(connection)
+    try:
+        while not job["finished"]:
+            job = connection.get(path, wait=MAX_WAIT_SECONDS)
+    except KeyboardInterrupt:
+        connection.post(path + "/kill", {})
+        raise
+    return 0 if job["state"] == "done" else exit_status(_first_failure(connection, job))
+
+
+class Attached(_Session):
+    """`rmgr run`, with a dialect's words at the submission and at the start."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        request: Json,
+        terminal: bool,
+        submitted: Callable[[Json], None],
+        started: Callable[[Json], None],
+    ) -> None:
+        size = _window_size() if terminal else None
+        super().__init__(connection, request | {"attach": True, "terminal": size})
+        self._submitted: Callable[[Json], None] | None = submitted
+        self._started = started
+
+    def _await_start(self, job: Json, path: str) -> Json:
+        if self._submitted:
+            self._submitted(job)
+            self._submitted = None
+        job = super()._await_start(job, path)
+        if job["started_at"]:
+            self._started(job)
+        return job

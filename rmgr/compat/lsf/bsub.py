@@ -1,0 +1,191 @@
+"""bsub and bmod."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+
+from rmgr.cli.output import say
+from rmgr.client.messages import path_of
+from rmgr.compat import values
+from rmgr.compat.invocation import Invocation, complain, this_host
+from rmgr.compat.lsf.ids import host_selector, read_ids, shown_id
+from rmgr.compat.lsf.request import GRAMMAR, REFUSED, VALUED, LsfSubmission, combine
+from rmgr.compat.options import Grammar
+from rmgr.compat.script import directive_lines, first_command, read_directives, read_script, with_interpreter
+from rmgr.compat.submission import current_dir
+from rmgr.model.errors import Refusal, invalid, quoted
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from rmgr.client.messages import Json
+
+_MARKER = "#BSUB"
+_WAITING = "<<Waiting for dispatch ...>>"
+_PATTERNS = {
+    "LSB_JOBID": "%A",
+    "LSB_JOBINDEX": "%a",
+    "LSB_JOBNAME": "%x",
+    "LSB_QUEUE": "%q",
+    "LSB_HOSTS": "%{slot_hosts}",
+    "LSB_MCPU_HOSTS": "%{host_slots} ",
+    "LSB_DJOB_NUMPROC": "%n",
+    "LSB_MAX_NUM_PROCESSORS": "%n",
+    "LSB_DJOB_HOSTFILE": "%{slot_hostfile}",
+    "LSFUSER": "%u",
+    "HOSTNAME": "%h",
+}
+_CHANGEABLE = ("-J", "-q", "-n", "-M", "-W", "-R", "-w", "-b", "-sp", "-gpu", "-r", "-rn")
+
+
+def bsub(call: Invocation) -> int:
+    try:
+        job = _translate(call)
+        request = job.request(call.connection)
+        if job.options.keys() & {"-I", "-Ip", "-Is"}:
+            return _interact(call, job, request)
+        submitted = call.connection.post("/v1/jobs", request)
+    except Refusal as refusal:
+        # With no answer from a master, it may have been submitted.
+        end = "\n" if "\n" in refusal.message else ". "
+        outcome = "" if refusal.status == 503 else f"{end}Job not submitted."
+        raise Refusal(refusal.code, refusal.message + outcome) from None
+    _reply(job, submitted)
+    if "-K" not in job.options:
+        return 0
+    from rmgr.compat.following import wait_for
+
+    complain(_WAITING)
+    status = wait_for(call.connection, submitted)
+    complain("<<Job is finished>>")
+    return status
+
+
+def _translate(call: Invocation) -> LsfSubmission:
+    given, words = GRAMMAR.read(call.words)
+    words = words[1:] if words[:1] == ["--"] else words
+    script = _script_in(words[0]) if words else read_script("-")
+    job = LsfSubmission(combine(read_directives(script, _MARKER, GRAMMAR) if script else [], given))
+    job.script = script
+    if script is None:
+        line = _command_line(words)
+        job.fields["command"] = ["/bin/sh", "-c", line]
+    else:
+        first = first_command(script)
+        line = _command_line(words) if words else os.fsdecode(first[0].strip()) if first else "script"
+        job.fields["command"] = words[1:]
+        job.note("command", line)
+    job.name_by_default(line)
+    job.fields.setdefault("cwd", current_dir())
+    job.settle_amounts()
+    job.settle_output()
+    if "-L" in job.options:
+        _use_login_shell(job, job.options["-L"])
+    if "hosts" in job.fields:
+        job.fields["hosts"] = [host_selector(call.connection, name) for name in job.fields["hosts"]]
+    _add_variables(job, call.home)
+    return job
+
+
+def _script_in(path: str) -> bytes | None:
+    """A file is copied if it has directives or cannot be run where it is. Anything else is a command."""
+    if not os.path.isfile(path):
+        return None
+    runnable = os.access(path, os.X_OK) or "/" not in path
+    try:
+        script = read_script(path)
+    except Refusal:
+        if runnable:
+            return None
+        raise
+    return None if runnable and not any(directive_lines(script, _MARKER)) else script
+
+
+def _command_line(words: list[str]) -> str:
+    """For a shell, so `\\>` redirects; but an argument with spaces in it stays one argument."""
+    quoted_words = (
+        word if word.split() == [word] else "'" + word.replace("'", "'\\''") + "'" for word in words[1:]
+    )
+    return " ".join([words[0], *quoted_words])
+
+
+def _use_login_shell(job: LsfSubmission, shell: str) -> None:
+    if not re.fullmatch(r"/\S+", shell):
+        raise invalid(f"-L: {quoted(shell)} is not the absolute path of a shell")
+    job.inherit = job.inherit and "-env" in job.options
+    if job.script is None:
+        job.fields["command"][:1] = [shell, "-l"]
+        return
+    first = os.fsdecode(job.script.partition(b"\n")[0])
+    if first.startswith("#!") and re.split(r"[/\s]", first.strip())[-1] not in ("sh", shell.split("/")[-1]):
+        raise invalid(f"-L cannot be honoured for a script that begins {quoted(first)}")
+    job.script = with_interpreter(job.script, f"{shell} -l")
+
+
+def _add_variables(job: LsfSubmission, home: str) -> None:
+    job.patterns |= _PATTERNS
+    for name, field in (("LSB_OUTPUTFILE", "stdout"), ("LSB_ERRORFILE", "stderr")):
+        if field in job.fields:
+            job.patterns[name] = job.fields[field]
+    job.env |= {
+        "LSB_SUB_HOST": this_host(),
+        "LS_SUBCWD": current_dir(),
+        "LSB_PROJECT_NAME": job.notes.get("project", "default"),
+        "LSF_BINDIR": f"{home}/bin",
+        "LSF_ENVDIR": f"{home}/conf",
+    }
+    if "array" in job.fields:
+        from rmgr.model.ranges import ArrayIndices
+
+        try:
+            last = ArrayIndices(job.fields["array"]).ranges[-1]
+        except Refusal as refusal:
+            raise invalid(f"-J: {refusal.message}") from None
+        job.env |= {"LSB_JOBINDEX_END": str(last[-1]), "LSB_JOBINDEX_STEP": str(last.step)}
+
+
+def _reply(job: LsfSubmission, submitted: Json) -> None:
+    which = "queue" if "queue" in job.fields else "default queue"
+    say(f"Job <{submitted['id']}> is submitted to {which} <{submitted['queue']}>.")
+    sys.stdout.flush()
+
+
+def _interact(call: Invocation, job: LsfSubmission, request: Json) -> int:
+    from rmgr.compat.following import Attached
+
+    def submitted(record: Json) -> None:
+        _reply(job, record)
+        complain(_WAITING)
+
+    def started(record: Json) -> None:
+        complain(f"<<Starting on {record['hosts'][0]['name']}>>")
+
+    return Attached(call.connection, request, "-I" not in job.options, submitted, started).run()
+
+
+def bmod(call: Invocation) -> int:
+    given, words = Grammar("-r -rn -Rn -wn -bn", VALUED, refused=REFUSED).read(call.words, anywhere=True)
+    if not given or len(words) != 1:
+        raise invalid("give the options to change and one job's id")
+    cleared: Json = {"-Rn": {"where": ""}, "-wn": {"depend": ""}, "-bn": {"begin": "1970-01-02T00:00:00Z"}}
+    changes: Json = {}
+    for flag, value in list(given):
+        if flag in cleared or (flag == "-J" and value.startswith("%")):
+            changes |= cleared.get(flag) or {"array_limit": values.whole(value[1:], 0)}
+            given.remove((flag, value))
+        elif flag not in _CHANGEABLE or (flag == "-R" and "span" in value.lower()):
+            raise invalid(f"{flag} {value} cannot be changed; submit the job again")
+    job = LsfSubmission(given)
+    job.settle_amounts()
+    # Whether a job may span hosts was settled when it was submitted.
+    job.fields.pop("pe", None)
+    if fixed := job.fields.keys() & {"array", "use"}:
+        what = "an array's indices" if "array" in fixed else "counted resources"
+        raise invalid(f"{what} cannot be changed; submit the job again")
+    if "-R" in job.options:
+        changes["where"] = job.condition() or ""
+    for job_id in read_ids(words):
+        call.connection.change("PATCH", path_of("jobs", job_id), job.fields | changes)
+        say(f"Parameters of job <{shown_id(job_id)}> are being changed")
+    return 0

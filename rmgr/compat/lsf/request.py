@@ -1,0 +1,255 @@
+"""bsub's options as a job's request."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from rmgr.compat import values
+from rmgr.compat.lsf.expressions import MB, dependency, sections, selection
+from rmgr.compat.options import Grammar, split_list
+from rmgr.compat.submission import SPREAD, Submission, absolute, in_directory
+from rmgr.model.errors import invalid, quoted
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from rmgr.compat.options import Given
+
+_NOTED = {
+    "-P": "project",
+    "-G": "user_group",
+    "-g": "job_group",
+    "-Jd": "description",
+    "-u": "mail_user",
+    "-We": "estimated_time",
+    "-B": "mail_at_start",
+    "-N": "mail_at_end",
+    "-Ne": "mail_on_failure",
+}
+_SWITCHES = "-K -I -Ip -Is -H -x -r -rn -B -N -Ne -Zs"
+VALUED = "-J -q -n -nnodes -M -W -R -m -w -b -sp -gpu -o -oo -e -eo -i -cwd -env -L -P -G -g -Jd -u -We"
+REFUSED = {
+    "-a -app -jsdl": "there are no submission hooks or application profiles",
+    "-alloc_flags -csm -core_isolation -step_cgroup": "there is no IBM CSM",
+    "-U -sla": "there are no advance reservations or service classes",
+    "-E -Ep": "put the command in the job, or in the queue's pre_command or post_command",
+    "-c -C -D -F -S -T -p -v -ul": "only memory (-M) and run time (-W) are limited",
+    "-t": "there are no deadlines; limit the run time with -W",
+    "-k -mig": "there are no checkpoints",
+    "-f -is -stage -data": "files are not copied between hosts",
+    "-Q": "jobs are not requeued by their exit status",
+    "-wa -wt": "no warning is sent before the time limit",
+    "-outdir": "give the directory in -o and -e",
+    "-XF -IX -IS -ISp -ISs": "there is no ssh or X11 forwarding",
+    "-pack": "submit each job by itself, or use an array",
+}
+GRAMMAR = Grammar(_SWITCHES, VALUED, attached="-n -W -M -q -J -R -P", refused=REFUSED)
+_ADDING_UP = ("-R", "-env")
+_ALTERNATIVES = {"-oo": "-o", "-eo": "-e", "-rn": "-r", "-Ip": "-I", "-Is": "-I", "-K": "-I"}
+_PATH_PATTERNS = {"%J": "%A", "%I": "%a"}
+# The scheduler takes the least loaded hosts, which is what an order led by one of these asks for.
+_LOAD_ORDERS = ("r15s", "r1m", "r15m", "ut", "cpu", "slots")
+_GPU_RESOURCES = ("ngpus", "ngpus_physical", "ngpus_excl_p", "ngpus_excl_t", "ngpus_shared")
+
+
+def combine(directives: Given, command_line: Given) -> Given:
+    """The command line beats the directives, and an earlier directive a later one."""
+    settled = {_ALTERNATIVES.get(flag, flag) for flag, _ in command_line} - {"-env"}
+    kept = []
+    for flag, value in directives:
+        if (kind := _ALTERNATIVES.get(flag, flag)) not in settled:
+            kept.append((flag, value))
+            if flag not in _ADDING_UP:
+                settled.add(kind)
+    return kept + command_line
+
+
+class LsfSubmission(Submission):
+    def __init__(self, given: Given) -> None:
+        super().__init__()
+        self.inherit = True
+        self.options = dict(given)
+        self._selections: list[str] = []
+        self._span: dict[str, int] = {}
+        self._memory: dict[str, int] = {}
+        self._gpus_per_task = False
+        self.take(given, self._read)
+        self.take([("-R", body) for body in self._selections], self._select)
+
+    def _read(self, flag: str, value: str) -> None:
+        fields = self.fields
+        match flag:
+            case "-J":
+                array = re.fullmatch(r"(.*)\[([^\[\]]*)\](%[0-9]+)?", value, re.DOTALL)
+                if array and re.search("[0-9$]", array[2]):
+                    value, fields["array"] = array[1], array[2] + (array[3] or "")
+                fields["name"] = value or None
+            case "-q":
+                if len(value.split()) != 1:
+                    raise invalid(f"a job has one queue, not {quoted(value)}")
+                fields["queue"] = value.strip()
+            case "-n":
+                least, comma, most = value.partition(",")
+                fields |= {"slots": values.whole(least), "max_slots": values.whole(most) if comma else None}
+            case "-nnodes":
+                self._span["nodes"] = values.whole(value)
+            case "-M":
+                self._memory["limit"] = values.size(value, MB)
+            case "-W":
+                if not re.fullmatch(f"([0-9]{{1,9}}:)?{values.NUMBER}", value):
+                    raise values.not_a("a time like MINUTES or HOURS:MINUTES", value)
+                fields["time"] = values.clock(f"{value}:0") or None
+            case "-R":
+                self.note("resources", f"{self.notes.get('resources', '')} {value}".strip())
+                for name, body in sections(value):
+                    self._section(name, body)
+            case "-m":
+                fields["hosts"] = _preferred_hosts(value)
+            case "-w":
+                fields["depend"] = dependency(value)
+            case "-b":
+                if not re.fullmatch("([0-9]{1,4}:){1,4}[0-9]{1,2}", value):
+                    raise values.not_a("a time like [[YEAR:]MONTH:DAY:]HOUR:MINUTE", value)
+                fields["begin"] = values.begin_time([int(part) for part in value.split(":")])
+            case "-sp":
+                fields["priority"] = values.whole(value)
+            case "-gpu":
+                self._gpu(value)
+            case "-H":
+                fields["hold"] = True
+            case "-x":
+                fields["exclusive"] = True
+            case "-r" | "-rn":
+                fields["rerunnable"] = flag == "-r"
+            case "-i":
+                fields["stdin"] = values.path_pattern(value, _PATH_PATTERNS)
+            case "-cwd":
+                if re.search("%[A-Z]", value):
+                    raise invalid(f"{quoted(value)} cannot be honoured: no directory is made for a job")
+                fields["cwd"] = absolute(value)
+            case "-env":
+                self._environment(value)
+            case _ if flag in _NOTED:
+                self.note(_NOTED[flag], value or "yes")
+
+    def _section(self, name: str, body: str) -> None:
+        if name == "select":
+            self._selections.append(body)
+        elif name == "rusage" and "||" not in body:
+            for item in re.split("[:,]", body):
+                resource, _, amount = item.partition("=")
+                self._reserve(resource.strip(), amount.strip())
+        elif name == "span" and (span := re.fullmatch(r"(hosts|ptile) ?= ?(\S+)", body, re.IGNORECASE)):
+            kind, count = span[1].lower(), values.whole(span[2], -1)
+            if count == 0 or (kind == "ptile" and count < 0) or (kind == "hosts" and count > 1):
+                raise invalid(f"span[{body}] cannot be honoured: use hosts=1 or ptile=N")
+            self._span[kind] = count
+        elif name == "order" and body.partition(":")[0].strip().lower() in _LOAD_ORDERS:
+            self.note("order", body)
+        else:
+            why = {
+                "order": "hosts are taken least loaded first; use select, or list them in -m",
+                "affinity": "a queue with bind = true gives each slot a CPU",
+            }.get(name, "use select[...], rusage[NAME=N], span[hosts=1], span[ptile=N] or order[ut]")
+            raise invalid(f"{name}[{body}] cannot be honoured: {why}")
+
+    def _reserve(self, resource: str, text: str) -> None:
+        amount, _, scope = text.lower().partition("/")
+        name = resource.lower()
+        if scope not in ("", "job") and (name, scope) != ("mem", "task"):
+            raise invalid(f"{resource}={text} cannot be honoured: give the amount for the whole job")
+        if name == "mem":
+            self._memory["per_slot" if scope else "reserved"] = values.size(amount, MB)
+        elif name in ("tmp", "swp", "swap"):
+            self._selections.append(f"{name} >= {amount}")
+        elif name in _GPU_RESOURCES:
+            self.fields["gpus"] = values.whole(amount, 0)
+        elif name in ("duration", "decay"):
+            # Holding the resource to the job's end gives the job all that it asked for.
+            self.note(f"rusage_{name}", amount)
+        elif not name:
+            raise invalid("rusage has an amount with no name")
+        else:
+            self.fields.setdefault("use", {})[resource] = values.whole(amount, 0)
+
+    def _select(self, _: str, body: str) -> None:
+        self.where.append(selection(body, self.fields.get("use", ())))
+
+    def _gpu(self, text: str) -> None:
+        self.fields["gpus"] = 1
+        for item in text.split(":") if text.strip() != "-" else ():
+            key, _, value = item.strip().lower().partition("=")
+            if key == "num" and (count := re.fullmatch("([0-9]+)(/task|/host)?", value)):
+                self.fields["gpus"], self._gpus_per_task = values.whole(count[1], 0), count[2] == "/task"
+            elif key in ("mode", "j_exclusive") or (key, value) in (("mps", "no"), ("aff", "no")):
+                # A job always has its GPUs to itself.
+                self.note(f"gpu_{key}", value)
+            else:
+                raise invalid(f"{quoted(item)} cannot be honoured: choose GPUs by a label in -R select")
+
+    def _environment(self, listed: str) -> None:
+        items = split_list(listed)
+        if "env" not in self.notes:
+            self.inherit = False
+            self.note("env", "listed")
+        for item in items:
+            name, equals, value = item.partition("=")
+            if item.lower() in ("all", "none"):
+                self.inherit = item.lower() == "all"
+            elif item.startswith("~"):
+                os.environ.pop(item[1:], None)
+            elif equals or name in os.environ:
+                self.env[name] = value if equals else os.environ[name]
+
+    def settle_amounts(self) -> None:
+        """What depends on several options."""
+        fields, span, memory = self.fields, self._span, self._memory
+        slots = fields.get("slots") or span.get("nodes", 1)
+        most = fields.get("max_slots") or slots
+        each = span.get("ptile")
+        if nodes := span.get("nodes"):
+            each = each or max(1, slots // nodes)
+            if ("slots" in fields and nodes * each != most) or (nodes > 1 and span.get("hosts") == 1):
+                raise invalid(f"-nnodes {nodes} does not agree with -n and span: hosts get equal shares")
+            self.lay_out(nodes, each)
+        elif span.get("hosts") == 1 or most <= (each or 1):
+            each = most
+        elif each:
+            fields["slots_per_host"] = each
+        else:
+            fields["pe"] = SPREAD
+        if self._gpus_per_task:
+            if each is None or fields.get("max_slots"):
+                raise invalid("-gpu num=N/task needs a fixed -n with span[hosts=1] or span[ptile=N]")
+            fields["gpus"] *= each
+        # rmgr has one amount, both reserved and enforced, so the larger keeps the job safe.
+        whole = max(memory.get("limit", 0), memory.get("reserved", 0))
+        if memory.get("per_slot", 0) * slots > whole:
+            fields["mem_per_slot"] = memory["per_slot"]
+        elif whole:
+            fields["mem"] = whole
+
+    def settle_output(self) -> None:
+        appends = set()
+        stem = "%A.%a" if "array" in self.fields else "%A"
+        for field, flag, suffix in (("stdout", "-o", "out"), ("stderr", "-e", "err")):
+            path = self.options.get(flag + "o", self.options.get(flag))
+            if path is not None:
+                pattern = values.path_pattern(path, _PATH_PATTERNS)
+                self.fields[field] = pattern = in_directory(pattern, self.fields["cwd"], f"{stem}.{suffix}")
+                # A file named after the job is new, so either way will do.
+                if "%A" not in pattern and pattern != os.devnull:
+                    appends.add(flag + "o" not in self.options)
+        if len(appends) > 1:
+            raise invalid("both files are appended to (-o, -e) or both overwritten (-oo, -eo), not one each")
+        self.fields["append"] = False not in appends
+
+
+def _preferred_hosts(text: str) -> list[str]:
+    levels = {}
+    for word in text.split():
+        name, plus, level = word.partition("+")
+        if name == "others" or name.endswith("!"):
+            raise invalid(f"{quoted(word)} cannot be honoured: list the hosts, best first")
+        levels[name] = values.whole(level or "1", 0) if plus else 0
+    return sorted(levels, key=lambda name: -levels[name])

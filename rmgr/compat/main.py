@@ -1,0 +1,119 @@
+"""The entry of every installed command: finds its module, and imports only that."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from rmgr import __version__
+from rmgr.compat.invocation import Invocation, complain
+from rmgr.model.errors import Refusal
+
+# Not 255, which some tools read as "no jobs".
+NO_MASTER = 3
+_REFUSED = {"lsf": 255, "sge": 1, "pbs": 1}
+_INTERRUPTED, _PIPE_CLOSED = 130, 141
+_LSF_JOBS = "[-J NAME] [-q QUEUE] [-m HOST] [-u USER|all] [0 | ID | ID[INDICES]]..."
+
+# Dialect -> command -> (the module below rmgr.compat that has a function of that name, usage).
+COMMANDS: dict[str, dict[str, tuple[str, str]]] = {
+    "lsf": {
+        "bsub": (
+            "lsf.bsub",
+            "[-J NAME[INDICES]%LIMIT] [-q QUEUE] [-n MIN[,MAX]] [-M MEM] [-W [H:]M] [-R REQUIREMENT]\n"
+            "  [-m HOSTS] [-w DEPENDENCY] [-b TIME] [-o|-oo FILE] [-e|-eo FILE] [-i FILE] [-cwd DIR]\n"
+            "  [-env LIST] [-gpu num=N] [-H] [-x] [-r|-rn] [-K|-I|-Is] [SCRIPT | COMMAND...]",
+        ),
+        "bmod": ("lsf.bsub", "[-J NAME|%LIMIT] [-q|-n|-M|-W|-R|-w|-b|-sp VALUE] [-Rn|-wn|-bn|-r|-rn] ID"),
+        "bjobs": (
+            "lsf.bjobs",
+            "[-a|-d|-p|-r|-s] [-w|-W|-l|-A|-o FIELDS [-json]] [-noheader]\n"
+            "  [-J NAME] [-q QUEUE] [-m HOST] [-P PROJECT] [-u USER|all] [ID | ID[INDICES]]...",
+        ),
+        "bhist": ("lsf.bjobs", "[-a|-d|-e|-p|-r|-s] [-l|-w] [-J NAME] [-q QUEUE] [-u USER|all] [ID]..."),
+        "bkill": ("lsf.control", f"[-s SIGNAL] {_LSF_JOBS}"),
+        "bstop": ("lsf.control", _LSF_JOBS),
+        "bresume": ("lsf.control", _LSF_JOBS),
+        "brequeue": ("lsf.control", f"[-e] {_LSF_JOBS}"),
+        "bpeek": ("lsf.control", "[-f] [-J NAME] [-q QUEUE] [-m HOST] [ID]"),
+        "bhosts": ("lsf.bhosts", "[-w|-l] [-noheader] [-R REQUIREMENT] [HOST]..."),
+        "lsload": ("lsf.bhosts", "[-w|-l] [-E|-N] [-R REQUIREMENT] [HOST]..."),
+        "lshosts": ("lsf.bhosts", "[-w|-l] [-R REQUIREMENT] [HOST]..."),
+        "bqueues": ("lsf.cluster", "[-w|-l] [-noheader] [QUEUE]..."),
+        "lsid": ("lsf.cluster", ""),
+        "lsclusters": ("lsf.cluster", "[-w]"),
+        "bparams": ("lsf.cluster", "[-a|-l]"),
+        "lsadmin": ("lsf.cluster", "limlock [-l SECONDS] | limunlock | showconf lim"),
+        "badmin": (
+            "lsf.cluster",
+            "hclose|hopen [-C TEXT] [HOST|all]... | qclose|qopen|qact|qinact [QUEUE|all]... | showconf mbd",
+        ),
+        "blaunch": ("inside", "[-n] [HOST | -z HOSTS | -u FILE] COMMAND..."),
+    },
+    "sge": {
+        "qsub": (
+            "sge.qsub",
+            "[-N NAME] [-q QUEUE] [-l RESOURCES] [-pe NAME SLOTS] [-t RANGE] [-tc N] [-hold_jid JOBS]\n"
+            "  [-cwd|-wd DIR] [-o|-e|-i PATH] [-j y] [-V] [-v LIST] [-S SHELL] [-a TIME] [-p PRIORITY]\n"
+            "  [-h] [-r y] [-notify] [-sync y] [-terse] [SCRIPT [ARG...] | -b y COMMAND...]",
+        ),
+        "qstat": ("sge.qstat", "[-f] [-g t|d] [-s p|r|s|h|z|a] [-u USERS] [-q QUEUE] [-xml] [-j JOBS]"),
+        "qacct": ("sge.details", "-j ID|NAME [-t TASKS] [-o OWNER]"),
+        "qdel": ("sge.control", "[-u USERS] [JOB[.TASKS]]... [-t TASKS]"),
+        "qhold": ("sge.control", "[-u USERS] [JOB[.TASKS]]..."),
+        "qrls": ("sge.control", "[-u USERS] [JOB[.TASKS]]..."),
+        "qmod": ("sge.control", "-sj|-usj JOB..."),
+        "qsig": ("sge.control", "[-s SIGNAL] JOB..."),
+        "qhost": ("sge.cluster", "[-h HOSTS] [-F] [-xml]"),
+        "qconf": ("sge.cluster", "-sp NAME | -spl | -sql"),
+        "qrsh": ("inside", "-inherit [-nostdin] [-V] HOST COMMAND..."),
+    },
+    "pbs": {
+        "qsub": (
+            "pbs.qsub",
+            "[-N NAME] [-q QUEUE] [-l RESOURCES] [-t|-J RANGE] [-W depend=LIST|block=true] [-d DIR]\n"
+            "  [-o|-e PATH] [-j oe] [-V] [-v LIST] [-S SHELL] [-a TIME] [-p PRIORITY] [-r y|n] [-h] [-I]\n"
+            "  [-F ARGUMENTS] [SCRIPT | -- COMMAND...]",
+        ),
+        "qstat": ("pbs.qstat", "[-f [-F json]] [-x] [-t] [-r|-i] [-u USERS] [ID|QUEUE]... | -Q|-B [-f]"),
+        "qselect": ("pbs.qstat", "[-u USERS] [-s STATES] [-q QUEUE] [-N NAME] [-x]"),
+        "qdel": ("pbs.control", "[-t INDICES] ID... | all"),
+        "qhold": ("pbs.control", "ID..."),
+        "qrls": ("pbs.control", "ID..."),
+        "qsig": ("pbs.control", "[-s SIGNAL|suspend|resume] ID..."),
+        "pbsnodes": ("pbs.pbsnodes", "[-a] [-l [STATE]] [-F json] [NODE]... | -o|-c|-r [-N NOTE] NODE..."),
+    },
+}
+
+
+def main(dialect: str, command: str, home: str) -> int:
+    """`home` is the directory that the command was installed in."""
+    try:
+        status = _dispatch(dialect, Invocation(command, sys.argv[1:], home))
+        if sys.stdout is not None:
+            sys.stdout.flush()
+        return status
+    except Refusal as refusal:
+        complain(f"{command}: {refusal.message}")
+        return NO_MASTER if refusal.status == 503 else _REFUSED[dialect]
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:
+        # Or the interpreter's last flush would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return _PIPE_CLOSED
+
+
+def _dispatch(dialect: str, call: Invocation) -> int:
+    module, usage = COMMANDS[dialect][call.command]
+    asked = call.words[0] if len(call.words) == 1 else None
+    if asked in ("--help", "-help") or (dialect, asked) == ("lsf", "-h"):
+        print(f"usage: {call.command} {usage}".rstrip())
+        return 0
+    if asked == "--version" or (dialect, asked) == ("lsf", "-V"):
+        print(f"Version: rmgr {__version__}")
+        return 0
+    module = f"rmgr.compat.{module}"
+    __import__(module)
+    status: int = getattr(sys.modules[module], call.command)(call)
+    return status

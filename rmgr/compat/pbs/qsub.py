@@ -1,0 +1,209 @@
+"""PBS's qsub."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+
+from rmgr.cli.output import say
+from rmgr.compat import values
+from rmgr.compat.invocation import Invocation, this_host
+from rmgr.compat.options import Grammar, split_list, split_words
+from rmgr.compat.pbs import SERVER
+from rmgr.compat.pbs.ids import queue_in, read_id, shown_id
+from rmgr.compat.pbs.resources import read_resources
+from rmgr.compat.script import first_command, read_directives, read_script, with_interpreter
+from rmgr.compat.submission import Submission, absolute, current_dir, in_directory
+from rmgr.model.errors import invalid, quoted
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from rmgr.client.messages import Json
+    from rmgr.compat.options import Given
+
+_NOTED = {"-A": "account", "-P": "project", "-M": "mail_user", "-m": "mail_events", "-k": "keep_files"}
+_VALUED = "-N -q -l -t -J -W -d -w -o -e -j -v -S -a -p -r -F -c " + " ".join(_NOTED)
+GRAMMAR = Grammar(
+    "-V -h -n -z -I",
+    _VALUED,
+    attached=_VALUED,
+    refused={
+        "-u": "a job runs as its submitter",
+        "-X": "there is no X11 forwarding",
+        "-D": "jobs do not change their root directory",
+        "-T": "use the queue's pre_command and post_command",
+        "-C": "directives begin with #PBS",
+        "-R": "output files are not removed",
+        "-L": "use -l nodes or -l select",
+    },
+)
+_TESTS = {"after": "started", "afterok": "done", "afternotok": "failed", "afterany": "ended"}
+_TESTS |= {f"{word}array": test for word, test in _TESTS.items()} | {"afterstartarray": "started"}
+
+
+class PbsSubmission(Submission):
+    def __init__(self, given: Given) -> None:
+        super().__init__()
+        self.options = dict(given)
+        self.blocks = False
+        self.umask: int | None = None
+        self._resources: dict[str, str] = {}
+        self.take(given, self._read)
+        read_resources(self, self._resources)
+
+    def _read(self, flag: str, value: str) -> None:
+        fields = self.fields
+        match flag:
+            case "-N":
+                fields["name"] = value
+            case "-q":
+                fields["queue"] = queue_in(value)
+            case "-l":
+                for item in split_list(value):
+                    name, _, amount = item.partition("=")
+                    self._resources[name.strip().lower()] = amount.strip()
+                self.note("resources", ",".join(f"{key}={text}" for key, text in self._resources.items()))
+            case "-t" | "-J":
+                fields["array"] = value
+            case "-W":
+                self._attributes(value)
+            case "-d" | "-w":
+                fields["cwd"] = absolute(value)
+            case "-j" if value not in ("oe", "eo", "n"):
+                raise values.not_a("oe, eo or n", value)
+            case "-c" if value not in ("n", "none", "u"):
+                raise invalid("there are no checkpoints")
+            case "-S" if not re.fullmatch(r"/[^\s,@]+", value):
+                raise values.not_a("the absolute path of one shell", value)
+            case "-V":
+                self.inherit = True
+            case "-v":
+                self.set_variables(value)
+            case "-a":
+                fields["begin"] = values.packed_time(value)
+            case "-p":
+                fields["priority"] = values.whole(value, None)
+            case "-r":
+                fields["rerunnable"] = values.yes(value)
+            case "-h" | "-n":
+                fields["hold" if flag == "-h" else "exclusive"] = True
+            case _ if flag in _NOTED:
+                self.note(_NOTED[flag], value)
+
+    def _attributes(self, text: str) -> None:
+        for item in re.split(r",(?=\w+=)", text):
+            name, _, value = item.partition("=")
+            if name == "depend":
+                self.fields["depend"] = " && ".join(map(_dependency, split_list(value)))
+            elif name == "block":
+                self.blocks = values.yes(value)
+            elif name == "umask" and re.fullmatch("0?[0-7]{1,3}", value):
+                self.umask = int(value, 8)
+            elif name == "max_run_subjobs":
+                self.options["limit"] = str(values.whole(value))
+            else:
+                raise invalid(
+                    f"{quoted(item)} cannot be honoured: use depend, block, umask or max_run_subjobs"
+                )
+
+
+def _dependency(text: str) -> str:
+    kind, *ids = text.split(":")
+    if kind not in _TESTS or not ids:
+        raise invalid(
+            f"depend={text} cannot be honoured: use after, afterok, afternotok or afterany with ids"
+        )
+    return " && ".join(f"{_TESTS[kind]}({each})" for word in ids for each in read_id(word))
+
+
+def qsub(call: Invocation) -> int:
+    job = _translate(call)
+    request = job.request(call.connection) | ({} if job.umask is None else {"umask": job.umask})
+    if "-I" in job.options:
+        return _interact(call, request)
+    submitted = call.connection.post("/v1/jobs", request)
+    if "-z" not in job.options:
+        say(shown_id(submitted))
+    if not job.blocks:
+        return 0
+    from rmgr.compat.following import wait_for
+
+    sys.stdout.flush()
+    return wait_for(call.connection, submitted)
+
+
+def _translate(call: Invocation) -> PbsSubmission:
+    given, words = GRAMMAR.read(call.words, anywhere=True)
+    shell = os.environ.get("SHELL", "")
+    shell = shell if re.fullmatch(r"/\S*sh", shell) else "/bin/sh"
+    if words[:1] == ["--"] or (not words and ("-I", "") in given):
+        job = PbsSubmission(given)
+        job.fields["command"] = words[1:] if words else [job.options.get("-S", shell)]
+        job.name_by_default("STDIN")
+    elif len(words) > 1:
+        raise invalid(f"{quoted(words[1])} follows the script; give its arguments with -F")
+    else:
+        script = read_script(words[0] if words else "-")
+        end = first.start() if (first := first_command(script)) else len(script)
+        job = PbsSubmission([*read_directives(script[:end], "#PBS", GRAMMAR), *given])
+        own_shell = "-S" not in job.options and script.startswith(b"#!")
+        job.script = script if own_shell else with_interpreter(script, job.options.get("-S", shell))
+        job.fields["command"] = split_words(job.options.get("-F", ""))
+        job.name_by_default(os.path.basename(words[0]) if words and words != ["-"] else "STDIN")
+    if "limit" in job.options and "array" in job.fields:
+        job.fields["array"] = f"{job.fields['array'].partition('%')[0]}%{job.options['limit']}"
+    job_id = f"%A[%a].{SERVER}" if "array" in job.fields else f"%A.{SERVER}"
+    if "-I" not in job.options:
+        _name_files(job, job_id)
+    _add_variables(job, job_id, call.home)
+    return job
+
+
+def _name_files(job: PbsSubmission, job_id: str) -> None:
+    here, options = current_dir(), job.options
+    known = {"JOBID": job_id, "JOBNAME": "%x", "ARRAYID": "%a", "ARRAY_INDEX": "%a"}
+    known["O_WORKDIR"] = values.literal(here)
+    patterns = {form.format(name): to for name, to in known.items() for form in ("$PBS_{}", "${{PBS_{}}}")}
+    patterns["^array_index^"] = "%a"
+    index = "-%a" if "-t" in options else ".%a" if "-J" in options else ""
+    paths = {}
+    for letter in "oe":
+        path = options.get(f"-{letter}", "./")
+        host, colon, rest = path.partition(":")
+        if colon and rest.startswith("/"):
+            if host not in ("localhost", this_host(), this_host().partition(".")[0]):
+                raise invalid(f"-{letter}: {quoted(path)} cannot be honoured: files are not copied to a host")
+            path = rest
+        pattern = values.path_pattern(path, patterns)
+        pattern = in_directory(pattern, here, f"%x.{letter}%A{index}")
+        # Torque gives each element a file of its own, whatever the name.
+        if "-t" in options and "%a" not in pattern and pattern != os.devnull:
+            pattern += index
+        paths[letter] = os.path.join(values.literal(here), pattern.removeprefix("./"))
+    joined = options.get("-j", "n")
+    job.fields["stdout"] = paths["e" if joined == "eo" else "o"]
+    job.fields["stderr"] = paths["e"] if joined == "n" else None
+
+
+def _add_variables(job: PbsSubmission, job_id: str, home: str) -> None:
+    job.record_origin("PBS_O_", home)
+    job.patterns |= {"PBS_JOBID": job_id, "PBS_JOBNAME": "%x", "PBS_QUEUE": "%q", "PBS_O_QUEUE": "%q"}
+    job.patterns |= {"PBS_NODEFILE": "%{slot_hostfile}", "PBS_NP": "%n", "PBS_NUM_NODES": "%{host_count}"}
+    if "array" in job.fields:
+        job.patterns |= {"PBS_ARRAYID": "%a", "PBS_ARRAY_INDEX": "%a", "PBS_ARRAY_ID": f"%A[].{SERVER}"}
+    each = 1 if job.fields.get("pe") else job.fields.get("slots_per_host") or job.fields.get("slots", 1)
+    job.env |= {"NCPUS": str(each), "PBS_NUM_PPN": str(each), "PBS_SERVER": SERVER}
+    job.env["PBS_ENVIRONMENT"] = "PBS_INTERACTIVE" if "-I" in job.options else "PBS_BATCH"
+
+
+def _interact(call: Invocation, request: Json) -> int:
+    from rmgr.compat.following import Attached
+
+    def submitted(job: Json) -> None:
+        print(f"qsub: waiting for job {shown_id(job)} to start", flush=True)
+
+    def started(job: Json) -> None:
+        print(f"qsub: job {shown_id(job)} ready\n", flush=True)
+
+    return Attached(call.connection, request, os.isatty(0), submitted, started).run()

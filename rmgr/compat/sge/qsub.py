@@ -1,0 +1,298 @@
+"""Grid Engine's qsub."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+
+from rmgr.cli.output import say
+from rmgr.compat import values
+from rmgr.compat.invocation import Invocation
+from rmgr.compat.listing import elements, find_job, search, shell_status
+from rmgr.compat.options import Grammar, split_list
+from rmgr.compat.script import read_directives, read_script, with_interpreter
+from rmgr.compat.sge import ARCH
+from rmgr.compat.submission import Submission, absolute, in_directory
+from rmgr.model.errors import Refusal, invalid, quoted
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from rmgr.client.messages import Json
+    from rmgr.compat.options import Given
+
+_NOTED = {
+    "-A": "account",
+    "-P": "project",
+    "-M": "mail_user",
+    "-m": "mail_events",
+    "-R": "reservation",
+    "-ac": "context",
+    "-sc": "context",
+    "-js": "job_share",
+    "-w": "validation",
+}
+GRAMMAR = Grammar(
+    "-cwd -V -terse -notify -h -hard -soft",
+    "-N -q -l -t -tc -hold_jid -hold_jid_ad -wd -o -e -i -j -v -S -a -p -r -b -shell -sync -now "
+    + " ".join(_NOTED),
+    pairs="-pe",
+    refused={
+        "-ar -jc": "there are no advance reservations or job classes",
+        "-binding": "a queue with bind = true gives each slot a CPU",
+        "-c -ckpt": "there are no checkpoints",
+        "-dl": "there are no deadlines; limit the run time with -l h_rt",
+        "-masterq -masterl": "a job has one queue, and one request for all its hosts",
+        "-jsv": "there are no submission hooks",
+        "-@ -C -clear": "options come only from the command line and from #$ lines",
+        "-pty": "use rmgr run --pty",
+    },
+)
+_OPEN_SLOTS = 9_999_999
+_USR1, _USR2 = 10, 12
+_MEMORY_LIMITS = ("h_vmem", "h_rss", "h_data", "m_mem_free", "mem")
+_HOST_SIZES = {
+    **dict.fromkeys(("mem_free", "mf", "virtual_free", "vf"), "mem"),
+    **dict.fromkeys(("mem_total", "mt"), "physmem"),
+    **dict.fromkeys(("swap_free", "sf"), "swp"),
+}
+_PATH_PATTERNS = {
+    spelling: pattern
+    for name, pattern in (
+        ("JOB_ID", "%A"),
+        ("TASK_ID", "%a"),
+        ("JOB_NAME", "%x"),
+        ("USER", "%u"),
+        ("HOSTNAME", "%h"),
+        ("HOME", values.literal(os.path.expanduser("~"))),
+    )
+    for spelling in (f"${name}", f"${{{name}}}")
+}
+_PATTERNS = {
+    "JOB_ID": "%A",
+    **dict.fromkeys(("JOB_NAME", "REQUEST", "REQNAME"), "%x"),
+    "QUEUE": "%q",
+    "HOSTNAME": "%h",
+    "NSLOTS": "%n",
+    **dict.fromkeys(("NHOSTS", "NQUEUES"), "%{host_count}"),
+}
+_TASK_VARIABLES = ("SGE_TASK_ID", "SGE_TASK_FIRST", "SGE_TASK_LAST", "SGE_TASK_STEPSIZE")
+
+
+def _size(text: str) -> int:
+    """A small letter is a power of 1000 here."""
+    if match := re.fullmatch(f"({values.NUMBER})([kmgt])", text):
+        return round(float(match[1]) * {"k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}[match[2]])
+    return values.size(text)
+
+
+def _path(text: str) -> str:
+    if re.match(r"[\w.-]+:", text) and ("," in text or text.partition(":")[2].startswith("/")):
+        raise invalid(f"{quoted(text)} cannot be honoured: a path is the same on every host")
+    return values.path_pattern(os.path.expanduser(text.removeprefix(":")), _PATH_PATTERNS)
+
+
+class SgeSubmission(Submission):
+    def __init__(self, given: Given) -> None:
+        super().__init__()
+        self.options = dict(given)
+        self.switched = dict.fromkeys(("-j", "-b", "-sync"), False) | {"-shell": True}
+        self.tasks: range | None = None
+        # Each job to wait for, and whether task by task.
+        self.predecessors: dict[str, bool] = {}
+        self._resources: dict[str, str] = {}
+        self._soft = False
+        self.take(given, self._read)
+        self.take([(f"-l {name}", value) for name, value in self._resources.items()], self._resource)
+
+    def _read(self, flag: str, value: str) -> None:
+        fields = self.fields
+        match flag:
+            case "-soft" | "-hard":
+                self._soft = flag == "-soft"
+            case "-l" | "-q" if self._soft:
+                self.note("soft", f"{self.notes.get('soft', '')} {flag} {value}".strip())
+            case "-l":
+                for item in re.split(r"[,\s]+", value.strip(", ")):
+                    name, _, amount = item.partition("=")
+                    self._resources[name] = amount
+            case "-N":
+                fields["name"] = value
+            case "-q":
+                self._queue(value)
+            case "-pe":
+                name, _, slots = value.rpartition(" ")
+                least, dash, most = slots.partition("-")
+                fields |= {"pe": name, "slots": values.whole(least or "1"), "max_slots": None}
+                if dash:
+                    fields["max_slots"] = values.whole(most) if most else _OPEN_SLOTS
+            case "-t":
+                span = re.fullmatch("([0-9]{1,15})(?:-([0-9]{1,15})(?::([1-9][0-9]{0,8}))?)?", value)
+                if not span or int(span[2] or span[1]) < int(span[1]):
+                    raise values.not_a("a range like 1-100 or 1-100:2", value)
+                self.tasks = range(int(span[1]), int(span[2] or span[1]) + 1, int(span[3] or 1))
+            case "-tc":
+                self.options[flag] = str(values.whole(value, 0))
+            case "-hold_jid" | "-hold_jid_ad":
+                self.predecessors |= dict.fromkeys(split_list(value), flag == "-hold_jid_ad")
+            case "-cwd" | "-wd":
+                fields["cwd"] = absolute(os.path.expanduser(value))
+            case "-o" | "-e" | "-i":
+                fields[{"-o": "stdout", "-e": "stderr", "-i": "stdin"}[flag]] = _path(value)
+            case "-j" | "-b" | "-sync" | "-shell":
+                self.switched[flag] = values.yes(value)
+            case "-now" if values.yes(value):
+                raise invalid("a job cannot be made to start at once or not at all")
+            case "-w" if value in ("p", "v"):
+                raise invalid("a job cannot be checked without being submitted")
+            case "-S" if not re.fullmatch(r"/[^\s,]+", value):
+                raise values.not_a("the absolute path of one shell", value)
+            case "-V":
+                self.inherit = True
+            case "-v":
+                self.set_variables(value)
+            case "-a":
+                fields["begin"] = values.packed_time(value)
+            case "-p":
+                fields["priority"] = values.whole(value, None)
+            case "-r":
+                fields["rerunnable"] = values.yes(value)
+            case "-h":
+                fields["hold"] = True
+            case "-notify":
+                fields |= {"suspend_signal": _USR1, "kill_signal": _USR2}
+            case "-ac":
+                self.note("context", f"{self.notes.get('context', '')},{value}".lstrip(","))
+            case _ if flag in _NOTED:
+                self.note(_NOTED[flag], value)
+
+    def _queue(self, text: str) -> None:
+        places = [place.partition("@") for place in split_list(text)]
+        if len({queue for queue, _, _ in places}) != 1:
+            raise invalid(f"a job has one queue, not {quoted(text)}")
+        self.fields["queue"] = None if places[0][0] in ("", "*") else places[0][0]
+        if all(hosts for _, _, hosts in places):
+            self.fields["hosts"] = [hosts for _, _, hosts in places]
+
+    def _resource(self, option: str, value: str) -> None:
+        name, fields = option.removeprefix("-l "), self.fields
+        known = name.lower()
+        if known == "h_rt":
+            fields["time"] = None if value.lower() == "infinity" else values.clock(value) or None
+        elif known in _MEMORY_LIMITS:
+            if value.lower() != "infinity":
+                fields["mem_per_slot"] = max(fields.get("mem_per_slot") or 0, _size(value)) or None
+        elif known in _HOST_SIZES:
+            self.where.append(f"{_HOST_SIZES[known]} >= {_size(value)}B")
+        elif known in ("hostname", "h"):
+            if re.search("[!&()]", value):
+                raise invalid(f"{quoted(value)} cannot be honoured: list the hosts, with | between them")
+            fields["hosts"] = value.split("|")
+        elif known in ("qname", "q"):
+            self._queue(value)
+        elif known == "slots" and "pe" not in fields:
+            fields["slots"] = values.whole(value)
+        elif known in ("gpu", "gpus", "ngpus"):
+            fields["gpus"] = values.whole(value or "1", 0)
+        elif known in ("exclusive", "excl"):
+            fields["exclusive"] = value in ("", "1") or (value != "0" and values.yes(value))
+        elif known in ("num_proc", "p"):
+            self.where.append(f"ncpus == {values.whole(value)}")
+        elif known in ("arch", "a"):
+            machine = re.sub("^lx[0-9]*-", "", value).replace("amd64", "x86_64").replace("arm64", "aarch64")
+            self.where.append(f"arch == {values.text_constant(machine)}")
+        elif re.fullmatch("[hs]_(rt|cpu|core|data|fsize|rss|stack|vmem)", known):
+            raise invalid("it cannot be honoured: only h_rt and memory (h_vmem, h_rss) are limited")
+        elif known != "slots":
+            self.wishes[name] = value
+
+    def task_range(self) -> str:
+        return f"{self.tasks.start}-{self.tasks.stop - 1}:{self.tasks.step}" if self.tasks else ""
+
+
+def qsub(call: Invocation) -> int:
+    try:
+        job = _translate(call)
+        submitted = call.connection.post("/v1/jobs", job.request(call.connection))
+    except Refusal as refusal:
+        raise Refusal(refusal.code, f"Unable to run job: {refusal.message}") from None
+    label = submitted["id"] + (f".{job.task_range()}" if job.tasks else "")
+    kind = "job-array" if job.tasks else "job"
+    say(
+        label
+        if "-terse" in job.options
+        else f'Your {kind} {label} ("{submitted["name"]}") has been submitted'
+    )
+    return _synchronize(call, submitted) if job.switched["-sync"] else 0
+
+
+def _translate(call: Invocation) -> SgeSubmission:
+    given, words = GRAMMAR.read(call.words)
+    words = words[1:] if words[:1] == ["--"] else words
+    job = SgeSubmission(given)
+    if job.switched["-b"]:
+        if not words:
+            raise invalid("-b y needs a command")
+        shell = [job.options.get("-S", "/bin/sh"), "-c", " ".join(words)]
+        job.fields["command"] = shell if job.switched["-shell"] else words
+    else:
+        script = read_script(words[0] if words else "-")
+        job = SgeSubmission([*read_directives(script, "#$", GRAMMAR), ("-hard", ""), *given])
+        job.script = with_interpreter(script, job.options["-S"]) if "-S" in job.options else script
+        job.fields["command"] = words[1:]
+    program = (words[0].split() or ["job"])[0] if job.switched["-b"] else "".join(words[:1])
+    job.name_by_default(os.path.basename(program) if program not in ("", "-") else "STDIN")
+    job.note("command", program or "STDIN")
+    if job.tasks:
+        limit = job.options.get("-tc", "0")
+        job.fields["array"] = job.task_range() + (f"%{limit}" if limit != "0" else "")
+    job.fields["depend"] = _dependency(call, job)
+    _name_files(job)
+    _add_variables(job, call.home)
+    return job
+
+
+def _dependency(call: Invocation, job: SgeSubmission) -> str | None:
+    tests = []
+    for name, each in job.predecessors.items():
+        is_id = re.fullmatch("[0-9]{1,18}", name)
+        # Grid Engine does not wait for a job that it does not have, and pipelines count on that.
+        if find_job(call.connection, name) if is_id else search(call.connection, [call.user], name):
+            tests.append(f"ended({name if is_id else values.text_constant(name)}{'[*]' * each})")
+    return " && ".join(tests) or None
+
+
+def _name_files(job: SgeSubmission) -> None:
+    base = job.fields.get("cwd") or os.path.expanduser("~")
+    for field, letter in (("stdout", "o"), ("stderr", "e")):
+        usual = f"%x.{letter}%A" + (".%a" if job.tasks else "")
+        job.fields[field] = in_directory(job.fields[field], base, usual) if field in job.fields else usual
+    if job.switched["-j"]:
+        job.fields["stderr"] = None
+    job.fields["append"] = True
+
+
+def _add_variables(job: SgeSubmission, home: str) -> None:
+    job.record_origin("SGE_O_", home)
+    job.patterns |= _PATTERNS
+    base = job.fields.get("cwd") or os.path.expanduser("~")
+    for name, field in (("SGE_STDOUT_PATH", "stdout"), ("SGE_STDERR_PATH", "stderr")):
+        job.patterns[name] = os.path.join(values.literal(base), job.fields[field] or job.fields["stdout"])
+    if "pe" in job.fields:
+        job.patterns |= {"PE": "%{pe}", "PE_HOSTFILE": "%{pe_hostfile}"}
+    tasks = job.tasks
+    task_values = ("%a", tasks.start, tasks[-1], tasks.step) if tasks else ("undefined",) * 4
+    job.patterns |= dict(zip(_TASK_VARIABLES, map(str, task_values), strict=True))
+    job.env |= {"SGE_ROOT": home, "SGE_CELL": "default", "SGE_BINARY_PATH": f"{home}/bin/{ARCH}"}
+    job.env |= {"ARC": ARCH, "SGE_ARCH": ARCH, "SGE_ACCOUNT": job.notes.get("account", "sge")}
+    job.env |= {"SGE_CWD_PATH": base, "ENVIRONMENT": "BATCH"}
+
+
+def _synchronize(call: Invocation, job: Json) -> int:
+    from rmgr.compat.following import wait_for
+
+    sys.stdout.flush()
+    status = wait_for(call.connection, job)
+    for ended in elements(call.connection, [find_job(call.connection, job["id"]) or job], finished_too=True):
+        say(f"Job {ended['id']} exited with exit code {shell_status(ended)}.")
+    return status

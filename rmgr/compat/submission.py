@@ -1,0 +1,170 @@
+"""A job's request while a dialect's options fill it in, and what the three submit commands have in common."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+
+from rmgr.compat import values
+from rmgr.compat.invocation import this_host
+from rmgr.compat.options import split_list
+from rmgr.compat.script import script_field
+from rmgr.model.errors import Refusal, invalid, nearest, quoted
+from rmgr.model.limits import MAX_NAME_CHARS, MAX_TEXT_CHARS
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from rmgr.client.messages import Json
+    from rmgr.client.transport import Connection
+    from rmgr.compat.options import Given
+
+# The parallel environment of a job that may span hosts and names none.
+SPREAD = "mpi"
+_SECRETS = ("RMGR_TOKEN", "RMGR_JOIN")
+# A job that submits another must not hand these on as that job's own.
+_OF_THE_PARENT = ("PE", "PE_HOSTFILE", "PBS_ARRAYID", "PBS_ARRAY_INDEX", "PBS_ARRAY_ID")
+_OF_THE_PARENT_ARRAY = ("LSB_JOBINDEX_END", "LSB_JOBINDEX_STEP", "LSB_OUTPUTFILE", "LSB_ERRORFILE")
+_SETTINGS = ("RMGR_DIR", "RMGR_URL", "RMGR_CA", "RMGR_OUTAGE_WAIT", "RMGR_SUSPENDED_AS_RUNNING")
+
+
+def current_dir() -> str:
+    """As the shell names it, since an automounter's real path may not exist on other hosts."""
+    try:
+        real, named = os.getcwd(), os.environ.get("PWD", "")
+    except FileNotFoundError:
+        raise invalid("the current directory no longer exists") from None
+    return named if os.path.isabs(named) and os.path.realpath(named) == real else real
+
+
+def absolute(path: str) -> str:
+    return os.path.normpath(path if os.path.isabs(path) else os.path.join(current_dir(), path))
+
+
+def own_environment() -> dict[str, str]:
+    """Less what is secret, or is not UTF-8 and so cannot be sent."""
+    left_out = (*_SECRETS, *_OF_THE_PARENT, *_OF_THE_PARENT_ARRAY)
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name and name not in left_out and _is_utf8(name + value)
+    }
+
+
+def _is_utf8(text: str) -> bool:
+    return text.isascii() or not re.search("[\ud800-\udfff]", text)
+
+
+def in_directory(pattern: str, base: str, default_name: str) -> str:
+    """An output path that names a directory means the dialect's usual file there."""
+    if pattern.endswith("/") or os.path.isdir(os.path.join(base, pattern.replace("%%", "%"))):
+        return os.path.join(pattern, default_name)
+    return pattern
+
+
+class Submission:
+    def __init__(self) -> None:
+        self.fields: Json = {}
+        self.notes: dict[str, str] = {}
+        # Conditions on hosts, all of which must hold.
+        self.where: list[str] = []
+        # Resources by the site's own names, each with its value.
+        self.wishes: dict[str, str] = {}
+        self.inherit = False
+        self.env: dict[str, str] = {}
+        self.patterns: dict[str, str] = {}
+        self.script: bytes | None = None
+
+    def take(self, given: Given, read: Callable[[str, str], None]) -> None:
+        """Has each option read, and names it in any refusal."""
+        for flag, value in given:
+            try:
+                read(flag, value)
+            except Refusal as refusal:
+                raise Refusal(refusal.code, f"{flag}: {refusal.message}") from None
+
+    def note(self, name: str, value: str) -> None:
+        self.notes[name[:MAX_NAME_CHARS]] = os.fsencode(value).decode(errors="replace")[:MAX_TEXT_CHARS]
+
+    def name_by_default(self, name: str) -> None:
+        name = os.fsencode(name).decode(errors="replace")[:MAX_NAME_CHARS]
+        self.fields["name"] = self.fields.get("name") or name or None
+
+    def set_variables(self, listed: str) -> None:
+        """`A=1,B`: a name alone takes its value here."""
+        for item in split_list(listed):
+            name, equals, value = item.partition("=")
+            if equals or name in os.environ:
+                self.env[name] = value if equals else os.environ[name]
+
+    def lay_out(self, hosts: int, each: int) -> None:
+        self.fields |= {"slots": hosts * each, "slots_per_host": each if hosts > 1 else None}
+
+    def record_origin(self, prefix: str, home: str) -> None:
+        """For Grid Engine and PBS, whose jobs get a fresh environment with copies of a few variables."""
+        for name in ("HOME", "LOGNAME", "PATH", "SHELL", "LANG", "MAIL", "TZ"):
+            if name in os.environ and _is_utf8(os.environ[name]):
+                self.env[prefix + name] = os.environ[name]
+        self.env |= {prefix + "HOST": this_host(), prefix + "WORKDIR": current_dir()}
+        if not self.inherit:
+            # So that the job finds these commands, and they find the cluster.
+            path = f"{home}/bin:/usr/local/bin:/usr/bin:/bin:{os.path.dirname(sys.executable)}"
+            kept = {name: os.environ[name] for name in _SETTINGS if name in os.environ}
+            self.env = {"PATH": path, **kept, **self.env}
+
+    def request(self, connection: Connection) -> Json:
+        if self.wishes:
+            self._grant_wishes(connection)
+        umask = os.umask(0o077)
+        os.umask(umask)
+        return {
+            **self.fields,
+            **(script_field(self.script) if self.script else {}),
+            "where": self.condition(),
+            "notes": {"submit_host": this_host(), **self.notes},
+            "env": (own_environment() if self.inherit else {}) | self.env,
+            "env_patterns": self.patterns,
+            "umask": umask,
+        }
+
+    def condition(self) -> str | None:
+        parts = list(dict.fromkeys(self.where))
+        return parts[0] if len(parts) == 1 else " && ".join(f"({part})" for part in parts) or None
+
+    def _grant_wishes(self, connection: Connection) -> None:
+        """Only the cluster knows whether a name is a count to reserve, a label, or a value to compare."""
+        cluster = connection.get("/v1/cluster")
+        kinds = {index["name"]: index["unit"] for index in cluster["indices"]}
+        counted = dict.fromkeys(cluster["resources"], "count")
+        for host in connection.items("/v1/hosts", fields="name,labels,facts,resources"):
+            for name, fact in host["facts"].items():
+                kinds[name] = {str: "text", bool: "label"}.get(type(fact), "number")
+            kinds |= dict.fromkeys(host["labels"], "label")
+            counted |= dict.fromkeys(host["resources"], "count")
+        kinds |= counted
+        spelt = {name.lower(): name for name in kinds}
+        for asked, value in self.wishes.items():
+            name = asked if asked in kinds else spelt.get(asked.lower())
+            if name is None:
+                raise Refusal("not_found", f"unknown resource {quoted(asked)}{nearest(asked, kinds)}")
+            self.take([(name, value)], lambda name, value: self._grant(name, kinds[name], value))
+
+    def _grant(self, name: str, kind: str, value: str) -> None:
+        if kind == "count":
+            self.fields.setdefault("use", {})[name] = values.whole(value or "1", 0)
+        elif kind == "label":
+            wanted = value in ("", "1") or (value != "0" and values.yes(value))
+            self.where.append(name if wanted else f"!{name}")
+        elif kind == "text":
+            choices = (f"{name} == {values.text_constant(choice)}" for choice in value.split("|"))
+            self.where.append(" || ".join(choices))
+        elif kind == "bytes":
+            self.where.append(f"{name} >= {values.size(value)}B")
+        elif kind == "seconds":
+            self.where.append(f"{name} >= {values.clock(value):f}s")
+        elif re.fullmatch(values.NUMBER, value):
+            self.where.append(f"{name} >= {value}")
+        else:
+            raise values.not_a("a number", value)
