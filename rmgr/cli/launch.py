@@ -11,7 +11,7 @@ from queue import SimpleQueue
 
 from rmgr.cli.arguments import Parser, positive
 from rmgr.cli.output import warn
-from rmgr.cli.submit import current_dir, utf8
+from rmgr.cli.submit import current_dir, environment, utf8
 from rmgr.cli.tasks import ENDING_SIGNALS, RemoteTask, supervise, write_all
 from rmgr.cli.wait import ride_out_restarts
 from rmgr.client.discovery import local_endpoints
@@ -71,7 +71,8 @@ def _launch(argv: list[str]) -> int:
             "host": host,
             "command": command,
             "env": {"RMGR_RANK": str(rank), "RMGR_SIZE": str(size)},
-            "oversubscribe": arguments.oversubscribe,
+            # The slots have been counted here, and the script that launches is not one of the tasks.
+            "oversubscribe": True,
         }
         for rank, host in enumerate(place_tasks(shares, size, arguments.map_by, arguments.oversubscribe))
     ]
@@ -164,11 +165,13 @@ class _Tasks:
         return status or (128 + self._signal if self._signal and self._by_lines else 0)
 
     def _work(self) -> int:
-        cwd = utf8(current_dir(), "the directory")
+        cwd, env = utf8(current_dir(), "the directory"), environment()
         for rank, request in enumerate(self._requests):
             if self._signal:
                 break
-            task = RemoteTask.start(self._connection, self._job, request | {"cwd": cwd})
+            task = RemoteTask.start(
+                self._connection, self._job, request | {"cwd": cwd, "env": env | request.get("env", {})}
+            )
             self._started.append(task)
             if self._signal:
                 task.control(signal=self._signal)

@@ -70,7 +70,7 @@ def job_request(options: Json) -> Json:
     if not os.path.isabs(cwd):
         cwd = os.path.normpath(os.path.join(current_dir(), cwd))
     request["cwd"] = utf8(cwd, "the directory")
-    request["env"] = ({} if request.pop("no_inherit_env", False) else _environment()) | request.get("env", {})
+    request["env"] = ({} if request.pop("no_inherit_env", False) else environment()) | request.get("env", {})
     request["umask"] = os.umask(0o077)
     os.umask(request["umask"])
     if "hostfile" in request:
@@ -94,7 +94,7 @@ def current_dir() -> str:
     return named if os.path.isabs(named) and os.path.realpath(named) == real else real
 
 
-def _environment() -> dict[str, str]:
+def environment() -> dict[str, str]:
     variables = {}
     for name, value in os.environb.items():
         try:

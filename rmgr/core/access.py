@@ -93,4 +93,4 @@ def require_locker(state: State, caller: Caller, host: Host, verb: str) -> None:
 def admits(caller: Caller, users: tuple[str, ...] | None, deny_users: tuple[str, ...]) -> bool:
     if is_listed(caller.user, caller.groups, deny_users):
         return False
-    return not users or is_listed(caller.user, caller.groups, users)
+    return users is None or is_listed(caller.user, caller.groups, users)

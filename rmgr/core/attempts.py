@@ -98,7 +98,9 @@ def follow_parts(state: State, job: Job) -> None:
     elif record.started_at is None:
         new = "pending"
     else:
-        new = "suspended" if record.state == "suspended" and "suspended" in stages else "running"
+        # The thaw before a kill is no resume.
+        still = record.state == "suspended" and ("suspended" in stages or record.ending is not None)
+        new = "suspended" if still else "running"
     if new != record.state:
         # Its slots can be counted on again, also on the hosts that were never out of reach.
         for host, _ in live if record.state == "unknown" else ():
@@ -128,6 +130,9 @@ def end_part(state: State, job: Job, part: Part, result: Result, ended_ago: floa
     part.stage = "ended"
     if part is record.parts[0]:
         record.result = result
+    elif record.ending and record.ending.then == "fail" and result.reason.code == "memory_limit":
+        # The command may have failed for want of this part, and its report have come first.
+        record.ending = Ending(result.reason, "fail")
     state.save(job)
     if record.ending or all(other.stage == "ended" for other in record.parts):
         _conclude_if_over(state, job, ended_ago)
@@ -182,7 +187,7 @@ def _verdict(job: Job) -> tuple[Result, JobState | None]:
     code = result.reason.code
     if ending and ending.then == "cancel":
         return result, "failed"
-    if code == "pre_command" and (record.started_at is None or record.rerunnable):
+    if code == "pre_command" and (result.unstarted or record.rerunnable):
         if record.false_starts < MAX_FALSE_STARTS:
             return result, None
         return replace(result, reason=replace(result.reason, code="cannot_start")), "failed"

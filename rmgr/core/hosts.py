@@ -28,7 +28,7 @@ class Host:
         "heard_round", "jobs", "link", "lock_deadlines", "lost_at", "machine", "mem_total", "mem_used",
         "name", "ncpus", "overloaded", "parts", "profile", "rank", "reach", "record", "resources_used",
         "sequence", "site", "slots_total", "slots_used", "sort_key", "stale", "stopped", "unlinked_round",
-        "unready", "unseen_1m", "unseen_15s",
+        "told_busy", "unready", "unseen_1m", "unseen_15s",
     )  # fmt: skip
 
     profile: Profile
@@ -51,7 +51,7 @@ class Host:
         self.clock = 0.0
         self.stale: tuple[str, ...] = ()
         self.unready: str | None = None
-        self.overloaded = False
+        self.overloaded = self.told_busy = False
         # What the last vector said about which queues may start jobs here.
         self.admits: object = None
 

@@ -68,9 +68,10 @@ def set_state(state: State, job: Job, new: JobState, why: tuple[Reason, ...] = (
     record.state = new
     state.save(job)
     kind = "resumed" if (old, new) == ("suspended", "running") else new
-    state.tell(
-        f"job.{kind}", job.id, why, by=next((r.by for r in why if r.by and r.code != "preempted"), None)
-    )
+    # An array of short jobs is pending for a moment between any two of them.
+    if not (job.array and job.array.ended and {old, new} == {"pending", "running"}):
+        author = next((reason.by for reason in why if reason.by and reason.code != "preempted"), None)
+        state.tell(f"job.{kind}", job.id, why, author)
     if job.array:
         return
     if new not in FINAL_STATES:

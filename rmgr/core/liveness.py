@@ -50,10 +50,11 @@ def _follow_load(state: State, host: Host) -> None:
     if profile.max_load is None or profile.ideal_load is None:
         host.overloaded = False
     elif "r1m" in host.site.load:
-        overloaded = host.load_average() >= (profile.ideal_load if host.overloaded else profile.max_load)
-        if overloaded != host.overloaded:
-            host.overloaded = overloaded
-            state.tell("host.busy" if overloaded else "host.ok", host.name, tuple(host.obstacles()))
+        host.overloaded = host.load_average() >= (profile.ideal_load if host.overloaded else profile.max_load)
+    refusals = host.refusals(state.now.wall) if profile.refusing_rules else ()
+    if host.reach == "live" and host.told_busy != bool(host.overloaded or host.unready or refusals):
+        host.told_busy = not host.told_busy
+        state.tell("host.busy" if host.told_busy else "host.ok", host.name, (*host.obstacles(), *refusals))
     state.open_hosts.update(host, state.now.mono)
     if not state.classes or (host.rank is None and not state.plan.preempts):
         host.admits = None
@@ -119,7 +120,9 @@ def open_link(state: State, host: Host, link: int, hello: Hello) -> None:
         host.fit_out(host.profile)
         state.save_host(host)
     if state.now.mono < state.patient_until:
-        state.patient_until = min(state.now.mono + _patience(state), state.patience_bound)
+        state.patient_until = max(
+            state.patient_until, min(state.now.mono + _patience(state), state.patience_bound)
+        )
 
     # Changes come before the link, so that the agent's first word of its locks already has them.
     for change in hello.lock_changes:
@@ -168,7 +171,8 @@ def _follow_reach(state: State, host: Host, announce: bool) -> None:
         host.record.unavail = not host.record.unavail
         state.save_host(host)
     if announce:
-        state.tell(f"host.{'ok' if host.in_reach else host.reach}", host.name, tuple(host.obstacles()))
+        status = host.reach if not host.in_reach else "busy" if host.told_busy else "ok"
+        state.tell(f"host.{status}", host.name, (*host.obstacles(), *host.refusals(state.now.wall)))
     if host.in_reach:
         host.lost_at = None
     else:
@@ -208,7 +212,8 @@ def _patience(state: State) -> float:
 
 
 def be_patient(state: State) -> None:
-    state.patient_until = state.now.mono + _patience(state)
+    # Agents that are linked to a frozen leader wait this much longer before they look for another.
+    state.patient_until = state.now.mono + _patience(state) + orders.handshake_seconds(state)
     state.patience_bound = state.now.mono + max(MAX_PATIENCE_SECONDS, _patience(state))
 
 

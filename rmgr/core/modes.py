@@ -75,14 +75,14 @@ def take_report(state: State, host: Host, report: ModeReport) -> None:
         return
     entering = mode.state == "entering"
     mode.state = "on" if entering and report.error is None else "off"
-    if entering:
-        mode.error = None
+    mode.error = None
     state.save_host(host)
     state.to_switch[host] = None
     if report.error is None:
         state.tell("host.mode", host.name, f"mode {report.name} is {mode.state}")
         return
     failure = f"{'entering' if entering else 'leaving'} it failed: {report.error[:1000]}"
+    mode.error = failure
     state.effects.warnings.append(f"mode {report.name} on {host.name}: {failure!r}")
     reason = _bar(state, host, report.name, failure)
     for job in filter(attempts.is_unordered, users_of(host, report.name)):
@@ -91,7 +91,7 @@ def take_report(state: State, host: Host, report: ModeReport) -> None:
 
 def _bar(state: State, host: Host, name: str, why: str) -> Reason:
     mode = host.record.modes[name]
-    mode.error, mode.barred_until = why, state.now.wall + state.plan.config.modes[name].retry_after
+    mode.barred_for, mode.barred_until = why, state.now.wall + state.plan.config.modes[name].retry_after
     time_bar(state, host, name)
     reason = Reason("mode_failed", host.name, name, detail=why)
     state.tell("host.mode", host.name, (reason,))

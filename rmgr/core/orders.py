@@ -88,11 +88,16 @@ def start_of(state: State, host: Host, job: Job, part: Part) -> Start:
     return start
 
 
+def handshake_seconds(state: State) -> float:
+    """For every host to connect again."""
+    return len(state.hosts) * _SILENCE_SECONDS_PER_HOST
+
+
 def silence_limit(state: State) -> float:
     """Three rounds more than lie between two pings."""
     cluster = state.plan.cluster
     rounds = (cluster.inactivity_limit + 3) * cluster.exchange_interval
-    return max(rounds, _LEAST_SILENCE_SECONDS) + len(state.hosts) * _SILENCE_SECONDS_PER_HOST
+    return max(rounds, _LEAST_SILENCE_SECONDS) + handshake_seconds(state)
 
 
 def settings_of(state: State, host: Host) -> Settings:

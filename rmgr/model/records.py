@@ -226,7 +226,9 @@ class ModeRecord(Struct, omit_defaults=True):
     command: str | None = None
     timeout: float = 60.0
     error: str | None = None
+    # After a failure or a revocation, no job gets this mode here for a while.
     barred_until: float | None = None
+    barred_for: str | None = None
 
 
 class Machine(Struct, frozen=True, omit_defaults=True):

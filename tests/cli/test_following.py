@@ -162,12 +162,13 @@ def test_launch_gathers_whole_lines_and_gives_the_first_failure(spawn, agent, tm
     agent.on(output(1), agent.after(output(0), piece(1, b"one\n", exit_code=5), count=2))
     process = spawn("launch", "-n", "2", "--map-by", "node", "--", "w", "-n")
     assert (process.communicate()[0], process.returncode) == (b"one\nzero\n", 5)
-    assert agent.requests("POST /v1/jobs/1/tasks")[1].body == {
+    body = agent.requests("POST /v1/jobs/1/tasks")[1].body
+    assert body.pop("env").items() >= {"RMGR_RANK": "1", "RMGR_SIZE": "2", "RMGR_JOB_ID": "1"}.items()
+    assert body == {
         "host": "b",
         "command": ["w", "-n"],
-        "env": {"RMGR_RANK": "1", "RMGR_SIZE": "2"},
         "cwd": str(tmp_path),
-        "oversubscribe": False,
+        "oversubscribe": True,
     }
 
 

@@ -101,6 +101,11 @@ class Attempt:
         """For an attempt that has no process."""
         self.progress.result, self.progress.ended_at = result, now
 
+    def take_up(self) -> None:
+        """The last agent may have died between a freeze or a thaw and its record of that."""
+        if self.progress.result is None:
+            self.hands.freeze() if self.progress.pause in ("freezing", "frozen") else self.hands.thaw()
+
     def after_reboot(self) -> None:
         """A status that reached the disk still counts. The journal's clock and process ids mean nothing now."""
         progress, main = self.progress, self.processes.get(MAIN)
@@ -182,7 +187,7 @@ class Attempt:
 
     def step(self, now: float) -> None:
         progress = self.progress
-        self.wake_at = math.inf
+        self.wake_at, frozen = math.inf, progress.pause in ("freezing", "frozen")
         if self.ready and progress.result is None:
             self._enforce_limits(now)
             going_on = (
@@ -190,6 +195,9 @@ class Attempt:
             )
             if going_on:
                 self._run_steps(now)
+            if frozen and progress.pause == "none":
+                # Its limits, which stood still, are running again.
+                self.wake_at = now
         if progress != self._recorded:
             self._recorded = replace(progress)
             self._poll_seconds = _FIRST_POLL_SECONDS

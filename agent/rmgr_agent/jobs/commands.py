@@ -115,10 +115,15 @@ class Commands:
         env |= {"PATH": DEFAULT_PATH, **MPI_DEFAULTS, **(_decode_env(start.env) if start.env else {})}
         for name in _NOT_INHERITED:
             env.pop(name, None)
-        env |= {name: fill_pattern(pattern, self._value) for name, pattern in start.launch.env_patterns}
+        return {**env, **self.own_variables, "PWD": self.cwd}
+
+    @cached_property
+    def own_variables(self) -> dict[str, str]:
+        """What is true of the job on this host, whatever a submitter or another host's task says."""
+        start = self.start
+        env = {name: fill_pattern(pattern, self._value) for name, pattern in start.launch.env_patterns}
         env |= mpi_variables(self.hostfile, self._files.launcher())
         env |= {
-            "PWD": self.cwd,
             "RMGR_JOB_ID": self.job,
             "RMGR_JOB_NAME": start.name,
             "RMGR_ATTEMPT": str(self.attempt),
@@ -126,6 +131,7 @@ class Commands:
             "RMGR_HOST": self.host,
             "RMGR_SLOTS": str(self._slots),
             "RMGR_HOSTFILE": self.hostfile("hostfile"),
+            "RMGR_AGENT_DIR": self._files.agent_directory,
             "CUDA_VISIBLE_DEVICES": ",".join(start.gpus),
         }
         if self._index is not None:

@@ -14,6 +14,7 @@ from hashlib import blake2b
 
 class JobFiles:
     def __init__(self, agent_directory: str) -> None:
+        self.agent_directory = agent_directory
         self._link = os.path.join(agent_directory, "files")
         self._private = os.geteuid() == 0 and not _open_to_all(agent_directory)
         self._directory: str | None = None

@@ -25,6 +25,8 @@ MPI_DEFAULTS = {
     # Open MPI binds ranks from core 0 up, so two jobs on one host would share the same cores.
     "OMPI_MCA_hwloc_base_binding_policy": "none",
     "PRTE_MCA_hwloc_default_binding_policy": "none",
+    # The launcher carries the variables, less those that are each host's own, which MPICH would overwrite.
+    "HYDRA_ENV": "none",
     # The launcher's path is this host's, and may not be another's.
     "OMPI_MCA_plm_rsh_no_tree_spawn": "1",
     "PRTE_MCA_plm_ssh_no_tree_spawn": "1",

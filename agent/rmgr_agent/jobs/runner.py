@@ -307,12 +307,8 @@ class Runner:
                 attempt.take_event(event)
             if journal.boot_id != spool.boot_id:
                 attempt.after_reboot()
+            attempt.take_up()
             if not attempt.progress.result:
-                if attempt.progress.pause == "frozen":
-                    # The last agent may have died between a thaw and its record of that.
-                    attempt.hands.freeze()
-                elif attempt.progress.pause != "freezing":
-                    attempt.hands.thaw()
                 self._begin_preparing(attempt)
         self.recovered.set()
         for event, descriptors in self._early_events:

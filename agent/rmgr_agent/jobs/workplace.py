@@ -31,7 +31,6 @@ class Premises:
     """What all attempts on this host share."""
 
     host: str
-    directory: str
     spool: Spool
     files: JobFiles
     keeper: KeeperLink
@@ -56,7 +55,6 @@ class Workplace:
         self._commands = Commands(
             attempt.job, attempt.number, attempt.start, account, premises.host, premises.files
         )
-        self._commands.env["RMGR_AGENT_DIR"] = premises.directory
         if attempt.first_host:
             self._commands.argv(MAIN)
         self.enclosure.make(attempt.start.mem, attempt.start.cpus)
@@ -100,7 +98,7 @@ class Workplace:
 
     def _of_task(self, commands: Commands, task: StartTask) -> Line:
         cwd = os.path.join(commands.cwd, task.cwd) if task.cwd else commands.cwd
-        env = {**commands.env, "PWD": cwd, **task.env, "RMGR_HOST": self._premises.host}
+        env = {**commands.env, **task.env, **commands.own_variables, "PWD": cwd}
         return {
             "argv": task.command,
             "env": env,

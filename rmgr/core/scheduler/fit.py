@@ -41,7 +41,7 @@ def obstacle(state: State, klass: JobClass, host: Host) -> Reason | None:
     if klass.barred and host.name in klass.barred:
         return klass.barred[host.name]
     if (mode := host.record.modes.get(klass.needs.mode or "")) and mode.barred_until is not None:
-        return Reason("mode_failed", host.name, klass.needs.mode, detail=mode.error)
+        return Reason("mode_failed", host.name, klass.needs.mode, detail=mode.barred_for)
     for job in host.stopped.values():
         if state.queues[job.record.queue].config.priority >= klass.queue.config.priority:
             return Reason("host_suspended_job", host.name, by=job.id)
