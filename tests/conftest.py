@@ -1,6 +1,7 @@
 import pytest
 
 from tests.e2e.lab import Lab, has_cgroups, missing
+from tests.e2e.network import Network
 
 
 @pytest.fixture
@@ -8,6 +9,13 @@ def lab():
     lab = Lab()
     yield lab
     lab.close()
+
+
+@pytest.fixture
+def network(lab):
+    network = Network(lab)
+    yield network
+    network.close()
 
 
 @pytest.fixture(params=["cgroup", "signals"])

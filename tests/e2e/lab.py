@@ -197,11 +197,11 @@ class Lab:
         self.daemons.append(Daemon(self.root / directory, command, self.env | (env or {}), user))
         return self.daemons[-1]
 
-    def start(self, config="", hosts=("a",), cgroup=True, listen="127.0.0.1", **cluster):
+    def start(self, config="", hosts=("a",), cgroup=True, listen="127.0.0.1", prefix=(), **cluster):
         self.write_config(config, **cluster)
         directory = self.root / "master"
         self.master = self.daemon(
-            "master", [BIN / "rmgr", "master", "--dir", directory, "--config", self.config]
+            "master", [*prefix, BIN / "rmgr", "master", "--dir", directory, "--config", self.config]
         )
         self.master.start("--listen", f"{listen}:{free_port_pair()}")
         self.url = re.search(r"API at (\S+),", self.master.output)[1]
@@ -404,7 +404,8 @@ class Probe:
 
     def __init__(self, lab, name="heat"):
         self._lab, self.name = lab, name
-        self.toml = f"[indices.{name}]\ncommand = 'exec tail -n 1 -s 0.02 -F {lab.work}/{name}.$RMGR_HOST 2>/dev/null'\nttl = '1h'\n"
+        command = f"exec tail -n 1 -s 0.02 -F {lab.work}/{name}.$RMGR_HOST 2>/dev/null"
+        self.toml = f"[indices.{name}]\ncommand = '{command}'\nttl = '1h'\n"
 
     def set(self, value, host="a", wait=True):
         with open(self._lab.work / f"{self.name}.{host}", "a") as file:

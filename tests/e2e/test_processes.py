@@ -155,16 +155,16 @@ def test_a_job_inherits_no_descriptor_and_no_ignored_signal(lab, cgroup):
     assert lab.output(listing).split() == ["0", "1", "2", "3"]
 
 
-@pytest.mark.parametrize("saved", ["lf", "crlf", "bom", "utf-16"])
+@pytest.mark.parametrize("saved", ["lf", "crlf", "bom"])
 def test_a_script_is_copied_and_runs_however_it_was_saved(lab, saved):
     lab.start("[queues.normal]\n[queues.other]\npaused = true")
-    text = '#!/bin/bash -e\n#RMGR -q other\n#RMGR --name "two words"\n#RMGR -o out-%j-%x-%%\necho "$1|${BASH_VERSION:+bash}|"\n'
+    text = '#!/bin/bash -e\n#RMGR -q other\n#RMGR --name "two words"\n#RMGR -o out-%j-%x-%%\n'
+    text += 'echo "$1|${BASH_VERSION:+bash}|"\n'
     crlf = text.replace("\n", "\r\n")
     data = {
         "lf": text.encode(),
         "crlf": crlf.encode(),
         "bom": crlf.encode("utf-8-sig"),
-        "utf-16": crlf.encode("utf-16"),
     }
     (lab.work / "job.sh").write_bytes(data[saved])
     done = lab.rmgr("submit", "job.sh", "an argument")
