@@ -1,0 +1,77 @@
+"""Seeded faults keep every promise; and planted bugs show that the checks can fail."""
+
+import pytest
+
+from rmgr.core import liveness
+from rmgr_agent.jobs.table import AttemptTable
+from tests.faults.host import Host
+from tests.faults.master import Master
+from tests.faults.world import BrokenPromise, simulate
+
+SEEDS = 200
+
+
+@pytest.mark.parametrize("first", range(0, SEEDS, 20))
+def test_the_promises_hold(first):
+    worlds = [simulate(seed) for seed in range(first, first + 20)]
+    assert sum(len(world.exits) for world in worlds) > 200
+    assert len({fault for world in worlds for fault in world.faults}) == 12
+
+
+def test_a_seed_replays():
+    first, second = simulate(7), simulate(7)
+    assert (first.time, first.history) == (second.time, second.history)
+
+
+def acknowledge_before_the_commit(patch):
+    patch.setattr(Master, "acknowledge_later", lambda self, acknowledge: acknowledge())
+
+
+def send_orders_before_the_commit(patch):
+    def send_at_once(self, effects):
+        for number, messages in effects.messages.items():
+            self.send(number, messages)
+
+    patch.setattr(Master, "before_commit", send_at_once)
+
+
+def obey_late_orders(patch):
+    obey = AttemptTable.obey
+
+    def forgetful(self, order, now):
+        self.stamp = (0, 0)
+        return obey(self, order, now)
+
+    patch.setattr(AttemptTable, "obey", forgetful)
+
+
+def requeue_an_orphan_before_its_lease_ends(patch):
+    patch.setattr(liveness, "orphan_margin", lambda state, orphan_after: -orphan_after)
+
+
+def take_a_reboot_for_a_lost_order(patch):
+    hello = Host.hello
+
+    def same_boot(self):
+        greeting = hello(self)
+        greeting.machine = type(greeting.machine)("boot", "1", greeting.machine.facts, (0, 1), ("0",))
+        return greeting
+
+    patch.setattr(Host, "hello", same_boot)
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        acknowledge_before_the_commit,
+        send_orders_before_the_commit,
+        obey_late_orders,
+        requeue_an_orphan_before_its_lease_ends,
+        take_a_reboot_for_a_lost_order,
+    ],
+)
+def test_a_planted_bug_is_caught(monkeypatch, plant):
+    plant(monkeypatch)
+    with pytest.raises(BrokenPromise):
+        for seed in range(SEEDS):
+            simulate(seed)
