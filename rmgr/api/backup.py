@@ -23,7 +23,10 @@ log = logging.getLogger(__name__)
 
 @routes.add("GET", "/v1/backup", media="application/octet-stream")
 async def backup(call: Call) -> web.StreamResponse:
-    """The file that `rmgr restore` reads. It holds the CA's key and every job's environment."""
+    """Copy the store, as the file that `rmgr restore` reads.
+
+    For admins: it holds the CA's key and every job's environment.
+    """
     access.require(call.caller, "back up the store")
     await call.term.committed()
     pieces, thread = write_backup(call.master.database), ThreadPoolExecutor(1, "backup")

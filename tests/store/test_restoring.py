@@ -1,0 +1,148 @@
+"""A backup of either database, put into either, under a cluster that has run on meanwhile."""
+
+import gzip
+import time
+
+import msgspec
+import pytest
+
+from rmgr.core import actions, requeue
+from rmgr.core.cluster import Cluster
+from rmgr.core.invariants import check_invariants
+from rmgr.model.errors import Refusal
+from rmgr.store.backup import MAGIC, BackupFile, write_backup
+from rmgr.store.database import StoreError
+from rmgr.store.history import AttemptFilter, History
+from rmgr.store.opening import open_database
+from rmgr.store.restoring import restore_backup
+from rmgr.store.store import Store
+from tests.core.harness import ADMIN
+from tests.store.stored import fill, lab_on
+
+
+@pytest.fixture
+def take(database, tmp_path):
+    def take(pieces=None):
+        (tmp_path / "backup").write_bytes(b"".join(pieces or write_backup(database)))
+        return BackupFile(str(tmp_path / "backup"))
+
+    return take
+
+
+@pytest.fixture(params=["into sqlite", "into postgresql"])
+def target(request, tmp_path):
+    (tmp_path / "target").mkdir()
+    setting = "sqlite" if "sqlite" in request.param else request.getfixturevalue("postgres").new_database()
+    return open_database(setting, str(tmp_path / "target"))
+
+
+def go_back_to(backup, lab, store):
+    restore_backup(backup, store.database, overwrite=True, now=time.time())
+    store.close()
+    epoch = store.raise_epoch()
+    lab.cluster = Cluster(lab.state.plan, lab.now, store.load(), epoch)
+    # The fake store has not gone back.
+    lab.store.check_against = lambda state: None
+    for agent in lab.agents.values():
+        agent.link = None
+    for name in lab.agents:
+        lab.connect(name)
+    lab.tick(3)
+
+
+def test_a_backup_is_of_one_moment_and_restores_into_either(store, database, target, take, closing):
+    lab = fill(lab_on(store))
+    lab.submit_many(450, hold=True)
+    before, pieces = store.load(), write_backup(database)
+    first = next(pieces)
+    lab.act(actions.kill, "5")
+    lab.submit()
+    restored = restore_backup(take([first, *pieces]), target, overwrite=False, now=time.time())
+
+    copy = closing(Store(target, must_exist=True))
+    after = copy.load()
+    assert [job.id for job in after.jobs] == [job.id for job in before.jobs]
+    assert (after.hosts, after.tokens, after.blobs) == (before.hosts, before.tokens, before.blobs)
+    assert all(job.held_by for job in after.jobs)
+    assert after.next_number == restored.next_number >= before.next_number + 1_000_000
+    assert 1_000_000 < restored.epoch < copy.raise_epoch() < 2**32
+    assert [each.job for each in closing(History(target)).all_attempts(AttemptFilter())] == ["1", "2", "4.1"]
+    check_invariants(Cluster(lab.state.plan, lab.now, after).state, True)
+
+
+def test_a_second_restore_of_one_file_clears_the_first(store, take, tmp_path_factory):
+    fill(lab_on(store))
+    backup = take()
+    first, second = (
+        restore_backup(
+            backup, open_database("sqlite", str(tmp_path_factory.mktemp("d"))), False, time.time() + later
+        )
+        for later in (0, 3600)
+    )
+    assert second.epoch > first.epoch + 3600 and second.next_number > first.next_number + 300_000
+
+
+def test_a_store_with_content_is_replaced_only_when_told_and_only_whole(store, database, take):
+    lab = lab_on(store)
+    backup = take()
+    lab.submit()
+    with pytest.raises(Refusal, match="--force"):
+        restore_backup(backup, database, overwrite=False, now=time.time())
+    pages = list(backup.pages())
+    backup.pages = lambda: pages * 2
+    with pytest.raises(StoreError):
+        restore_backup(backup, database, overwrite=True, now=time.time())
+    assert [job.id for job in store.load().jobs] == ["1"]
+
+
+def test_what_ran_since_the_backup_does_not_start_again(store, take):
+    lab = lab_on(store)
+    rerunnable = lab.submit(rerunnable=True)
+    lab.agents["a"].slow = True
+    sent, retried = lab.submit(), lab.submit(retries=2)
+    pending, array = lab.submit(slots=4), lab.submit(array="1-2", slots=4)
+    assert lab.record(sent).parts[0].stage == "sent"
+    backup = take()
+    lab.agents["a"].slow = False
+    lab.settle()
+    lab.finish(rerunnable, sent, retried)
+    for id in (pending, f"{array}.1"):
+        lab.finish(id)
+    spawned = list(lab.agents["a"].spawned)
+
+    go_back_to(backup, lab, store)
+    assert lab.agents["a"].spawned == spawned
+    assert lab.outcome(sent) == ("failed", "host_lost")
+    assert [lab.why(id).code for id in (rerunnable, retried, pending, array)] == ["held"] * 4
+    assert list(lab.agents["a"].attempts) == [(f"{array}.2", 1)]
+    lab.act(actions.release, rerunnable, by=ADMIN)
+    assert lab.starts(rerunnable) == 2
+
+
+def test_a_later_attempt_elsewhere_is_neither_killed_nor_doubled(store, take):
+    lab = lab_on(store, hosts="a")
+    moved, stays = lab.submit(rerunnable=True), lab.submit()
+    lab.join("b")
+    backup = take()
+    lab.close("a")
+    lab.act(requeue.requeue_placed, moved)
+    assert lab.where(moved) == {"b": 1}
+
+    go_back_to(backup, lab, store)
+    assert (lab.starts(moved), lab.why(moved).code) == (2, "held")
+    assert lab.agents["b"].attempt(moved).order.want == "running"
+    lab.finish(stays)
+    assert lab.outcome(stays) == ("done", "exit")
+
+
+def test_a_file_that_is_cut_short_changed_or_newer_is_refused_by_name(store, database, take):
+    fill(lab_on(store))
+    whole = b"".join(write_backup(database))
+    flipped = [whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :] for at in range(30, len(whole) - 12, 97)]
+    for bad in (*(whole[:length] for length in (*range(40), *range(len(whole) - 1, 40, -53))), *flipped):
+        with pytest.raises(Refusal, match=r"/backup is (damaged or cut short|damaged:|not a file)"):
+            take([bad])
+    for header, what in (({"format": 99}, "backup"), ({"format": 1, "store_format": 99}, "store")):
+        frame = msgspec.msgpack.encode(header)
+        with pytest.raises(Refusal, match=f"/backup has {what} format 99"):
+            take([MAGIC, gzip.compress(len(frame).to_bytes(4) + frame)])
