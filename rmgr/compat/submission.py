@@ -25,8 +25,10 @@ if TYPE_CHECKING:
 SPREAD = "mpi"
 _SECRETS = ("RMGR_TOKEN", "RMGR_JOIN")
 # A job that submits another must not hand these on as that job's own.
-_OF_THE_PARENT = ("PE", "PE_HOSTFILE", "PBS_ARRAYID", "PBS_ARRAY_INDEX", "PBS_ARRAY_ID")
-_OF_THE_PARENT_ARRAY = ("LSB_JOBINDEX_END", "LSB_JOBINDEX_STEP", "LSB_OUTPUTFILE", "LSB_ERRORFILE")
+_OF_THE_PARENT = (
+    *("PE", "PE_HOSTFILE", "PBS_ARRAYID", "PBS_ARRAY_INDEX", "PBS_ARRAY_ID"),
+    *("LSB_JOBINDEX_END", "LSB_JOBINDEX_STEP", "LSB_OUTPUTFILE", "LSB_ERRORFILE"),
+)
 _SETTINGS = ("RMGR_DIR", "RMGR_URL", "RMGR_CA", "RMGR_OUTAGE_WAIT", "RMGR_SUSPENDED_AS_RUNNING")
 
 
@@ -45,7 +47,7 @@ def absolute(path: str) -> str:
 
 def own_environment() -> dict[str, str]:
     """Less what is secret, or is not UTF-8 and so cannot be sent."""
-    left_out = (*_SECRETS, *_OF_THE_PARENT, *_OF_THE_PARENT_ARRAY)
+    left_out = (*_SECRETS, *_OF_THE_PARENT)
     return {
         name: value
         for name, value in os.environ.items()
@@ -73,6 +75,7 @@ class Submission:
         # Resources by the site's own names, each with its value.
         self.wishes: dict[str, str] = {}
         self.inherit = False
+        self.withheld: set[str] = set()
         self.env: dict[str, str] = {}
         self.patterns: dict[str, str] = {}
         self.script: bytes | None = None
@@ -117,6 +120,7 @@ class Submission:
     def request(self, connection: Connection) -> Json:
         if self.wishes:
             self._grant_wishes(connection)
+        inherited = own_environment() if self.inherit else {}
         umask = os.umask(0o077)
         os.umask(umask)
         return {
@@ -124,7 +128,7 @@ class Submission:
             **(script_field(self.script) if self.script else {}),
             "where": self.condition(),
             "notes": {"submit_host": this_host(), **self.notes},
-            "env": (own_environment() if self.inherit else {}) | self.env,
+            "env": {name: inherited[name] for name in inherited.keys() - self.withheld} | self.env,
             "env_patterns": self.patterns,
             "umask": umask,
         }

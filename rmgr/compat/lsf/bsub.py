@@ -113,7 +113,6 @@ def _command_line(words: list[str]) -> str:
 def _use_login_shell(job: LsfSubmission, shell: str) -> None:
     if not re.fullmatch(r"/\S+", shell):
         raise invalid(f"-L: {quoted(shell)} is not the absolute path of a shell")
-    job.inherit = job.inherit and "-env" in job.options
     if job.script is None:
         job.fields["command"][:1] = [shell, "-l"]
         return

@@ -67,8 +67,8 @@ def combine(directives: Given, command_line: Given) -> Given:
 class LsfSubmission(Submission):
     def __init__(self, given: Given) -> None:
         super().__init__()
-        self.inherit = True
         self.options = dict(given)
+        self.inherit = not self.options.keys() & {"-env", "-L"}
         self._selections: list[str] = []
         self._span: dict[str, int] = {}
         self._memory: dict[str, int] = {}
@@ -188,16 +188,12 @@ class LsfSubmission(Submission):
                 raise invalid(f"{quoted(item)} cannot be honoured: choose GPUs by a label in -R select")
 
     def _environment(self, listed: str) -> None:
-        items = split_list(listed)
-        if "env" not in self.notes:
-            self.inherit = False
-            self.note("env", "listed")
-        for item in items:
+        for item in split_list(listed):
             name, equals, value = item.partition("=")
             if item.lower() in ("all", "none"):
                 self.inherit = item.lower() == "all"
             elif item.startswith("~"):
-                os.environ.pop(item[1:], None)
+                self.withheld.add(item[1:])
             elif equals or name in os.environ:
                 self.env[name] = value if equals else os.environ[name]
 

@@ -12,7 +12,7 @@ from rmgr.compat.invocation import Invocation, this_host
 from rmgr.compat.options import Grammar, split_list, split_words
 from rmgr.compat.pbs import SERVER
 from rmgr.compat.pbs.ids import queue_in, read_id, shown_id
-from rmgr.compat.pbs.resources import read_resources
+from rmgr.compat.pbs.resources import SHAPES, read_resources
 from rmgr.compat.script import first_command, read_directives, read_script, with_interpreter
 from rmgr.compat.submission import Submission, absolute, current_dir, in_directory
 from rmgr.model.errors import invalid, quoted
@@ -43,13 +43,20 @@ _TESTS |= {f"{word}array": test for word, test in _TESTS.items()} | {"afterstart
 
 
 class PbsSubmission(Submission):
-    def __init__(self, given: Given) -> None:
+    def __init__(self, directives: Given, given: Given) -> None:
         super().__init__()
-        self.options = dict(given)
+        self.options = dict(directives + given)
         self.blocks = False
         self.umask: int | None = None
         self._resources: dict[str, str] = {}
+        self.take(directives, self._read)
+        # The command line's shape replaces the script's, whichever form each has.
+        scripted = {name: self._resources.pop(name) for name in SHAPES & self._resources.keys()}
         self.take(given, self._read)
+        if not SHAPES & self._resources.keys():
+            self._resources |= scripted
+        if self._resources:
+            self.note("resources", ",".join(f"{name}={text}" for name, text in self._resources.items()))
         read_resources(self, self._resources)
 
     def _read(self, flag: str, value: str) -> None:
@@ -63,7 +70,6 @@ class PbsSubmission(Submission):
                 for item in split_list(value):
                     name, _, amount = item.partition("=")
                     self._resources[name.strip().lower()] = amount.strip()
-                self.note("resources", ",".join(f"{key}={text}" for key, text in self._resources.items()))
             case "-t" | "-J":
                 fields["array"] = value
             case "-W":
@@ -138,7 +144,7 @@ def _translate(call: Invocation) -> PbsSubmission:
     shell = os.environ.get("SHELL", "")
     shell = shell if re.fullmatch(r"/\S*sh", shell) else "/bin/sh"
     if words[:1] == ["--"] or (not words and ("-I", "") in given):
-        job = PbsSubmission(given)
+        job = PbsSubmission([], given)
         job.fields["command"] = words[1:] if words else [job.options.get("-S", shell)]
         job.name_by_default("STDIN")
     elif len(words) > 1:
@@ -146,7 +152,7 @@ def _translate(call: Invocation) -> PbsSubmission:
     else:
         script = read_script(words[0] if words else "-")
         end = first.start() if (first := first_command(script)) else len(script)
-        job = PbsSubmission([*read_directives(script[:end], "#PBS", GRAMMAR), *given])
+        job = PbsSubmission(read_directives(script[:end], "#PBS", GRAMMAR), given)
         own_shell = "-S" not in job.options and script.startswith(b"#!")
         job.script = script if own_shell else with_interpreter(script, job.options.get("-S", shell))
         job.fields["command"] = split_words(job.options.get("-F", ""))

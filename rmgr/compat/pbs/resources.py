@@ -6,6 +6,7 @@ from rmgr.compat import values
 from rmgr.compat.submission import SPREAD, Submission
 from rmgr.model.errors import invalid, quoted
 
+SHAPES = {"nodes", "select", "procs"}
 _UNLIMITED = ("cput", "pcput", "file", "nice")
 
 
@@ -15,7 +16,7 @@ def _size(text: str) -> int:
 
 
 def read_resources(job: Submission, resources: dict[str, str]) -> None:
-    if len(shapes := resources.keys() & {"nodes", "select", "procs"}) > 1:
+    if len(shapes := resources.keys() & SHAPES) > 1:
         raise invalid(f"-l: give only one of {' and '.join(sorted(shapes))}")
     # The job's shape first and its placement last, since each builds on what came before.
     names = sorted(resources, key=lambda name: (name not in shapes, name == "place"))

@@ -83,8 +83,8 @@ def _tasks(job: Json) -> str:
 
 
 def _table(jobs: list[Json], by_slots: bool) -> Iterator[str]:
-    heading = f"{_HEADING}{'master' if by_slots else 'slots'} ja-task-ID "
-    yield from (heading, "-" * len(heading))
+    heading = f"{_HEADING}{'master' if by_slots else 'slots'} ja-task-ID"
+    yield from (heading + " ", "-" * len(heading))
     for job in jobs:
         role = f"{'MASTER' * bool(_places(job)):<6}" if by_slots else f"{slots_of(job):>5}"
         yield f"{_start(job)} {_first_place(job):<30} {role} {_tasks(job)}".rstrip()
