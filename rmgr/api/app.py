@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Awaitable, Callable
 from functools import cache
 
 import msgspec
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from rmgr.api import (
     accounting,
@@ -36,6 +38,17 @@ ROUTES = [
 ]
 # A long list of hosts goes in a query.
 _MAX_LINE_BYTES = 64 * 1024
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Malformed HTTP is the client's fault, and it is told. The error quotes the request, token and all."""
+    return not (
+        record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError)
+    )
+
+
+_server_log = logging.getLogger(__name__)
+_server_log.addFilter(_is_worth_logging)
 
 
 @web.middleware
@@ -85,7 +98,14 @@ def make_runner(master: Master) -> web.AppRunner:
     app.router.add_get("/openapi.json", _describe)
     pages.add_dashboard(app)
     for route in ROUTES:
-        app.router.add_route(route.method, route.path, serve(master, route))
+        # `-` in a host's place stands for the hosts that the body names.
+        path = route.path.replace("/hosts/{name}", "/hosts/{name:(?!-/)[^/]+}")
+        app.router.add_route(route.method, path, serve(master, route))
     return web.AppRunner(
-        app, access_log=None, shutdown_timeout=1.0, keepalive_timeout=75, max_line_size=_MAX_LINE_BYTES
+        app,
+        logger=_server_log,
+        access_log=None,
+        shutdown_timeout=1.0,
+        keepalive_timeout=75,
+        max_line_size=_MAX_LINE_BYTES,
     )

@@ -18,7 +18,7 @@ from rmgr.core import locks, membership, modes
 from rmgr.core.hosts import Host
 from rmgr.core.state import State
 from rmgr.model import requests, views
-from rmgr.model.errors import Refusal, invalid
+from rmgr.model.errors import Refusal, invalid, quoted
 from rmgr.model.hostnames import natural_key
 from rmgr.model.views import Page
 from rmgr.policy.expression import compile_expression
@@ -72,7 +72,8 @@ class NamesQuery(Query):
 def _in_order(state: State, hosts: list[Host], sort: str) -> list[Host]:
     """`hosts` come by name. Unknown values go last in either direction."""
     field, reverse = sort.removeprefix("-"), sort.startswith("-")
-    comma_list(field or "-", ["name", "status", *state.plan.book.indices], "something to sort by")
+    if field not in (keys := ["name", "status", *state.plan.book.indices]):
+        raise invalid(f"{quoted(field)} is not something to sort by; give one of {', '.join(keys)}")
     if field == "name":
         return hosts[::-1] if reverse else hosts
     if field == "status":

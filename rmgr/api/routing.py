@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import re
 from collections.abc import Awaitable, Callable
+from datetime import datetime
 from http import HTTPStatus
 from typing import Any, NamedTuple, TypeVar, get_type_hints
 
@@ -22,6 +23,7 @@ from rmgr.model.views import Problem
 Handler = Callable[..., Awaitable[Any]]
 H = TypeVar("H", bound=Handler)
 _encode = msgspec.json.Encoder().encode
+_FIRST_YEAR, _LAST_YEAR = 1900, 2999
 log = logging.getLogger(__name__)
 
 
@@ -110,9 +112,23 @@ def _read_query(request: web.Request, kind: type[msgspec.Struct]) -> msgspec.Str
     try:
         if b"\0" in "".join(given.values()).encode():
             raise ValueError("it holds a NUL character")
-        return msgspec.convert(given, kind, strict=False)
+        query = msgspec.convert(given, kind, strict=False)
+        # What msgspec also takes when it is not strict: the word null, and a number for a time.
+        for name, text in given.items():
+            if (value := getattr(query, name)) is None:
+                raise ValueError(f"null is not a value of `{name}`; leave it out")
+            if isinstance(value, datetime) and ":" not in text:
+                raise ValueError(f"`{name}` is a time, like 2030-01-31T08:00:00Z")
+        return query
     except (msgspec.ValidationError, ValueError) as error:
         raise _misfit("the query", error, kind) from None
+
+
+def _check_years(body: msgspec.Struct) -> None:
+    """A time near either end of the calendar could be read, but not written back in UTC."""
+    for name, value in msgspec.structs.asdict(body).items():
+        if isinstance(value, datetime) and not _FIRST_YEAR <= value.year <= _LAST_YEAR:
+            raise ValueError(f"`{name}` must be in the years {_FIRST_YEAR} to {_LAST_YEAR}")
 
 
 async def _read_bytes(request: web.Request) -> bytes:
@@ -145,10 +161,15 @@ def serve(master: Master, route: Route) -> Callable[[web.Request], Awaitable[web
         if decode and route.body:
             try:
                 arguments["body"] = decode(raw.removeprefix(b"\xef\xbb\xbf").strip() or b"{}")
+                _check_years(arguments["body"])
             except (msgspec.DecodeError, ValueError, RecursionError) as error:
                 raise _misfit("the body", error, route.body) from None
+        call = Call(master, term, caller, request, raw)
+        if route.method != "GET":
+            # Refuses a bad key even where the change is safe to repeat without one.
+            call.idempotency_key()
         try:
-            reply = await route.handler(Call(master, term, caller, request, raw), **arguments)
+            reply = await route.handler(call, **arguments)
         finally:
             # A refusal too may rest on a change that is not yet on disk.
             if not term.failure:
