@@ -258,6 +258,7 @@ class Agent:
         finally:
             link.close(ConnectionError("the agent is stopping"))
             self._link = None
+            daemon.notify_systemd("STATUS=looking for the master")
             self._local.drop_relays()
 
     def _take(self, message: wire.FromMaster) -> None:
@@ -297,14 +298,7 @@ class Agent:
     def _take_session(self, link: Link, session: wire.Session) -> None:
         identity = self._identity
         assert identity
-        if session.wire_version < wire.OLDEST_WIRE_VERSION:
-            raise Refusal(
-                "conflict",
-                f"the master speaks wire format {session.wire_version}, which is too old; upgrade it",
-            )
-        if session.wire_version > wire.WIRE_VERSION:
-            newer = f"wire format {session.wire_version}, and this agent reads up to {wire.WIRE_VERSION}"
-            raise Refusal("conflict", f"the master speaks {newer}; upgrade it")
+        wire.check_version(session.wire_version, "the master", "this agent")
         if session.epoch < identity.epoch:
             raise Refusal(
                 "not_leader", f"its epoch is {session.epoch}, and this host has obeyed epoch {identity.epoch}"
@@ -332,6 +326,7 @@ class Agent:
         self._runner.table.stamp = max(self._runner.table.stamp, welcome.stamp)
         self._runner.renew_leases(self._hello_clock)
         link.welcomed, self._token = True, None
+        daemon.notify_systemd(f"STATUS=linked to the master at {link.address} as {self.name}")
         if self._ready:
             log.info("linked to the master at %s again", link.address)
         else:
@@ -361,7 +356,7 @@ class Agent:
                 case wire.ReadTask():
                     reply.output = await tasks.streams(question).read(question.after, question.wait)
                 case wire.WriteTask():
-                    reply.taken = await tasks.streams(question).write(question.piece, question.wait)
+                    reply.taken = await tasks.streams(question).write(question)
                 case wire.ControlTask():
                     tasks.control(question)
         except Refusal as refusal:

@@ -144,7 +144,9 @@ async def write_input(
 ) -> views.InputTaken:
     """Push a numbered piece of input to a task."""
     host, job, attempt = await _locate(call, id, task)
-    reply = await call.ask(host, wire.WriteTask(job, attempt, task, body, query.wait), query.wait)
+    reply = await call.ask(
+        host, wire.WriteTask(job, attempt, task, body.sequence, body.data, body.eof, query.wait), query.wait
+    )
     if reply.taken is None:
         raise _garbled(host)
     return reply.taken
@@ -154,5 +156,6 @@ async def write_input(
 async def control_task(call: Call, id: str, task: str, body: requests.TaskControl) -> views.Task:
     """Signal a task, or resize its terminal."""
     host, job, attempt = await _locate(call, id, task)
-    await call.ask(host, wire.ControlTask(job, attempt, task, body))
+    size = (body.terminal.rows, body.terminal.columns) if body.terminal else None
+    await call.ask(host, wire.ControlTask(job, attempt, task, body.signal, size))
     return views.Task(task, host.name)

@@ -237,9 +237,7 @@ class AgentConnection(asyncio.Protocol):
         )
 
     def _hello(self, term: Term, host: Host, hello: wire.Hello) -> None:
-        if hello.wire_version < wire.OLDEST_WIRE_VERSION:
-            message = f"the agent's wire format, {hello.wire_version}, is too old; upgrade it"
-            raise Refusal("conflict", message)
+        wire.check_version(hello.wire_version, "the agent", "the master")
         self._forget_stranger()
         self._reader.limit = MAX_FRAME_BYTES
         # Random, so that a datagram from before a restart names no session.

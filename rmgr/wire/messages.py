@@ -21,10 +21,10 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, field
 
 from rmgr.model.config import HostConfig, IndexConfig, QueueConfig
+from rmgr.model.errors import Refusal
 from rmgr.model.indices import Fact, Index, Kind
 from rmgr.model.reasons import Reason
 from rmgr.model.records import Launch, LockRecord, Machine, Result
-from rmgr.model.requests import TaskControl, TaskInput
 from rmgr.model.views import Answer, InputTaken, TaskOutput
 
 WIRE_VERSION = 1
@@ -37,6 +37,14 @@ ByteCount = Annotated[int, Meta(ge=0, le=2**62)]
 # The master's epoch, and a sequence number within it.
 Stamp = tuple[int, int]
 Want = Literal["running", "suspended", "gone"]
+
+
+def check_version(theirs: int, they: str, we: str) -> None:
+    """The version rises only for a change that an older reader would misread, so a newer one is refused."""
+    if not OLDEST_WIRE_VERSION <= theirs <= WIRE_VERSION:
+        ours = f"{we} reads {OLDEST_WIRE_VERSION} to {WIRE_VERSION}"
+        older = they if theirs < WIRE_VERSION else we
+        raise Refusal("conflict", f"{they} speaks wire format {theirs}, and {ours}; upgrade {older}")
 
 
 class Message(Struct, tag=True, tag_field="t", omit_defaults=True):
@@ -321,12 +329,16 @@ class ReadTask(TaskQuestion):
 
 
 class WriteTask(TaskQuestion):
-    piece: TaskInput
+    sequence: int
+    data: bytes
+    eof: bool
     wait: float
 
 
 class ControlTask(TaskQuestion):
-    control: TaskControl
+    signal: int | None = None
+    # Rows and columns.
+    size: tuple[int, int] | None = None
 
 
 FromAgent = GetCa | Join | Relay | Hello | Vector | Report | ModeReport | Reply

@@ -12,7 +12,6 @@ import pytest
 
 from rmgr.master.identity import Authority, server_context
 from rmgr.model.errors import Refusal
-from rmgr.model.requests import TaskControl, TaskInput
 from rmgr.store.backup import BACKUP_VERSION
 from rmgr.store.schema import FORMAT_VERSION
 from rmgr.store.sqlite import Sqlite
@@ -24,9 +23,6 @@ from rmgr_agent.jobs.spool import SPOOL_VERSION, Spool
 from rmgr_agent.statefiles import StateFile
 from tests.e2e.lab import PATIENCE_SECONDS, Counter
 from tests.samples.make import DIRECTIONS, SAMPLES, STATE_FILES
-
-# Bodies of HTTP requests, which the master checks and passes on as they are.
-STRICT_BODIES = (TaskInput, TaskControl)
 
 
 def versions(newest, oldest=1):
@@ -100,8 +96,6 @@ def test_a_spool_of_each_version_is_read(version):
 
 def with_more_fields(value, kind):
     """At every depth, as a later version might send it."""
-    if isinstance(kind, STRICT_BODIES):
-        return value
     if isinstance(kind, msgspec.Struct) and isinstance(value, dict):
         return {key: with_more_fields(item, getattr(kind, key, None)) for key, item in value.items()} | {
             "new": [1]

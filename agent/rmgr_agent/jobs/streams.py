@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable
 
 from rmgr.model.limits import MAX_CHUNK_BYTES
 from rmgr.model.records import Result
-from rmgr.model.requests import TaskInput, Terminal
 from rmgr.model.views import InputTaken, TaskOutput
+from rmgr.wire.messages import WriteTask
 from rmgr_agent.keeper.streams import set_size
 
 
@@ -22,7 +22,7 @@ class Streams:
         # Those that are still open. A terminal is stdin and stdout, each with a descriptor of its own.
         self._ends: dict[str, int] = {}
         self._terminal = False
-        self._size: Terminal | None = None
+        self._size: tuple[int, int] | None = None
         self.connected = False
         # Set once its process has ended, and `abandoned` once nothing else can be writing either.
         self.result: Result | None = None
@@ -40,7 +40,7 @@ class Streams:
             for fd in ends.values():
                 os.close(fd)
             return
-        if self._terminal or "terminal" in ends:
+        if "terminal" in ends:
             self._terminal, ends = True, {"stdout": ends["terminal"], "stdin": os.dup(ends["terminal"])}
         for fd in ends.values():
             os.set_blocking(fd, False)
@@ -122,9 +122,9 @@ class Streams:
     def _is_closed(self) -> bool:
         return self.result is not None or (self.connected and "stdin" not in self._ends)
 
-    async def write(self, piece: TaskInput, wait: float) -> InputTaken:
+    async def write(self, piece: WriteTask) -> InputTaken:
         """A piece is taken once the one before it has been written whole."""
-        deadline = self._loop.time() + wait
+        deadline = self._loop.time() + piece.wait
         while piece.sequence > self._sequence and self._unwritten and not self._is_closed():
             if not await self._changed(deadline):
                 return InputTaken(False, False)
@@ -156,7 +156,7 @@ class Streams:
             self._on_input_closed()
         self.wake()
 
-    def resize(self, size: Terminal) -> None:
+    def resize(self, size: tuple[int, int]) -> None:
         self._size = size
         if self._terminal and "stdout" in self._ends:
-            set_size(self._ends["stdout"], size.rows, size.columns)
+            set_size(self._ends["stdout"], *size)

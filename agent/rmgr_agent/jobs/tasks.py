@@ -117,15 +117,15 @@ class Tasks:
         return found
 
     def control(self, question: ControlTask) -> None:
-        streams, control = self.streams(question), question.control
-        if control.terminal:
-            streams.resize(control.terminal)
+        streams = self.streams(question)
+        if question.size:
+            streams.resize(question.size)
         attempt = self._table.find(question.job, question.attempt)
-        if control.signal and attempt and not streams.result:
+        if question.signal and attempt and not streams.result:
             process = attempt.processes.get(_process_of(question))
             if process is None or process.pid is None:
                 raise Refusal("conflict", f"task {question.task} has not started, so it cannot be signalled")
-            attempt.hands.signal(control.signal, process)
+            attempt.hands.signal(question.signal, process)
 
     async def read_log(self, question: ReadLog) -> LogChunk:
         """By a child of the keeper that has become the job's user, and may hang without harm."""
