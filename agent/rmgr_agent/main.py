@@ -108,7 +108,7 @@ def _choose_name(asked: str | None, identity: Identity | None, directory: str, c
     if joined and (asked is None or asked.lower() == joined.lower()):
         return joined
     if not can_join:
-        state = f"has joined as {joined}" if joined else "has not joined a cluster"
+        state = f"has joined as {joined}" if joined else "has not joined a cluster: it has no identity.json"
         raise invalid(f"{directory} {state}; give --join, or RMGR_JOIN, a token from rmgr join-token")
     name = asked or socket.gethostname()
     check_host_name(name)

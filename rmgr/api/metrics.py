@@ -13,7 +13,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from rmgr import __version__
 from rmgr.api.call import Call
-from rmgr.api.queues import LIVE_STATES, is_open
+from rmgr.api.queues import LIVE_STATES
 from rmgr.api.routing import Routes
 from rmgr.api.watch import WATCH
 from rmgr.core.state import State
@@ -61,7 +61,11 @@ def _of_queues(state: State) -> Iterator[Metric]:
     yield _family("jobs", "Unfinished jobs; each element of an array counts.", "queue state", jobs)
     for name, text, values in (
         ("queue_enabled", "1 if the queue accepts jobs.", {n: q.enabled for n, q in queues.items()}),
-        ("queue_open", "1 if its windows are open.", {n: is_open(state, q) for n, q in queues.items()}),
+        (
+            "queue_open",
+            "1 if its windows are open.",
+            {n: q.is_open(state.plan.book, state.now.wall) for n, q in queues.items()},
+        ),
         ("queue_paused", "1 if the queue is paused.", {n: q.paused for n, q in queues.items()}),
         (
             "queue_slots_used",

@@ -38,12 +38,6 @@ def _empty_by(state: State, queue: Queue) -> float | None:
     return state.now.to_wall(end) if end - state.now.mono < 1e11 else None
 
 
-def is_open(state: State, queue: Queue) -> bool:
-    book = state.plan.book
-    windows = book.windows(queue.config.run_window, queue.config.dispatch_window)
-    return all(window.is_open(state.now.wall, book.zone) for window in windows)
-
-
 def queue_view(state: State, queue: Queue) -> views.Queue:
     config = queue.config
     return views.Queue(
@@ -53,7 +47,7 @@ def queue_view(state: State, queue: Queue) -> views.Queue:
         default=queue.name == state.plan.cluster.default_queue,
         enabled=queue.enabled,
         paused=queue.paused,
-        open=is_open(state, queue),
+        open=queue.is_open(state.plan.book, state.now.wall),
         counts={name: queue.counts[name] for name in LIVE_STATES},
         slots=state.pools["slots", queue.name],
         mem=state.pools["mem", queue.name],

@@ -179,5 +179,5 @@ async def reload_config(call: Call) -> views.Configuration:
     For admins. A file that is refused changes nothing.
     """
     access.require(call.caller, "reload the configuration")
-    await call.master.reload()
+    await call.master.reload(call.caller.user)
     return _configuration(call)

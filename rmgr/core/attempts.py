@@ -16,7 +16,7 @@ from rmgr.core import ledger, lifecycle, pending
 from rmgr.core.hosts import Host
 from rmgr.core.jobs import Job
 from rmgr.core.state import State
-from rmgr.model.reasons import Reason
+from rmgr.model.reasons import Reason, word
 from rmgr.model.records import AttemptRecord, Ending, Part, Result
 from rmgr.model.views import JobState
 
@@ -66,7 +66,11 @@ def follow_reasons(state: State, job: Job) -> None:
     """After the subject's reasons have changed."""
     record, subject = job.record, job.subject
     assert subject
-    record.reasons = subject.reasons
+    before, record.reasons = record.reasons, subject.reasons
+    if before and not record.reasons:
+        job.lifted = (state.actor, f"no longer so: {'; '.join(map(word, before))}")
+    elif before != record.reasons and record.state == "suspended":
+        state.tell("job.suspended", job.id, record.reasons)
     by_system = subject.stopped_by_system()
     if not by_system:
         job.stopped_at = record.suspended_at = None

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from msgspec.structs import asdict
+
 from rmgr.core import membership
 from rmgr.core.plan import Plan
 from rmgr.core.queues import Queue
-from rmgr.core.state import State
+from rmgr.core.state import SYSTEM, State
 from rmgr.model.errors import Refusal
 from rmgr.model.records import HostRecord, JobRecord, QueueRecord
 from rmgr.policy.expression import compile_expression
@@ -47,7 +49,7 @@ def check_in_use(plan: Plan, jobs: Iterable[JobRecord], hosts: Iterable[HostReco
                 raise lacks(f"mode {name}", f"host {host.name}")
 
 
-def reload(state: State, plan: Plan) -> None:
+def reload(state: State, plan: Plan, by: str = SYSTEM) -> None:
     live = (job.record for job in state.jobs.values() if not job.record.finished)
     check_in_use(plan, live, (host.record for host in state.hosts))
     try:
@@ -59,6 +61,14 @@ def reload(state: State, plan: Plan) -> None:
     for name in state.queues.keys() - plan.config.queues.keys():
         del state.queues[name]
         state.effects.records["queue", name] = None
+        state.tell("queue.removed", name, by=by)
+    for name, config in plan.config.queues.items():
+        if name not in state.queues:
+            state.tell("queue.added", name, by=by)
+        elif changed := [
+            key for key, value in asdict(config).items() if value != getattr(state.queues[name].config, key)
+        ]:
+            state.tell("queue.modified", name, ", ".join(changed), by)
     state.plan = plan
     make_queues(state, {})
     state.shared = {name: known for name, known in state.shared.items() if name in plan.shared_indices}
@@ -68,7 +78,7 @@ def reload(state: State, plan: Plan) -> None:
         klass.compile(plan)
     state.pass_due = True
     state.effects.records["meta", "config"] = plan.text
-    state.tell("config.reloaded", plan.cluster.name)
+    state.tell("config.reloaded", plan.cluster.name, by=by)
 
 
 def make_queues(state: State, records: dict[str, QueueRecord]) -> None:

@@ -79,7 +79,7 @@ class Array:
 
 class Job:
     __slots__ = (
-        "array", "barred", "begins_at", "booked_at", "counted_at", "env", "id", "klass", "lent", "parent",
+        "array", "barred", "begins_at", "booked_at", "counted_at", "env", "id", "klass", "lent", "lifted", "parent",
         "position", "ready", "record", "script", "stopped_at", "subject", "ticket", "timeline_key",
     )  # fmt: skip
 
@@ -101,6 +101,8 @@ class Job:
         # While it has parts.
         self.subject: Subject | None = None
         self.lent = False
+        # Who last lifted its reasons, and what they were, for the event of its resume.
+        self.lifted: tuple[str, str] | None = None
         self.timeline_key: tuple[float, int] | None = None
         # On the monotonic clock.
         self.begins_at = -math.inf

@@ -67,11 +67,13 @@ def set_state(state: State, job: Job, new: JobState, why: tuple[Reason, ...] = (
     job.counted_at = mono
     record.state = new
     state.save(job)
-    kind = "resumed" if (old, new) == ("suspended", "running") else new
+    if (old, new) == ("suspended", "running"):
+        by, text = job.lifted or (None, "")
+        state.tell("job.resumed", job.id, text, by)
     # An array of short jobs is pending for a moment between any two of them.
-    if not (job.array and job.array.ended and {old, new} == {"pending", "running"}):
+    elif not (job.array and job.array.ended and {old, new} == {"pending", "running"}):
         author = next((reason.by for reason in why if reason.by and reason.code != "preempted"), None)
-        state.tell(f"job.{kind}", job.id, why, author)
+        state.tell(f"job.{new}", job.id, why, author)
     if job.array:
         return
     if new not in FINAL_STATES:

@@ -229,6 +229,10 @@ def run_round(state: State, late_seconds: float = 0.0) -> None:
         return
     state.round += 1
     state.version += 1
+    for queue in state.queues.values():
+        was, queue.told_open = queue.told_open, queue.is_open(state.plan.book, state.now.wall)
+        if was not in (None, queue.told_open):
+            state.tell("queue.opened" if queue.told_open else "queue.closed", queue.name, "by its window")
     patient = state.now.mono < state.patient_until
     awaited = False
     for host in state.hosts:

@@ -56,6 +56,7 @@ def _switch(state: State, host: Host, name: str, towards: ModeState, command: st
     mode.state, mode.command, mode.timeout = towards, command, state.plan.config.modes[name].timeout
     mode.switch = state.epoch << 32 | state.serial() % 2**32
     state.save_host(host)
+    state.tell("host.mode", host.name, f"mode {name} is {towards}")
     state.send(host, SwitchMode(name, mode.switch, command, mode.timeout))
 
 

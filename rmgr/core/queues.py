@@ -8,10 +8,11 @@ from rmgr.core.hosts import Host
 from rmgr.core.jobs import Job
 from rmgr.model.config import QueueConfig
 from rmgr.model.records import QueueRecord
+from rmgr.policy.rules import Rulebook
 
 
 class Queue:
-    __slots__ = ("booked", "config", "counts", "hosts", "name", "pending_by_user", "record")
+    __slots__ = ("booked", "config", "counts", "hosts", "name", "pending_by_user", "record", "told_open")
 
     def __init__(self, name: str, config: QueueConfig, record: QueueRecord) -> None:
         self.name = name
@@ -22,6 +23,7 @@ class Queue:
         self.counts: Counter[str] = Counter()
         self.pending_by_user: Counter[str] = Counter()
         self.booked: dict[str, Job] = {}
+        self.told_open: bool | None = None
 
     @property
     def enabled(self) -> bool:
@@ -30,6 +32,11 @@ class Queue:
     @property
     def paused(self) -> bool:
         return self.config.paused if self.record.paused is None else self.record.paused
+
+    def is_open(self, book: Rulebook, wall: float) -> bool:
+        """Whether its own windows let jobs start."""
+        windows = book.windows(self.config.run_window, self.config.dispatch_window)
+        return all(window.is_open(wall, book.zone) for window in windows)
 
     def tally(self, user: str, state: str, jobs: int) -> None:
         self.counts[state] += jobs

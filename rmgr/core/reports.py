@@ -9,7 +9,7 @@ from rmgr.core.hosts import Host
 from rmgr.core.jobs import Job
 from rmgr.core.state import SYSTEM, State
 from rmgr.model.reasons import Reason
-from rmgr.model.records import Part, Result
+from rmgr.model.records import RESTORE_HOLDER, Part, Result
 from rmgr.policy.jobcontrol import JOB_CONTROL_CODES, adopt_reasons
 from rmgr.policy.seats import LOAD_CODES
 from rmgr.wire.messages import Forget, Order, Report
@@ -29,6 +29,10 @@ def take_report(state: State, host: Host, report: Report) -> None:
     if report.stage == "ended":
         _take_end(state, host, job, part, report)
         return
+    if job.record.held_by == RESTORE_HOLDER and part is job.record.parts[0]:
+        # This attempt is still there, so the job has not run again since the backup.
+        job.record.held_by = None
+        state.save(job)
     if report.reasons is not None:
         _adopt(state, host, job, report.reasons)
     if report.finishing and job.subject and not job.subject.finishing:

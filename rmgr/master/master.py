@@ -19,7 +19,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 from rmgr.core import configure, orders
 from rmgr.core.cluster import Cluster
 from rmgr.core.plan import Plan
-from rmgr.core.state import Seating, State
+from rmgr.core.state import SYSTEM, Seating, State
 from rmgr.master.configuration import Loaded, load_file, load_text
 from rmgr.master.identity import Authority, new_authority
 from rmgr.master.leadership import Leadership, Turn
@@ -301,7 +301,7 @@ class Master:
         finally:
             purging.cancel()
 
-    async def reload(self) -> None:
+    async def reload(self, by: str = SYSTEM) -> None:
         path = self.options.config_path
         if path is None:
             raise Refusal(
@@ -322,7 +322,7 @@ class Master:
         self.loaded = loaded
         term.state.seating = replace(seating, masters=self._masters())
         try:
-            term.apply(configure.reload, self._plan(loaded))
+            term.apply(configure.reload, self._plan(loaded), by)
         except Refusal:
             self.loaded, term.state.seating = before, seating
             raise

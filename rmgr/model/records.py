@@ -17,6 +17,8 @@ from rmgr.model.reasons import Reason
 from rmgr.model.views import JobState, ModeState
 
 FINAL_STATES = ("done", "failed", "cancelled")
+# Who holds the jobs of a restored backup. It is no job's owner, so only an admin can release them.
+RESTORE_HOLDER = "rmgr restore"
 
 
 def job_id(number: int, index: int | None) -> str:

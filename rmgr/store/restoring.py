@@ -10,14 +10,12 @@ from typing import NamedTuple
 import msgspec
 
 from rmgr.model.errors import Refusal
-from rmgr.model.records import JobRecord
+from rmgr.model.records import RESTORE_HOLDER, JobRecord
 from rmgr.store import schema
 from rmgr.store.backup import TABLES, BackupFile, Header
 from rmgr.store.batch import Batch, job_row
 from rmgr.store.database import Connection, Database, Row
 
-# The author of the holds. It is not the jobs' owner, so only an admin can release them.
-HOLDER = "restore"
 # Both numbers grow with the time, faster than a cluster uses them, so that a second restore clears the
 # first. An epoch must stay below 2**32, which this one does until 2091.
 _EPOCH_ZERO, _EPOCHS_PER_SECOND, _EPOCHS_SKIPPED = 1_700_000_000, 2, 1_000_000
@@ -97,7 +95,7 @@ def _distrust_jobs(connection: Connection) -> tuple[list[Row], int]:
             # The master will name it, and pass it over.
             continue
         # On a job that has hosts, the hold takes effect if the job is ever put back in line.
-        record.held_by = record.held_by or HOLDER
+        record.held_by = record.held_by or RESTORE_HOLDER
         for part in record.parts:
             if part.stage in ("booked", "sent"):
                 # It may have run and been forgotten. A running part is looked for, and never started.

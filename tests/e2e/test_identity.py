@@ -126,7 +126,7 @@ EVERYONE = {
     "GET /v1/cluster", "GET /v1/hosts", "GET /v1/load", "GET /v1/hosts/{name}", "GET /v1/hosts/{name}/query",
     "GET /v1/hosts/{name}/history", "GET /v1/modes", "GET /v1/jobs", "GET /v1/jobs/{id}", "GET /v1/jobs/{id}/why",
     "GET /v1/queues", "GET /v1/queues/{name}", "GET /v1/pes", "GET /v1/attempts", "GET /v1/usage", "GET /v1/events",
-    "GET /metrics", "POST /v1/dashboard-links",
+    "GET /metrics", "POST /v1/dashboard/links",
 }  # fmt: skip
 OPERATORS = {
     "PUT /v1/hosts/{name}/lock", "DELETE /v1/hosts/{name}/lock", "PUT /v1/hosts/{name}/closed",
@@ -152,7 +152,10 @@ def test_every_route_against_every_role(lab, role):
     allowed = EVERYONE | {"user": USERS, "operator": OPERATORS}.get(role, set())
     wrong = []
     # Removing the host comes last.
-    for route in sorted(ROUTES, key=lambda route: "remove" in route.handler.__name__):
+    # The route that trades a sign-in link's code for a session takes no token, and has tests of its own.
+    for route in sorted(
+        (route for route in ROUTES if not route.open), key=lambda route: "remove" in route.handler.__name__
+    ):
         path = route.path.format(
             name="normal" if "queues" in route.path else "a", id=id, task="main", mode="m"
         )
