@@ -1,0 +1,226 @@
+"""The benchmarks of a large cluster: hosts, dispatch, backlog and mixed."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import sqlite3
+import statistics
+import subprocess
+import sys
+import time
+from argparse import Namespace
+
+import msgspec
+import psutil
+
+from benchmarks.local import lock_delays, rss_bytes, submit_delays
+from benchmarks.stack import Figures, Stack, cpu_seconds, spread, stack, until
+from benchmarks.witness import Ticker
+from rmgr.client.messages import Call
+from rmgr.model.reasons import Reason
+from rmgr.model.records import JobRecord, Launch, Needs, Result
+from rmgr.store.batch import job_row
+
+_AGENTS_PER_PROCESS = 5000
+_PAGER = """
+import sys
+from rmgr.client.discovery import local_endpoints
+from rmgr.client.transport import Connection
+api = Connection(local_endpoints(sys.argv[1]))
+print("ready", flush=True)
+while True:
+    sum(1 for _ in api.items("/v1/hosts"))
+"""
+
+
+def _start_fleet(running: Stack, count: int, jobs: str) -> list[subprocess.Popen[str]]:
+    token = running.join_token()
+    fleet = [
+        running.spawn(
+            sys.executable,
+            "-m",
+            "benchmarks.fleet",
+            token,
+            str(first),
+            str(min(_AGENTS_PER_PROCESS, count - first)),
+            jobs,
+        )
+        for first in range(0, count, _AGENTS_PER_PROCESS)
+    ]
+    for process in fleet:
+        running.ready(process)
+    return fleet
+
+
+def _hosts(running: Stack, status: str) -> int:
+    return int(running.api.get("/v1/cluster")["hosts"][status])
+
+
+def _loop_lag(running: Stack) -> dict[float, float]:
+    """How often the master's event loop was late by at most each bound."""
+    text = running.api.send(Call("GET", "/metrics")).body.decode()
+    return {
+        float(bound): float(n)
+        for bound, n in re.findall(r'loop_lag_seconds_bucket\{le="(.*?)"\} (\S+)', text)
+    }
+
+
+def _worst_lag_ms(before: dict[float, float], after: dict[float, float]) -> float | str:
+    counts = {bound: after[bound] - before.get(bound, 0) for bound in after}
+    bound = min(bound for bound, count in counts.items() if count == max(counts.values()))
+    return bound * 1e3 if bound < float("inf") else "over the last bucket"
+
+
+def hosts(options: Namespace) -> Figures:
+    count, seconds = options.count or (20 if options.tiny else 10_000), 1 if options.tiny else 60
+    quick = 'exchange_interval = "1s"\ninactivity_limit = 2\nretry_limit = 1\n' if options.tiny else ""
+    with stack(f'{quick}[hosts."sim*"]\nslots = 1\nstop = {{ ut_other = 0.9 }}') as running:
+        fleet = _start_fleet(running, count, "run")
+        running.submit(["work"], array=f"1-{count}")
+        until(lambda: running.jobs("running") == count, pause=0.2)
+        running.start_agent("real")
+        ticker = Ticker(running.directory)
+
+        master, lag = psutil.Process(running.master.pid), _loop_lag(running)
+        before = cpu_seconds(master)
+        time.sleep(seconds)
+        figures: Figures = {
+            "count": count,
+            "master_cpu_share": round((cpu_seconds(master) - before) / seconds, 3),
+        }
+        figures["master_rss_bytes"] = rss_bytes(running)
+
+        running.submit(ticker.command, hosts=["real"])
+        running.ready(pager := running.spawn(sys.executable, "-c", _PAGER, running.directory / "master"))
+        locks = sorted(lock_delays(running, ticker, "real", 2 if options.tiny else 100))
+        pager.kill()
+        figures["lock_while_paging"] = spread(locks) | {
+            "p99_ms": round(locks[len(locks) * 99 // 100 - 1] * 1e3, 2)
+        }
+        figures["loop_lag_at_most_ms"] = _worst_lag_ms(lag, _loop_lag(running))
+
+        began = time.monotonic()
+        running.kill_master()
+        running.start_master()
+        until(
+            lambda: not any(host["reasons"] for host in running.api.items("/v1/hosts", fields="reasons")),
+            600,
+            pause=1,
+        )
+        figures["all_back_seconds"] = round(time.monotonic() - began, 1)
+        figures["false_unavail"] = len(
+            re.findall(r"host \S+ unavail", (running.directory / "log").read_text())
+        )
+
+        silenced, began = max(1, count // 10), time.monotonic()
+        print(silenced, file=fleet[0].stdin, flush=True)
+        until(lambda: _hosts(running, "unavail") >= silenced, pause=0.1)
+        return figures | {"silenced": silenced, "all_unavail_seconds": round(time.monotonic() - began, 1)}
+
+
+def dispatch(options: Namespace) -> Figures:
+    count = options.count or (20 if options.tiny else 10_000)
+    elements, separate = (100, 50) if options.tiny else (50_000, 20_000)
+    with stack('[hosts."*"]\nslots = 1') as running:
+        _start_fleet(running, count, "finish")
+        lag, began = _loop_lag(running), time.perf_counter()
+        running.wait(running.submit(["work"], array=f"1-{elements}"))
+        figures: Figures = {
+            "count": count,
+            "elements_per_second": round(elements / (time.perf_counter() - began)),
+        }
+        began = time.perf_counter()
+        running.submit_many([(running.request(["work"]), None)] * separate)
+        until(lambda: not running.jobs(), pause=0.2)
+        figures["separate_per_second"] = round(separate / (time.perf_counter() - began))
+        return figures | {"loop_lag_at_most_ms": _worst_lag_ms(lag, _loop_lag(running))}
+
+
+def _store_finished_jobs(running: Stack, count: int) -> None:
+    """Written as the master would have written them, which would take it some minutes."""
+    now, done = time.time(), Result(Reason("exit", value=0), exit_code=0)
+    records = (
+        JobRecord(
+            n + 1,
+            "old",
+            f"user{n % 100}",
+            "normal",
+            Needs(),
+            Launch(("true",)),
+            now,
+            state="done",
+            result=done,
+            ended_at=now,
+        )
+        for n in range(count)
+    )
+    with contextlib.closing(sqlite3.connect(running.directory / "master/state.db")) as store, store:
+        store.executemany(f"INSERT INTO jobs VALUES ({','.join('?' * 11)})", map(job_row, records))
+        store.execute(
+            "REPLACE INTO records VALUES ('meta', 'next_number', ?)", (msgspec.msgpack.encode(count + 1),)
+        )
+
+
+def backlog(options: Namespace) -> Figures:
+    count, trials = options.count or (100 if options.tiny else 100_000), 2 if options.tiny else 21
+    config = '[queues.normal]\nhosts = "free"\n[queues.full]\npriority = 1\nhosts = "sim*"\n[hosts."sim*"]\nslots = 1'
+    with stack(config) as running:
+        running.kill_master()
+        _store_finished_jobs(running, 10 * count)
+        running.start_master()
+        running.start_agent("free")
+        _start_fleet(running, 10, "run")
+        idle = submit_delays(running, trials)
+
+        tokens = [running.api.post("/v1/tokens", {"user": f"user{n}"})["token"] for n in range(100)]
+        request, before = running.request(["work"], queue="full", env=dict(os.environ)), rss_bytes(running)
+        lag = _loop_lag(running)
+        running.submit_many((request | {"command": ["work", str(n)]}, tokens[n % 100]) for n in range(count))
+        each = (rss_bytes(running) - before) // count
+        running.submit(["work"], queue="full", array=f"1-{10 * count}")
+        loaded = submit_delays(running, trials)
+        worst_lag = _worst_lag_ms(lag, _loop_lag(running))
+
+        running.kill_master()
+        began = time.monotonic()
+        running.start_master()
+        restart = time.monotonic() - began
+        if running.jobs() < 11 * count:
+            raise RuntimeError("jobs are missing after the restart")
+    return {
+        "count": count,
+        "idle_submit_to_start": spread(idle),
+        "submit_to_start": spread(loaded)
+        | {"times_idle": round(statistics.median(loaded) / statistics.median(idle), 2)},
+        "rss_bytes_per_pending_job": each,
+        "restart_seconds": round(restart, 1),
+        "loop_lag_at_most_ms": worst_lag,
+    }
+
+
+def mixed(options: Namespace) -> Figures:
+    """Arrays, separate jobs, dependencies, kills, locks and listings, to see the master's memory level off."""
+    count, seconds = (
+        options.count or (5 if options.tiny else 1000),
+        options.seconds or (1 if options.tiny else 1200),
+    )
+    with stack() as running:
+        _start_fleet(running, count, "finish")
+        began, jobs, memory = time.monotonic(), 0, list[int]()
+        while len(memory) < 10:
+            array = running.submit(["work"], array="1-200", name=f"array{jobs}")
+            after = running.submit(["work"], depend=f"ended({array})")
+            running.api.post(f"/v1/jobs/{running.submit(['work'], hold=True)}/kill")
+            running.submit_many(
+                (running.request(["work"], env={"N": f"{jobs + n}"}), None) for n in range(200)
+            )
+            for method in ("PUT", "DELETE"):
+                running.api.change(method, f"/v1/hosts/sim{jobs % count}/lock")
+            running.api.get("/v1/jobs", all=True, limit=100)
+            running.wait(after)
+            jobs += 402
+            if time.monotonic() - began >= seconds * (len(memory) + 1) / 10:
+                memory.append(rss_bytes(running))
+    return {"count": count, "seconds": seconds, "jobs": jobs, "master_rss_bytes_by_tenth": memory}

@@ -1,0 +1,28 @@
+"""Each benchmark still runs. Nothing is asserted of its times."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.e2e.lab import ROOT
+
+FIGURES = {
+    "react": {"lock_to_still", "probe_to_still", "submit_to_start", "bare_python"},
+    "jobs": {"xargs", "array", "separate"},
+    "cli": {"rmgr_submit", "rmgr_jobs", "bsub", "bjobs"},
+    "agent": {"idle", "rss_bytes_per_job"},
+    "hosts": {"count", "master_cpu_share", "master_rss_bytes", "false_unavail"},
+    "dispatch": {"elements_per_second", "separate_per_second"},
+    "backlog": {"submit_to_start", "restart_seconds", "rss_bytes_per_pending_job"},
+    "mixed": {"master_rss_bytes_by_tenth"},
+}
+
+
+@pytest.mark.parametrize("name", FIGURES)
+def test_it_runs_at_a_tiny_size(name):
+    command = [sys.executable, "-m", "benchmarks", name, "--tiny", "--json"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert FIGURES[name] <= json.loads(done.stdout).keys()
