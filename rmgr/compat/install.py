@@ -48,8 +48,9 @@ def install(dialect: str, home: Path) -> None:
     files = {f"bin/{name}": _launcher(dialect, name, home, mark) for name in COMMANDS[dialect]}
     files["env.sh"] = f"{mark}\n{_exports(dialect, home)}"
     if dialect == "lsf":
-        # No spaces: dask cannot read them.
-        files["conf/lsf.conf"] = f"{mark}\nLSF_UNIT_FOR_LIMITS=MB\nLSB_JOB_MEMLIMIT=Y\n"
+        # The site may have changed the unit. No spaces: dask cannot read them.
+        if not (home / "conf/lsf.conf").exists():
+            files["conf/lsf.conf"] = f"{mark}\nLSF_UNIT_FOR_LIMITS=MB\nLSB_JOB_MEMLIMIT=Y\n"
         parameters = f"{mark}\nBegin Parameters\nRESOURCE_RESERVE_PER_TASK = N\nEnd Parameters\n"
         files[f"conf/lsbatch/{_cluster_name()}/configdir/lsb.params"] = parameters
     for name in files:
@@ -85,8 +86,6 @@ def _exports(dialect: str, home: Path) -> str:
             "LSF_ENVDIR": home / "conf",
             "LSF_CONFDIR": home / "conf",
             "LSF_BINDIR": home / "bin",
-            # Otherwise Snakemake asks for one CPU's share of a job's memory, which would be its limit.
-            "SNAKEMAKE_LSF_MEMFMT": "perjob",
         },
         "sge": {"SGE_ROOT": home, "SGE_CELL": "default"},
         "pbs": {"PBS_EXEC": home},

@@ -97,10 +97,11 @@ def unquoted(text: str) -> str:
 def split_words(line: str) -> list[str]:
     """A directive's words, up to a comment. Unlike shlex, this keeps a `#` inside a word."""
     words = []
-    for word in re.findall(rf"""(?:{_PIECE}|[^\s"'])+|["']""", line):
+    for match in re.finditer(rf"""(?:{_PIECE}|[^\s"'])+|["']""", line):
+        word = match[0]
         if word.startswith("#"):
             break
-        if word in "\"'":
+        if word in ('"', "'"):
             raise invalid(f"a {word} is not closed")
         words.append(unquoted(word))
     return words

@@ -117,6 +117,14 @@ def test_json_for_toil_and_psij(site, lab):
     assert list(json.loads(psij)["RECORDS"][0].values()) == ["1", "EXIT", "", "", ""]
 
 
+def test_a_site_may_change_the_unit_of_bare_sizes(site, lab):
+    (site.home / "conf/lsf.conf").write_text("LSF_UNIT_FOR_LIMITS=GB # ours\r\n")
+    lab.rmgr("compat", "install", "lsf", site.home)
+    request = site.request("bsub -H -R 'select[mem>4] rusage[mem=4]' true")
+    assert (request["mem"], request["where"]) == (4 * 2**30, "mem > 4096M")
+    assert "LSF_UNIT_FOR_LIMITS = GB" in site.out("badmin showconf mbd")
+
+
 def test_a_name_cannot_forge_a_row(site):
     site.submit('bsub -H -J "$NAME" true', NAME="x\n99 DONE\x1b[2J")
     assert site.out("bjobs -noheader -o 'jobid name'") == "1 x\\n99 DONE\\x1b[2J\n"

@@ -23,7 +23,7 @@ def translate(dialect, line):
     given, others = grammar.read(split_words(line))
     assert others == []
     if dialect == "lsf":
-        job = LsfSubmission(given)
+        job = LsfSubmission(given, M)
         job.settle_amounts()
     else:
         job = sge.SgeSubmission(given) if dialect == "sge" else pbs.PbsSubmission([], given)
@@ -41,6 +41,7 @@ def translate(dialect, line):
         ("lsf", "-M 1048576KB", {"mem": G}),
         ("lsf", "-M 100 -R rusage[mem=500.0]", {"mem": 500 * M}),
         ("lsf", "-n 2 -R 'span[hosts=1] rusage[mem=1GB/task]'", {"slots": 2, "mem_per_slot": G}),
+        ("lsf", "-J Snakemake_a -R rusage[mem=350.0]", {"name": "Snakemake_a", "mem_per_slot": 350 * M}),
         ("lsf", "-n4,8", {"slots": 4, "max_slots": 8, "pe": "mpi"}),
         ("lsf", "-n 8 -R span[ptile=4] -gpu num=1/task", {"slots": 8, "slots_per_host": 4, "gpus": 4}),
         ("lsf", "-n 2 -R span[ptile=72]", {"slots": 2}),
@@ -123,7 +124,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(dialect, line, named):
     ],
 )
 def test_selections(lsf, ours):
-    assert selection(lsf) == ours
+    assert selection(lsf, M) == ours
 
 
 @pytest.mark.parametrize(

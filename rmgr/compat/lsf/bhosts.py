@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from rmgr.compat.columns import row, show
 from rmgr.compat.invocation import Invocation
 from rmgr.compat.listing import slots_by_host
+from rmgr.compat.lsf.conf import UNITS, unit_for_limits
 from rmgr.compat.lsf.expressions import MB, sections, selection
 from rmgr.compat.lsf.ids import host_selector
 from rmgr.compat.options import Grammar
@@ -29,7 +30,7 @@ def _hosts(call: Invocation, options: dict[str, str], names: list[str]) -> list[
     tests, order = [], None
     for kind, body in sections(options.get("-R", "")):
         if kind == "select":
-            tests.append(f"({selection(body)})")
+            tests.append(f"({selection(body, UNITS[unit_for_limits(call.home)])})")
         elif kind == "order":
             index = body.partition(":")[0].strip()
             # LSF lists the best first, and a minus reverses that.

@@ -10,6 +10,7 @@ from rmgr.cli.output import say
 from rmgr.client.messages import path_of
 from rmgr.compat import values
 from rmgr.compat.invocation import Invocation, complain, this_host
+from rmgr.compat.lsf.conf import UNITS, unit_for_limits
 from rmgr.compat.lsf.ids import host_selector, read_ids, shown_id
 from rmgr.compat.lsf.request import GRAMMAR, REFUSED, VALUED, LsfSubmission, combine
 from rmgr.compat.options import Grammar
@@ -66,7 +67,8 @@ def _translate(call: Invocation) -> LsfSubmission:
     given, words = GRAMMAR.read(call.words)
     words = words[1:] if words[:1] == ["--"] else words
     script = _script_in(words[0]) if words else read_script("-")
-    job = LsfSubmission(combine(read_directives(script, _MARKER, GRAMMAR) if script else [], given))
+    directives = read_directives(script, _MARKER, GRAMMAR) if script else []
+    job = LsfSubmission(combine(directives, given), UNITS[unit_for_limits(call.home)])
     job.script = script
     if script is None:
         line = _command_line(words)
@@ -175,7 +177,7 @@ def bmod(call: Invocation) -> int:
             given.remove((flag, value))
         elif flag not in _CHANGEABLE or (flag == "-R" and "span" in value.lower()):
             raise invalid(f"{flag} {value} cannot be changed; submit the job again")
-    job = LsfSubmission(given)
+    job = LsfSubmission(given, UNITS[unit_for_limits(call.home)])
     job.settle_amounts()
     # Whether a job may span hosts was settled when it was submitted.
     job.fields.pop("pe", None)

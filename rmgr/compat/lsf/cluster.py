@@ -13,6 +13,7 @@ from rmgr.compat import values
 from rmgr.compat.columns import epoch, row, show
 from rmgr.compat.invocation import Invocation, complain
 from rmgr.compat.listing import phase, slots_by_host
+from rmgr.compat.lsf.conf import unit_for_limits
 from rmgr.compat.lsf.ids import host_selector
 from rmgr.compat.options import Grammar
 from rmgr.model.errors import invalid, quoted
@@ -137,7 +138,7 @@ def _show_configuration(call: Invocation, daemon: str) -> int:
         "LSB_SHAREDIR": f"{call.home}/work",
         "LSF_CONFDIR": f"{call.home}/conf",
         "LSF_ENVDIR": f"{call.home}/conf",
-        "LSF_UNIT_FOR_LIMITS": "MB",
+        "LSF_UNIT_FOR_LIMITS": unit_for_limits(call.home),
         "RESOURCE_RESERVE_PER_TASK": "N",
     }
     show([f"{daemon} configuration at {time.ctime()}", *(f"    {k} = {v}" for k, v in settings.items())])

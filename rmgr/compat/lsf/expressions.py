@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 
 MB = 2**20
 _NAMES = {"cpu": "r1m", "login": "ls", "idle": "it", "swap": "swp", "maxmem": "physmem", "hname": "name"}
-_BYTES_PER_UNIT = {"mem": MB, "swp": MB, "tmp": MB, "physmem": MB, "io": 2**10}
-_NUMERIC = ("r15s", "r1m", "r15m", "ut", "pg", "ls", "it", "ncpus", "ngpus", *_BYTES_PER_UNIT)
+_SIZES = ("mem", "swp", "tmp", "physmem", "io")
+_NUMERIC = ("r15s", "r1m", "r15m", "ut", "pg", "ls", "it", "ncpus", "ngpus", *_SIZES)
 _SECTION = r"\b(\w+) ?\[([^\[\]]*)\]"
 _OPERAND = r"""'[^']*'|"[^"]*"|-?[\w.][\w.%-]*"""
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
@@ -41,17 +41,19 @@ def sections(requirement: str) -> list[tuple[str, str]]:
     return [(name, body) for name, body in found if body]
 
 
-def selection(body: str, reserved: Collection[str] = ()) -> str:
-    """`reserved` are counted resources that the job takes, and so has wherever it runs."""
+def selection(body: str, unit: int, reserved: Collection[str] = ()) -> str:
+    """`unit` is that of a bare size. The job takes the `reserved` resources, so any host that it gets has them."""
 
     def defined(match: re.Match[str]) -> str:
         return "true" if match[1] in reserved else f"defined({_NAMES.get(match[1], match[1])})"
 
     body = re.sub(r"\bdefined ?\( ?(\w+) ?\)", defined, body)
-    return re.sub(rf"({_OPERAND}) ?([<>=!]=|[<>=]) ?({_OPERAND})", _comparison, body)
+    return re.sub(
+        rf"({_OPERAND}) ?([<>=!]=|[<>=]) ?({_OPERAND})", lambda match: _comparison(match, unit), body
+    )
 
 
-def _comparison(match: re.Match[str]) -> str:
+def _comparison(match: re.Match[str], unit: int) -> str:
     name, operator, constant = match[1], "==" if match[2] == "=" else match[2], match[3]
     if name[0].isdigit() and constant.isidentifier():
         name, operator, constant = constant, _MIRRORED.get(operator, operator), name
@@ -60,8 +62,8 @@ def _comparison(match: re.Match[str]) -> str:
         return "true" if constant.lower() == "any" else f'arch == "{os.uname().machine}"'
     if constant.lower() in _NUMERIC or constant.lower() in _NAMES:
         constant = _NAMES.get(constant.lower(), constant)
-    elif name in _BYTES_PER_UNIT:
-        size = values.size(constant, _BYTES_PER_UNIT[name])
+    elif name in _SIZES:
+        size = values.size(constant, 2**10 if name == "io" else unit)
         constant = f"{size // MB}M" if size % MB == 0 else f"{size}B"
     elif name == "it" and re.fullmatch(values.NUMBER, constant):
         constant += "m"

@@ -6,7 +6,7 @@ import os
 import re
 
 from rmgr.compat import values
-from rmgr.compat.lsf.expressions import MB, dependency, sections, selection
+from rmgr.compat.lsf.expressions import dependency, sections, selection
 from rmgr.compat.options import Grammar, split_list
 from rmgr.compat.submission import SPREAD, Submission, absolute, in_directory
 from rmgr.model.errors import invalid, quoted
@@ -65,8 +65,9 @@ def combine(directives: Given, command_line: Given) -> Given:
 
 
 class LsfSubmission(Submission):
-    def __init__(self, given: Given) -> None:
+    def __init__(self, given: Given, unit: int) -> None:
         super().__init__()
+        self._unit = unit
         self.options = dict(given)
         self.inherit = not self.options.keys() & {"-env", "-L"}
         self._selections: list[str] = []
@@ -94,7 +95,7 @@ class LsfSubmission(Submission):
             case "-nnodes":
                 self._span["nodes"] = values.whole(value)
             case "-M":
-                self._memory["limit"] = values.size(value, MB)
+                self._memory["limit"] = values.size(value, self._unit)
             case "-W":
                 if not re.fullmatch(f"([0-9]{{1,9}}:)?{values.NUMBER}", value):
                     raise values.not_a("a time like MINUTES or HOURS:MINUTES", value)
@@ -159,7 +160,7 @@ class LsfSubmission(Submission):
         if scope not in ("", "job") and (name, scope) != ("mem", "task"):
             raise invalid(f"{resource}={text} cannot be honoured: give the amount for the whole job")
         if name == "mem":
-            self._memory["per_slot" if scope else "reserved"] = values.size(amount, MB)
+            self._memory["per_slot" if scope else "reserved"] = values.size(amount, self._unit)
         elif name in ("tmp", "swp", "swap"):
             self._selections.append(f"{name} >= {amount}")
         elif name in _GPU_RESOURCES:
@@ -173,7 +174,7 @@ class LsfSubmission(Submission):
             self.fields.setdefault("use", {})[resource] = values.whole(amount, 0)
 
     def _select(self, _: str, body: str) -> None:
-        self.where.append(selection(body, self.fields.get("use", ())))
+        self.where.append(selection(body, self._unit, self.fields.get("use", ())))
 
     def _gpu(self, text: str) -> None:
         self.fields["gpus"] = 1
@@ -218,6 +219,8 @@ class LsfSubmission(Submission):
             if each is None or fields.get("max_slots"):
                 raise invalid("-gpu num=N/task needs a fixed -n with span[hosts=1] or span[ptile=N]")
             fields["gpus"] *= each
+        if "reserved" in memory and "limit" not in memory and _divided_by_snakemake(fields.get("name") or ""):
+            memory["per_slot"] = memory.pop("reserved")
         # rmgr has one amount, both reserved and enforced, so the larger keeps the job safe.
         whole = max(memory.get("limit", 0), memory.get("reserved", 0))
         if memory.get("per_slot", 0) * slots > whole:
@@ -239,6 +242,11 @@ class LsfSubmission(Submission):
         if len(appends) > 1:
             raise invalid("both files are appended to (-o, -e) or both overwritten (-oo, -eo), not one each")
         self.fields["append"] = False not in appends
+
+
+def _divided_by_snakemake(name: str) -> bool:
+    """It sends one CPU's share, whatever the cluster advertises. Told not to, it fails on rules with no memory."""
+    return name.startswith("Snakemake_") and os.environ.get("SNAKEMAKE_LSF_MEMFMT", "").lower() != "perjob"
 
 
 def _preferred_hosts(text: str) -> list[str]:
