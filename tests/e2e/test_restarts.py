@@ -147,7 +147,7 @@ def test_a_host_with_no_keeper_takes_no_job(lab):
     eventually(lambda: agent.keeper_pid() is None)
     keeper = lab.daemon("keeper", [*agent.command, "--keeper", "only"]).start(wait=False)
     agent.start("--keeper", "external")
-    keeper.kill()
+    keeper.stop()
     assert [reason["code"] for reason in lab.until_host("a", "busy")["reasons"]] == ["host_unready"]
     id = lab.submit("true")
     assert lab.codes(id) == ["host_unready"]

@@ -9,7 +9,7 @@ import signal
 import socket
 import sys
 
-from rmgr_agent.keeper import cgroups, child
+from rmgr_agent.keeper import cgroups, child, warden
 from rmgr_agent.keeper.channel import KEEPER_SOCKET
 from rmgr_agent.keeper.keeper import Keeper
 
@@ -73,8 +73,14 @@ def main() -> None:
     listener.bind(KEEPER_SOCKET)
     listener.listen()
     hello = {"cgroup": root, "why_no_cgroup": None if root else why_not}
+    if role == "service":
+        # The lock is the keeper's, which may outlive its warden.
+        fcntl.lockf(lock, fcntl.LOCK_UN)
+        warden.fork_keepers(root)
+        fcntl.lockf(lock, fcntl.LOCK_EX)
+        Keeper(listener, os.path.join(directory, SPOOL), hello, stays=True).run()
     try:
-        Keeper(listener, os.path.join(directory, SPOOL), hello, stays=role == "service").run()
+        Keeper(listener, os.path.join(directory, SPOOL), hello, stays=False).run()
     finally:
         if root and origin:
             cgroups.move_out(root, origin)
