@@ -42,6 +42,7 @@ GROUPS: dict[str, dict[str, tuple[str, str]]] = {
         "close": ("rmgr.cli.locks", "start no more jobs on hosts"),
         "open": ("rmgr.cli.locks", "let closed hosts take jobs again"),
         "host remove": ("rmgr.cli.locks", "forget hosts and their keys"),
+        "doctor": ("rmgr_agent.doctor.main", "check this host, and say how to mend what is wrong"),
         "mode list": ("rmgr.cli.hosts", "show the hosts' modes"),
         "mode revoke": ("rmgr.cli.hosts", "take a mode back by force"),
     },

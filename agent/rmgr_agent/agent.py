@@ -23,6 +23,7 @@ from rmgr.system.sockets import SOCKET_NAME, boot_id
 from rmgr.wire import messages as wire
 from rmgr.wire.jointoken import JoinToken, fingerprint
 from rmgr_agent import joining
+from rmgr_agent.condition import Condition
 from rmgr_agent.dialer import Dialer, StillDialing
 from rmgr_agent.jobs.files import JobFiles
 from rmgr_agent.jobs.keeperlink import KeeperLink
@@ -367,6 +368,21 @@ class Agent:
 
     def is_linked(self) -> bool:
         return self._link is not None and self._link.welcomed
+
+    def condition(self) -> Condition:
+        keeper = self._keeper.hello or {}
+        return Condition(
+            name=self.name,
+            version=__version__,
+            only_user=None if os.geteuid() == 0 else own_name(),
+            masters=self._addresses(),
+            ca=self._identity.ca if self._identity else None,
+            linked_to=self._link.address if self._link and self._link.welcomed else None,
+            unready=self._runner.unready(),
+            cgroup=keeper.get("cgroup"),
+            why_no_cgroup=keeper.get("why_no_cgroup"),
+            sources=self._meter.sampler.sources(),
+        )
 
     async def open_relay(self, user: str) -> Pipe:
         identity, failure = self._identity, Exception()

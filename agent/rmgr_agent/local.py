@@ -1,6 +1,7 @@
 """The agent's local socket. It relays a user's HTTP to the master, tagged with who they are.
 
 With no master in reach it answers by itself: it can lock and unlock this host, and nothing else.
+It always answers for its own condition.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from rmgr.model.errors import Refusal, invalid
 from rmgr.model.hostnames import short_name
 from rmgr.model.requests import LockHostsRequest, UnlockHostsRequest
 from rmgr.system.accounts import Account, Accounts, peer_uid
+from rmgr_agent.condition import CONDITION_REQUEST, Condition
 from rmgr_agent.joining import CONNECTION_ERRORS
 
 MAX_CONNECTIONS_PER_USER = 2500
@@ -33,6 +35,8 @@ class Host(Protocol):
     name: str
 
     def is_linked(self) -> bool: ...
+
+    def condition(self) -> Condition: ...
 
     async def open_relay(self, user: str) -> Pipe: ...
 
@@ -83,6 +87,9 @@ class LocalSocket:
     ) -> None:
         async with asyncio.timeout(_REQUEST_SECONDS):
             request = await reader.readuntil(b"\r\n\r\n")
+            if request.startswith(CONDITION_REQUEST):
+                _answer(writer, 200, self._host.condition())
+                return
             own_lock = None
             if route := _LOCK_ROUTE.match(request):
                 length = re.search(rb"\r\ncontent-length: *([0-9]{1,9})\r\n", request, re.IGNORECASE)

@@ -7,13 +7,15 @@ import contextlib
 import logging
 import os
 import secrets
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 import msgspec
 
-from rmgr.core import liveness, membership, modes, reports
+from rmgr import __version__
+from rmgr.core import liveness, membership, modes, reports, tokens
 from rmgr.core.hosts import Host
 from rmgr.master.relay import Relayed, RelayedTransport
 from rmgr.master.term import Term
@@ -30,9 +32,7 @@ from rmgr.wire.framing import (
     frames,
 )
 
-GREETING_SECONDS = 10.0
 # What connections that have shown no key may hold between them. Past it the oldest are closed.
-MAX_STRANGERS = 4096
 MAX_STRANGERS_BYTES = 64 * 2**20
 MAX_UNSENT_BYTES = 256 * 2**20
 
@@ -49,15 +49,19 @@ class Switchboard(asyncio.DatagramProtocol):
         ca_pem: str,
         new_http: Callable[[], asyncio.Protocol],
         dropped: Counter[str],
+        admit: Callable[[object], None],
     ) -> None:
         self.serving = serving
         self.ca_pem = ca_pem
         self.new_http = new_http
         self.dropped = dropped
+        self.admit = admit
         self.strangers: dict[AgentConnection, int] = {}
         self.strangers_bytes = 0
         # Links whose agent has been asked for its load, and so sends it by TCP until told otherwise.
         self.by_tcp: set[int] = set()
+        # Connections of `rmgr doctor`, by the datagram that each is to send. No datagram is answered by UDP.
+        self.checks: dict[bytes, AgentConnection] = {}
         self.log_throttle = Throttle()
 
     def drop(self, what: str, cause: str, peer: object) -> None:
@@ -66,6 +70,9 @@ class Switchboard(asyncio.DatagramProtocol):
             log.warning("dropped a %s from %s: %s", what, peer, cause)
 
     def datagram_received(self, data: bytes, addr: tuple[str | Any, int]) -> None:
+        if self.checks and (checking := self.checks.get(data)):
+            checking.confirm_datagram()
+            return
         try:
             term = self.serving()
             signer, vector = unseal(data, term.signers)
@@ -89,7 +96,7 @@ class Switchboard(asyncio.DatagramProtocol):
             self.strangers.pop(connection, None)
             return
         self.strangers[connection] = size
-        while len(self.strangers) > MAX_STRANGERS or self.strangers_bytes > MAX_STRANGERS_BYTES:
+        while self.strangers_bytes > MAX_STRANGERS_BYTES:
             self.dropped["connection_crowded"] += 1
             next(iter(self.strangers)).close()
 
@@ -100,21 +107,21 @@ class AgentConnection(asyncio.Protocol):
     def __init__(self, board: Switchboard) -> None:
         self._board = board
         self._reader = FrameReader(_decoder, MAX_FIRST_FRAME_BYTES)
-        self._greeting_timer: asyncio.TimerHandle | None = None
         self._link: tuple[Term, Host, int] | None = None
         self._http: asyncio.Protocol | None = None
         self._joining: asyncio.Task[None] | None = None
         self._questions: dict[int, asyncio.Future[wire.Reply]] = {}
         self._asked = 0
+        self._nonce = b""
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._peer = (transport.get_extra_info("peername") or ("?",))[0]
-        self._greeting_timer = asyncio.get_running_loop().call_later(GREETING_SECONDS, self.close)
         self._board.count_stranger(self, 0)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._forget_stranger()
+        self._board.checks.pop(self._nonce, None)
         if self._http:
             self._http.connection_lost(exc)
         if self._link:
@@ -190,9 +197,7 @@ class AgentConnection(asyncio.Protocol):
 
     def _forget_stranger(self) -> None:
         self._board.count_stranger(self, None)
-        if self._greeting_timer:
-            self._greeting_timer.cancel()
-            self._greeting_timer = None
+        self._board.admit(self)
 
     def _refuse(self, refusal: Refusal) -> None:
         if refusal.status < 500 and self._board.log_throttle.allows(refusal.message):
@@ -201,12 +206,15 @@ class AgentConnection(asyncio.Protocol):
         self._transport.close()
 
     def _greet(self, message: wire.FromAgent) -> None:
-        if self._joining or not isinstance(message, wire.GetCa | wire.Join | wire.Relay | wire.Hello):
+        greetings = wire.GetCa, wire.Check, wire.Join, wire.Relay, wire.Hello
+        if self._joining or self._nonce or not isinstance(message, greetings):
             self._board.drop("frame", "unsigned", self._peer)
             self.close()
         elif isinstance(message, wire.GetCa):
             self.send([wire.Ca(self._board.ca_pem)])
             self._transport.close()
+        elif isinstance(message, wire.Check):
+            self._check(message)
         elif isinstance(message, wire.Join):
             self._joining = asyncio.create_task(self._join(self._board.serving(), message))
         else:
@@ -217,6 +225,26 @@ class AgentConnection(asyncio.Protocol):
             self._relay(host, message.user) if isinstance(message, wire.Relay) else self._hello(
                 term, host, message
             )
+
+    def _check(self, request: wire.Check) -> None:
+        """It stays a stranger, and so is closed in time."""
+        self._nonce = os.urandom(16)
+        self._board.checks[self._nonce] = self
+        answer = wire.Checked(
+            __version__, wire.WIRE_VERSION, wire.OLDEST_WIRE_VERSION, time.time(), self._nonce
+        )
+        try:
+            state = self._board.serving().state
+            if request.secret is not None:
+                token = tokens.look_up(state, request.secret)
+                answer.token_is_good = token is not None and token.role == "join"
+        except Refusal as refusal:
+            answer.not_serving = refusal.message
+        self.send([answer])
+
+    def confirm_datagram(self) -> None:
+        self.send([wire.DatagramsArrive()])
+        self._transport.close()
 
     async def _join(self, term: Term, request: wire.Join) -> None:
         try:

@@ -3,6 +3,7 @@
 A connection is TLS, and its first message says what it is for:
 
     GetCa  -> Ca                 the agent checks it against the join token's fingerprint
+    Check  -> Checked, and DatagramsArrive once its nonce has come as a datagram     for `rmgr doctor`
     Join   -> Joined | Refused
     Relay  -> Joined | Refused   and then a local user's HTTP, byte for byte
     Hello  -> Session, Welcome, an Order for each attempt | Refused     the control link
@@ -56,6 +57,11 @@ class Message(Struct, tag=True, tag_field="t", omit_defaults=True):
 
 class GetCa(Message):
     pass
+
+
+class Check(Message):
+    # A join token's, to learn whether it is still good. It is not used up.
+    secret: Short | None = None
 
 
 class Join(Message):
@@ -160,6 +166,17 @@ class Reply(Message):
 
 class Ca(Message):
     pem: str
+
+
+class Checked(Message):
+    version: str
+    wire_version: int
+    oldest_wire_version: int
+    wall: float
+    nonce: bytes
+    # Why this master takes no agent just now.
+    not_serving: str | None = None
+    token_is_good: bool | None = None
 
 
 class Joined(Message):
@@ -341,8 +358,9 @@ class ControlTask(TaskQuestion):
     size: tuple[int, int] | None = None
 
 
-FromAgent = GetCa | Join | Relay | Hello | Vector | Report | ModeReport | Reply
+FromAgent = GetCa | Join | Relay | Hello | Vector | Report | ModeReport | Reply | Check
 FromMaster = (
     Ca | Joined | Refused | Session | Welcome | Settings | Locks | Order | Forget | SendSignal | SwitchMode
     | AskLoad | DatagramsArrive | Ping | Query | ReadLog | StartTask | ReadTask | WriteTask | ControlTask
+    | Checked
 )  # fmt: skip

@@ -1,0 +1,198 @@
+"""One site's life on real systemd, in order. scripts/test-deploy runs this."""
+
+import json
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.deploy.guest import NEXT_VERSION, Guest
+from tests.e2e.lab import ROOT
+
+SECTION = (ROOT / "README.md").read_text().partition("## Deploying")[2]
+INSTALL_MASTER, INSTALL_HOST = re.search(r"```sh\n(.*?)```", SECTION, re.DOTALL)[1].splitlines()
+JOBS_CGROUP = "/sys/fs/cgroup/system.slice/rmgr-jobs.service"
+LINKED = "systemctl show -p StatusText rmgr-agent | grep -q =linked"
+
+
+@pytest.fixture(scope="module")
+def guest():
+    lacking = [tool for tool in ("debootstrap", "qemu-system-x86_64", "mkfs.ext4") if not shutil.which(tool)]
+    assert not lacking, "apt install debootstrap qemu-system-x86 e2fsprogs"
+    with tempfile.TemporaryDirectory(prefix="rmgr-guest-") as directory:
+        guest = Guest(Path(directory))
+        try:
+            guest.await_boot()
+            guest.run("useradd -m ada")
+            yield guest
+        finally:
+            guest.close()
+
+
+@pytest.fixture(autouse=True)
+def no_daemon_has_logged_a_fault(guest):
+    yield
+    assert "Traceback" not in guest.run("journalctl -q -u 'rmgr-*' --cursor-file /root/cursor -o short")
+
+
+class Job:
+    """Ada's. It grows a file until it is told to end, with status 7."""
+
+    def __init__(self, guest, name, options="", first=""):
+        self._guest, self.path = guest, f"/home/ada/{name}"
+        loop = f"{first}\nuntil [ -e {name}.stop ]; do echo >>{name}; sleep 0.3; done; exit 7"
+        self.id = guest.run(f"rmgr submit {options} -- sh -c '{loop}'", "ada")
+        guest.until(f"[ -e {self.path} ]")
+
+    def moves(self):
+        self._guest.run(f": >{self.path}")
+        self._guest.until(f"[ -s {self.path} ]")
+
+    def finish(self):
+        self._guest.run(f"touch {self.path}.stop")
+
+    def result(self):
+        status = self._guest.attempt(f"rmgr wait {self.id} --timeout 3m", "ada")[0]
+        return status, json.loads(self._guest.run(f"rmgr jobs {self.id} --json", "ada"))[0]
+
+    def keeps_its_exit_code(self):
+        self.finish()
+        self._guest.run(f"rmgr wait {self.id} --timeout 3m", "ada", status=7)
+
+
+def main_pids(guest):
+    names = ("master", "agent", "jobs")
+    pids = guest.run("; ".join(f"systemctl show --value -p MainPID rmgr-{name}" for name in names))
+    return dict(zip(names, pids.split(), strict=True))
+
+
+def kill(guest, name):
+    guest.run(f"kill -9 $(grep -lx {name} /proc/[0-9]*/comm | cut -d/ -f3)")
+
+
+def test_the_readmes_two_commands_make_a_cluster(guest):
+    printed = guest.run(INSTALL_MASTER)
+    token = re.search(r"rmgr-join-\S+", printed)[0]
+    command = INSTALL_HOST.replace("rmgr-join-...", token)
+    assert printed == command.partition("#")[0].strip()
+
+    refused = guest.run("rmgr join-token --host elsewhere")
+    status, _, error = guest.attempt(INSTALL_HOST.replace("rmgr-join-...", refused))
+    assert status == 1 and "the join token is for elsewhere" in error
+    guest.run("systemctl is-enabled rmgr-agent", status=1)
+
+    guest.run(command)
+    guest.run(
+        f"grep -rlsF -D skip {token} /etc /var/lib /opt/rmgr/digest /run/rmgr* /run/systemd | grep .",
+        status=1,
+    )
+    assert guest.run("ps=/proc/$(systemctl show --value -p MainPID rmgr-master); stat -c %U $ps") == "rmgr"
+
+
+def test_a_second_user_runs_a_job_in_the_jobs_unit(guest):
+    user, cgroup = guest.run("rmgr run -- sh -c 'id -un; cat /proc/self/cgroup'", "ada").split()
+    assert user == "ada" and cgroup.startswith("0::/system.slice/rmgr-jobs.service/rmgr-")
+
+
+def test_doctor_serves_a_user_who_is_not_root(guest):
+    findings = {each["check"]: each["level"] for each in json.loads(guest.run("rmgr doctor --json", "ada"))}
+    assert {findings[check] for check in ("agent", "tcp", "udp", "cgroup", "memory", "logins")} == {"ok"}
+
+
+def test_installing_again_restarts_nothing(guest):
+    before = main_pids(guest)
+    guest.run(INSTALL_MASTER)
+    assert main_pids(guest) == before
+
+
+def test_a_job_outlives_restarts_and_keeps_its_exit_code(guest):
+    job = Job(guest, "restarts")
+    for unit in ("rmgr-master", "rmgr-agent"):
+        guest.run(f"systemctl restart {unit}")
+        job.moves()
+    guest.run("systemctl stop rmgr-agent")
+    job.finish()
+    guest.until(f"! grep -qs 'populated 1' {JOBS_CGROUP}/rmgr-*/job-*/cgroup.events")
+    guest.run("systemctl start rmgr-agent")
+    job.keeps_its_exit_code()
+
+
+def test_a_lock_freezes_the_job(guest):
+    job = Job(guest, "lock")
+    guest.run("rmgr lock --reason mine")
+    guest.run(f"grep -x 'frozen 1' {JOBS_CGROUP}/rmgr-*/*/cgroup.events")
+    guest.run(f": >{job.path}; sleep 2; [ ! -s {job.path} ]; rmgr unlock")
+    job.moves()
+    job.keeps_its_exit_code()
+
+
+def test_reload_and_backup_work_in_the_sandbox(guest):
+    before = main_pids(guest)
+    guest.run("cp /etc/rmgr/rmgr.toml /root/good; echo 'nonsense' >>/etc/rmgr/rmgr.toml")
+    guest.run("systemctl reload rmgr-master", status=1)
+    guest.run("{ cat /root/good; echo '[queues.night]'; } >/etc/rmgr/rmgr.toml")
+    guest.run("systemctl reload rmgr-master rmgr-agent")
+    guest.until("rmgr queues night")
+    guest.run("rmgr backup /tmp/backup; test -s /tmp/backup")
+    assert main_pids(guest) == before
+
+
+def test_the_memory_limit_ends_that_job_alone(guest):
+    bystander = Job(guest, "bystander")
+    hog = Job(guest, "hog", "--mem 32M", "touch hog; tail /dev/zero")
+    assert "memory_limit" in json.dumps(hog.result()[1])
+    guest.run("dmesg | grep 'Memory cgroup out of memory'")
+    bystander.keeps_its_exit_code()
+
+
+def test_an_upgrade_restarts_the_daemons_and_not_the_jobs(guest):
+    job, before = Job(guest, "upgrade"), main_pids(guest)
+    assert NEXT_VERSION in guest.run("deploy/install agent --wheels /srv/next")
+    assert [name for name, pid in main_pids(guest).items() if pid == before[name]] == ["jobs"]
+    assert guest.run("rmgr run -- rmgr --version", "ada") == f"rmgr {NEXT_VERSION}"
+    job.keeps_its_exit_code()
+
+
+def test_jobs_outlive_the_keeper_and_then_the_units_main_process(guest):
+    first = Job(guest, "keeper")
+    kill(guest, "rmgr-keeper")
+    second = Job(guest, "warden")
+    first.moves()
+    first.finish()
+    assert "status_lost" in json.dumps(first.result()[1])
+    kill(guest, "rmgr-warden")
+    second.moves()
+    second.keeps_its_exit_code()
+    kill(guest, "rmgr-keeper")
+    guest.until("[ $(systemctl show --value -p MainPID rmgr-jobs) != 0 ]")
+    guest.run("rmgr run -- true", "ada")
+
+
+def test_the_watchdog_replaces_an_agent_that_hangs(guest):
+    job, hung = Job(guest, "watchdog"), main_pids(guest)["agent"]
+    guest.run(f"kill -STOP {hung}")
+    guest.until(f"[ ! -e /proc/{hung} ] && systemctl -q is-active rmgr-agent && {LINKED}")
+    job.keeps_its_exit_code()
+
+
+def test_a_reboot_warns_jobs_and_loses_or_reruns_them(guest):
+    lost = Job(guest, "lost", "--no-rerunnable", 'trap "touch warned; exit 1" TERM')
+    again = Job(guest, "again", "--rerunnable")
+    guest.run(f"rmgr suspend {lost.id}", "ada")
+    guest.reboot()
+    guest.run("test -e /home/ada/warned")
+    assert "host_lost" in json.dumps(lost.result()[1])
+    again.moves()
+    again.keeps_its_exit_code()
+
+
+def test_uninstalling_spares_jobs_and_state_unless_told(guest):
+    job = Job(guest, "uninstall")
+    guest.run("deploy/install uninstall", status=1)
+    job.moves()
+    guest.run("deploy/install uninstall --kill-jobs")
+    guest.run(f"test ! -e {JOBS_CGROUP}; test -e /var/lib/rmgr-master/state.db; test ! -e /opt/rmgr")
+    guest.run("deploy/install uninstall --purge; deploy/install uninstall --purge")
+    assert guest.run("find /etc /opt /usr/local /var/lib -name '*rmgr*'; getent passwd rmgr || true") == ""
