@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 from rmgr.cli.run import _Session, _window_size
 from rmgr.cli.wait import _first_failure, exit_status, ride_out_restarts
 from rmgr.client.messages import path_of
@@ -15,11 +17,13 @@ if TYPE_CHECKING:
     from rmgr.client.transport import Connection
 
 
-def wait_for(connection: Connection, job: Json) -> int:
-    """The job's exit status. Interrupting the wait kills the job, as in all three systems."""
+def wait_for(connection: Connection, job: Json, announce: Callable[[], None]) -> int:
+    """The job's exit status. Once the user has been told of the job, Ctrl-C kills it."""
     path = path_of("jobs", job["id"])
     ride_out_restarts(connection)
     try:
+        announce()
+        sys.stdout.flush()
         while not job["finished"]:
             job = connection.get(path, wait=MAX_WAIT_SECONDS)
     except KeyboardInterrupt:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import sys
 
 from rmgr.cli.output import say
 from rmgr.client.messages import path_of
@@ -23,7 +22,6 @@ if TYPE_CHECKING:
     from rmgr.client.messages import Json
 
 _MARKER = "#BSUB"
-_WAITING = "<<Waiting for dispatch ...>>"
 _PATTERNS = {
     "LSB_JOBID": "%A",
     "LSB_JOBINDEX": "%a",
@@ -52,13 +50,12 @@ def bsub(call: Invocation) -> int:
         end = "\n" if "\n" in refusal.message else ". "
         outcome = "" if refusal.status == 503 else f"{end}Job not submitted."
         raise Refusal(refusal.code, refusal.message + outcome) from None
-    _reply(job, submitted)
     if "-K" not in job.options:
+        _reply(job, submitted)
         return 0
     from rmgr.compat.following import wait_for
 
-    complain(_WAITING)
-    status = wait_for(call.connection, submitted)
+    status = wait_for(call.connection, submitted, lambda: _announce_wait(job, submitted))
     complain("<<Job is finished>>")
     return status
 
@@ -149,15 +146,18 @@ def _add_variables(job: LsfSubmission, home: str) -> None:
 def _reply(job: LsfSubmission, submitted: Json) -> None:
     which = "queue" if "queue" in job.fields else "default queue"
     say(f"Job <{submitted['id']}> is submitted to {which} <{submitted['queue']}>.")
-    sys.stdout.flush()
+
+
+def _announce_wait(job: LsfSubmission, submitted: Json) -> None:
+    _reply(job, submitted)
+    complain("<<Waiting for dispatch ...>>")
 
 
 def _interact(call: Invocation, job: LsfSubmission, request: Json) -> int:
     from rmgr.compat.following import Attached
 
     def submitted(record: Json) -> None:
-        _reply(job, record)
-        complain(_WAITING)
+        _announce_wait(job, record)
 
     def started(record: Json) -> None:
         complain(f"<<Starting on {record['hosts'][0]['name']}>>")
