@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import sys
 
 from rmgr.cli.output import say
 from rmgr.compat import values
@@ -129,14 +128,17 @@ def qsub(call: Invocation) -> int:
     if "-I" in job.options:
         return _interact(call, request)
     submitted = call.connection.post("/v1/jobs", request)
-    if "-z" not in job.options:
-        say(shown_id(submitted))
+
+    def reply() -> None:
+        if "-z" not in job.options:
+            say(shown_id(submitted))
+
     if not job.blocks:
+        reply()
         return 0
     from rmgr.compat.following import wait_for
 
-    sys.stdout.flush()
-    return wait_for(call.connection, submitted)
+    return wait_for(call.connection, submitted, reply)
 
 
 def _translate(call: Invocation) -> PbsSubmission:

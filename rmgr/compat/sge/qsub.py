@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import sys
 
 from rmgr.cli.output import say
 from rmgr.compat import values
@@ -218,12 +217,12 @@ def qsub(call: Invocation) -> int:
         raise Refusal(refusal.code, f"Unable to run job: {refusal.message}") from None
     label = submitted["id"] + (f".{job.task_range()}" if job.tasks else "")
     kind = "job-array" if job.tasks else "job"
-    say(
-        label
-        if "-terse" in job.options
-        else f'Your {kind} {label} ("{submitted["name"]}") has been submitted'
-    )
-    return _synchronize(call, submitted) if job.switched["-sync"] else 0
+    sentence = f'Your {kind} {label} ("{submitted["name"]}") has been submitted'
+    reply = label if "-terse" in job.options else sentence
+    if job.switched["-sync"]:
+        return _synchronize(call, submitted, reply)
+    say(reply)
+    return 0
 
 
 def _translate(call: Invocation) -> SgeSubmission:
@@ -288,11 +287,10 @@ def _add_variables(job: SgeSubmission, home: str) -> None:
     job.env |= {"SGE_CWD_PATH": base, "ENVIRONMENT": "BATCH"}
 
 
-def _synchronize(call: Invocation, job: Json) -> int:
+def _synchronize(call: Invocation, job: Json, reply: str) -> int:
     from rmgr.compat.following import wait_for
 
-    sys.stdout.flush()
-    status = wait_for(call.connection, job)
+    status = wait_for(call.connection, job, lambda: say(reply))
     for ended in elements(call.connection, [find_job(call.connection, job["id"]) or job], finished_too=True):
         say(f"Job {ended['id']} exited with exit code {shell_status(ended)}.")
     return status
