@@ -87,6 +87,7 @@ class Agent:
         self._new_interval = asyncio.Event()
         self._hello_clock = 0.0
         self._ready = False
+        self._keeps_attempts = False
         self._measuring = False
 
     async def run(self) -> None:
@@ -182,7 +183,7 @@ class Agent:
                 except (*CONNECTION_ERRORS, Refusal) as error:
                     why, welcomed = error, False
                 if isinstance(why, Refusal) and why.status < 500:
-                    self._take_refusal(why)
+                    await self._take_refusal(why)
                 elif welcomed:
                     log.warning("lost the master at %s: %s", address, why)
                     delay, complaints = _FIRST_RETRY_SECONDS, daemon.Throttle(300.0)
@@ -201,12 +202,17 @@ class Agent:
             interval = self._owner.settings.exchange_interval if self._owner.settings else 1.0
             delay = min(2 * delay, _LAST_RETRY_SECONDS, max(2 * interval, 0.5))
 
-    def _take_refusal(self, refusal: Refusal) -> None:
+    async def _take_refusal(self, refusal: Refusal) -> None:
         identity = self._identity
-        if refusal.code != "unauthenticated" or identity is None or not identity.joined:
+        if refusal.code not in ("unauthenticated", "forbidden") or identity is None or not identity.joined:
             raise refusal
+        if refusal.code == "forbidden":
+            # An admin has said that this host's jobs are dead, and some may be running elsewhere.
+            await self._runner.abandon_all()
         if self._token is None:
-            raise Refusal(refusal.code, f"{refusal}; it was removed or replaced, so join again with --join")
+            raise Refusal(refusal.code, f"{refusal}; join again with --join")
+        # The same cluster, restored from a backup older than this host, kills no attempt that it does not know.
+        self._keeps_attempts = True
         identity.joined = False
 
     async def _join_if_needed(self, address: str) -> None:
@@ -222,7 +228,8 @@ class Agent:
         if not identity.joined:
             await joining.join(address, identity, token)
             self._dialer.hang_up()
-            await self._runner.abandon_all()
+            if not self._keeps_attempts:
+                await self._runner.abandon_all()
             self._owner.forget_locks()
             identity.joined, identity.epoch = True, 0
             file.write(identity)
@@ -242,6 +249,7 @@ class Agent:
         reports = self._runner.table.everything(time.monotonic())
         link.send(
             [
+                wire.Knock(self.name, identity.key),
                 wire.Hello(
                     self.name,
                     identity.key,
@@ -250,7 +258,7 @@ class Agent:
                     vector,
                     reports,
                     self._owner.book.changes,
-                )
+                ),
             ]
         )
         self._link, self._hello_clock = link, vector.clock
@@ -274,6 +282,7 @@ class Agent:
                 runner.renew_leases(message.clock)
             case wire.Locks():
                 self._owner.take_locks(message)
+                self._owner.review()
             case wire.SendSignal():
                 runner.send_signal(message)
             case wire.SwitchMode():
@@ -323,7 +332,7 @@ class Agent:
         self._owner.take_locks(welcome.locks)
         if self._owner.book.changes:
             raise ConnectionError("a lock was changed here while the link was being made")
-        self._owner.hand_back()
+        self._owner.hand_back(welcome.stamp)
         self._runner.table.stamp = max(self._runner.table.stamp, welcome.stamp)
         self._runner.renew_leases(self._hello_clock)
         link.welcomed, self._token = True, None
@@ -383,6 +392,9 @@ class Agent:
             why_no_cgroup=keeper.get("why_no_cgroup"),
             sources=self._meter.sampler.sources(),
         )
+
+    def is_locked_by(self, user: str) -> bool:
+        return any(lock.by == user for lock in self._owner.book.in_force())
 
     async def open_relay(self, user: str) -> Pipe:
         identity, failure = self._identity, Exception()

@@ -25,6 +25,7 @@ from rmgr_agent.joining import CONNECTION_ERRORS
 
 MAX_CONNECTIONS_PER_USER = 2500
 _REQUEST_SECONDS = 10.0
+_MASTER_SECONDS = 3.0
 _MAX_OFFLINE_BODY_BYTES = 64 * 1024
 _LOCK_ROUTE = re.compile(rb"POST /v1/hosts/-/(lock|unlock)[ ?]")
 
@@ -37,6 +38,8 @@ class Host(Protocol):
     def is_linked(self) -> bool: ...
 
     def condition(self) -> Condition: ...
+
+    def is_locked_by(self, user: str) -> bool: ...
 
     async def open_relay(self, user: str) -> Pipe: ...
 
@@ -114,9 +117,28 @@ class LocalSocket:
                     ) from None
         if relay:
             relay[1].write(request)
+            if own_lock and not await self._is_acted_on(account, own_lock, relay[0], writer):
+                relay[1].transport.abort()
+                relay = None
+        if relay:
             await self._splice((reader, writer), relay)
         elif own_lock:
             _answer(writer, 200, await self._host.lock_alone(account, own_lock))
+
+    async def _is_acted_on(
+        self,
+        account: Account,
+        request: LockHostsRequest | UnlockHostsRequest,
+        master: asyncio.StreamReader,
+        client: asyncio.StreamWriter,
+    ) -> bool:
+        """A master whose disk hangs takes a request and never answers. An owner does not wait for that."""
+        try:
+            client.write(await asyncio.wait_for(master.readexactly(1), _MASTER_SECONDS))
+        except (OSError, EOFError) as error:
+            waits_for_jobs = isinstance(request, LockHostsRequest) and self._host.is_locked_by(account.name)
+            return isinstance(error, TimeoutError) and waits_for_jobs
+        return True
 
     def _own_lock(self, verb: bytes, body: bytes) -> LockHostsRequest | UnlockHostsRequest | None:
         request: LockHostsRequest | UnlockHostsRequest

@@ -16,8 +16,9 @@ from rmgr.model.requests import LockHostsRequest, UnlockHostsRequest
 from rmgr.model.users import is_listed
 from rmgr.system.accounts import Account
 from rmgr.system.daemon import system_now
-from rmgr.wire.messages import Locks, Settings
+from rmgr.wire.messages import Locks, Settings, Stamp
 from rmgr_agent.guard import Guard, LockBook
+from rmgr_agent.jobs.attempt import Attempt
 from rmgr_agent.jobs.runner import Runner
 from rmgr_agent.meter import Meter
 from rmgr_agent.statefiles import StateFile
@@ -36,6 +37,8 @@ class Owner:
         self.settings = self._settings_file.read()
         self.book = self._locks_file.read() or LockBook()
         self._guard: Guard | None = None
+        # The stamp with which the master took over. None while the agent decides alone.
+        self._welcome: Stamp | None = None
         # One thread, so that writes land in order and no sync holds up a freeze.
         self._writer = ThreadPoolExecutor(1, "state-files")
 
@@ -65,19 +68,32 @@ class Owner:
         self._save(self._locks_file, self.book)
 
     def take_over(self) -> None:
+        self._welcome = None
+        self._make_guard()
+
+    def _make_guard(self) -> None:
         if self._guard is None and self.settings:
             self._guard = Guard(str(self.settings.facts.get("name", self._host)), self.settings)
 
-    def hand_back(self) -> None:
-        self._guard = None
+    def hand_back(self, welcome: Stamp) -> None:
+        self._guard, self._welcome = None, welcome
+
+    def _guarded(self) -> list[Attempt]:
+        """A master that was restored from a backup gives no orders for the attempts that it never heard of."""
+        live = [attempt for attempt in self._runner.attempts.values() if not attempt.progress.result]
+        return [
+            attempt
+            for attempt in live
+            if self._welcome is None or attempt.progress.order.stamp < self._welcome
+        ]
 
     def review(self) -> None:
+        if self._guard is None and self._welcome and self._guarded():
+            self._make_guard()
         if self._guard:
-            for attempt in self._guard.review(
-                self._runner.attempts.values(), self.book, self._meter.load(), system_now()
-            ):
+            for attempt in self._guard.review(self._guarded(), self.book, self._meter.load(), system_now()):
                 log.info(
-                    "with no master in reach, job %s is %s",
+                    "with no order from a master, job %s is %s",
                     attempt.job,
                     "suspended" if attempt.reasons else "resumed",
                 )

@@ -24,6 +24,8 @@ Handler = Callable[..., Awaitable[Any]]
 H = TypeVar("H", bound=Handler)
 _encode = msgspec.json.Encoder().encode
 _FIRST_YEAR, _LAST_YEAR = 1900, 2999
+# Where the caller has shown no token.
+_MAX_OPEN_BODY_BYTES = 8192
 log = logging.getLogger(__name__)
 
 
@@ -152,11 +154,21 @@ def serve(master: Master, route: Route) -> Callable[[web.Request], Awaitable[web
         for_anyone = route.open or (route.public and term.state.plan.cluster.anonymous_read)
         if caller.role == "anonymous" and not for_anyone:
             raise access.forbid(caller, "use the API")
+        if not route.open:
+            master.admit(request.protocol)
         if not (route.dashboard or for_anyone) and is_session(request):
             raise Refusal("forbidden", "a dashboard's session cannot be used for this; use a token")
         arguments: dict[str, Any] = dict(request.match_info)
         if route.query:
             arguments["query"] = _read_query(request, route.query)
+        if (
+            route.open
+            and request.body_exists
+            and not 0 < (request.content_length or 0) <= _MAX_OPEN_BODY_BYTES
+        ):
+            raise Refusal(
+                "too_large", f"this route takes a body of a stated length, up to {_MAX_OPEN_BODY_BYTES} bytes"
+            )
         raw = await _read_bytes(request) if route.body else b""
         if decode and route.body:
             try:

@@ -11,10 +11,14 @@ from rmgr.core.access import Caller
 from rmgr.core.hosts import Host
 from rmgr.core.state import State
 from rmgr.model.errors import Refusal
+from rmgr.model.limits import MAX_TEXT_CHARS
 from rmgr.model.reasons import Reason
 from rmgr.model.records import ClosureRecord, Ending, LockRecord
 from rmgr.model.requests import LockRequest
+from rmgr.model.units import MAX_SECONDS
 from rmgr.wire.messages import LockChange
+
+_MAX_ADOPTED_LOCKS = 100
 
 
 def lock(state: State, caller: Caller, hosts: list[Host], request: LockRequest) -> None:
@@ -54,9 +58,17 @@ def adopt_change(state: State, host: Host, change: LockChange) -> None:
     if held and held.hard:
         return
     if change.lock:
-        _set_lock(state, host, replace(change.lock, by=change.by, hard=False), change.evict)
+        if held or len(host.record.locks) < _MAX_ADOPTED_LOCKS:
+            _set_lock(state, host, _believable(change.by, change.lock, state.now.wall), change.evict)
     elif held:
         _lift(state, host, change.by, f"the lock of {change.by} was lifted on the host", change.by)
+
+
+def _believable(author: str, lock: LockRecord, wall: float) -> LockRecord:
+    """Whoever is root on the host wrote it, by a clock that may be far off."""
+    since = lock.since if wall - MAX_SECONDS / 10 < lock.since < wall else wall
+    until = None if lock.until is None or not lock.until < wall + MAX_SECONDS else max(lock.until, wall)
+    return LockRecord(author, since, lock.reason and lock.reason[:MAX_TEXT_CHARS], until)
 
 
 def _lock_of(host: Host, author: str) -> LockRecord | None:

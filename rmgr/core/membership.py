@@ -21,6 +21,14 @@ def host_with_key(state: State, name: str, key: str) -> Host | None:
     return host if host and compare_digest(host.record.key_digest, tokens.digest_of(key)) else None
 
 
+def authenticate(state: State, name: str, key: str) -> Host:
+    if host := host_with_key(state, name, key):
+        return host
+    if tokens.digest_of(key) in state.retired_keys:
+        raise Refusal("forbidden", f"host {name!r} was removed or replaced")
+    raise Refusal("unauthenticated", f"the cluster knows no host {name!r} with that key")
+
+
 def join(state: State, request: Join) -> None:
     name = request.name
     if host_with_key(state, name, request.key):
@@ -51,6 +59,8 @@ def join(state: State, request: Join) -> None:
     else:
         host = Host(HostRecord(name, tokens.digest_of(request.key)), state.round)
         add(state, host)
+    state.retired_keys.discard(host.record.key_digest)
+    state.effects.records["retired", host.record.key_digest] = None
     state.save_host(host)
     state.tell("host.joined", host.name, by=token.by)
 
@@ -121,3 +131,6 @@ def _abandon(state: State, host: Host, detail: str) -> None:
             # Its other parts have yet to end.
             ledger.vacate(state, host, job)
     host.record.modes.clear()
+    # If its agent comes back, it learns by this that it must end what it still runs.
+    state.retired_keys.add(host.record.key_digest)
+    state.effects.records["retired", host.record.key_digest] = host.name

@@ -28,11 +28,12 @@ class Snapshot:
     done_elements: dict[int, list[int]] = field(default_factory=dict)
     # Records that could not be read, and stay in the store as they are.
     problems: list[str] = field(default_factory=list)
+    retired_keys: set[str] = field(default_factory=set)
 
 
 def restore(state: State, snapshot: Snapshot) -> None:
     configure.check_in_use(state.plan, snapshot.jobs, snapshot.hosts)
-    state.next_number = snapshot.next_number
+    state.next_number, state.retired_keys = snapshot.next_number, snapshot.retired_keys
     state.tokens = {token.digest: token for token in snapshot.tokens}
     state.replies.update(sorted(snapshot.replies.items(), key=lambda item: item[1].at))
     for user, share in snapshot.shares.items():

@@ -53,6 +53,8 @@ class State:
         self.next_number = 1
         self.blobs: WeakValueDictionary[str, Blob] = WeakValueDictionary()
         self.tokens: dict[str, TokenRecord] = {}
+        # Digests of the keys of hosts that were removed or replaced.
+        self.retired_keys: set[str] = set()
         self.replies: OrderedDict[str, ReplyRecord] = OrderedDict()
         # For each shared index that is known: its value and its reporter.
         self.shared: dict[str, tuple[float, Host]] = {}

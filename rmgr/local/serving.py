@@ -18,9 +18,10 @@ from aiohttp import web
 
 from rmgr.api.app import make_runner
 from rmgr.master.identity import server_context
-from rmgr.master.links import GREETING_SECONDS, AgentConnection, Switchboard
+from rmgr.master.links import AgentConnection, Switchboard
 from rmgr.master.listeners import Listeners
 from rmgr.master.master import Master, Options
+from rmgr.master.porch import Porch
 from rmgr.model.errors import Refusal
 from rmgr.store.database import StoreError
 from rmgr.system import daemon
@@ -71,22 +72,17 @@ async def serving(options: Options, bind: Callable[[int | None], Listeners]) -> 
             "::1",
         )
         tls = server_context(master.authority, (name.partition("%")[0] for name in names if name))
-        board = Switchboard(master.serving, master.authority.certificate, new_http, master.dropped)
-        backlog = socket.SOMAXCONN
-        servers: list[asyncio.Server | asyncio.BaseTransport] = [
-            await loop.create_unix_server(
-                new_http, sock=daemon.listen_locally(options.directory), backlog=backlog
-            ),
-            await loop.create_server(
-                new_http, sock=listeners.http, ssl=tls if master.uses_tls else None, backlog=backlog
-            ),
-            await loop.create_server(
-                lambda: AgentConnection(board),
-                sock=listeners.agents,
-                ssl=tls,
-                ssl_handshake_timeout=GREETING_SECONDS,
-                backlog=backlog,
-            ),
+        board = Switchboard(
+            master.serving, master.authority.certificate, new_http, master.dropped, master.admit
+        )
+        master.porches = [
+            Porch(listeners.http, new_http, tls if master.uses_tls else None, master.dropped),
+            Porch(listeners.agents, partial(AgentConnection, board), tls, master.dropped),
+        ]
+        local = daemon.listen_locally(options.directory)
+        servers: list[asyncio.Server | asyncio.BaseTransport | Porch] = [
+            *master.porches,
+            await loop.create_unix_server(new_http, sock=local, backlog=socket.SOMAXCONN),
             (await loop.create_datagram_endpoint(lambda: board, sock=listeners.datagrams))[0],
         ]
         stack.callback(_remove_socket, options.directory)

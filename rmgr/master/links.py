@@ -206,7 +206,7 @@ class AgentConnection(asyncio.Protocol):
         self._transport.close()
 
     def _greet(self, message: wire.FromAgent) -> None:
-        greetings = wire.GetCa, wire.Check, wire.Join, wire.Relay, wire.Hello
+        greetings = wire.GetCa, wire.Check, wire.Join, wire.Relay, wire.Knock, wire.Hello
         if self._joining or self._nonce or not isinstance(message, greetings):
             self._board.drop("frame", "unsigned", self._peer)
             self.close()
@@ -219,12 +219,13 @@ class AgentConnection(asyncio.Protocol):
             self._joining = asyncio.create_task(self._join(self._board.serving(), message))
         else:
             term = self._board.serving()
-            host = membership.host_with_key(term.state, message.name, message.key)
-            if host is None:
-                raise Refusal("unauthenticated", f"the cluster knows no host {message.name!r} with that key")
-            self._relay(host, message.user) if isinstance(message, wire.Relay) else self._hello(
-                term, host, message
-            )
+            host = membership.authenticate(term.state, message.name, message.key)
+            if isinstance(message, wire.Relay):
+                self._relay(host, message.user)
+            elif isinstance(message, wire.Hello):
+                self._hello(term, host, message)
+            else:
+                self._reader.limit = MAX_FRAME_BYTES
 
     def _check(self, request: wire.Check) -> None:
         """It stays a stranger, and so is closed in time."""

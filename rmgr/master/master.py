@@ -25,6 +25,7 @@ from rmgr.master.identity import Authority, new_authority
 from rmgr.master.leadership import Leadership, Turn
 from rmgr.master.listeners import Listeners
 from rmgr.master.loading import load_cluster
+from rmgr.master.porch import Porch
 from rmgr.master.term import Term
 from rmgr.model.addresses import is_loopback, join_address
 from rmgr.model.configfile import redact, sets_only_store
@@ -75,6 +76,7 @@ class Master:
         self.accounts = Accounts()
         self.started_at = time.time()
         self.term: Term | None = None
+        self.porches: list[Porch] = []
         # Datagrams, frames and connections, by cause.
         self.dropped: Counter[str] = Counter()
         self._file = load_file(options.config_path) if options.config_path else None
@@ -147,6 +149,11 @@ class Master:
     async def _disconnect(self) -> None:
         await asyncio.get_running_loop().run_in_executor(self._reader, self._history.close)
         await self._write(self._store.close)
+
+    def admit(self, connection: object) -> None:
+        """It has shown a key or a token, or needs none."""
+        for porch in self.porches:
+            porch.admit(connection)
 
     def serving(self) -> Term:
         if self.term and not self.term.failure:

@@ -28,7 +28,7 @@ from rmgr.store.batch import Batch, encode_effects
 from rmgr.store.database import StoreError
 from rmgr.system.daemon import Throttle, system_now
 from rmgr.wire.datagrams import Signer
-from rmgr.wire.messages import Message, Question, Reply
+from rmgr.wire.messages import Message, Ping, Question, Reply
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -63,6 +63,7 @@ class Term:
         self._commit = commit
         self._loop = asyncio.get_running_loop()
         self._flush_due = False
+        self._commit_began = 0.0
         # Those who wait for the commit under way, if there is one, and for the next.
         self._committing: list[asyncio.Future[None]] | None = None
         self._next_commit: list[asyncio.Future[None]] = []
@@ -158,7 +159,13 @@ class Term:
         self.end(str(error) if isinstance(error, StoreError) else repr(error))
 
     def _work_links(self) -> None:
+        cluster = self.state.plan.cluster
+        patience = cluster.inactivity_limit * cluster.exchange_interval
+        # While a commit hangs no order can leave, and agents that hear nothing protect their owners themselves.
+        stuck = self._committing is not None and time.monotonic() - self._commit_began > patience
         for number, message in self.cluster.take_link_work():
+            if stuck and isinstance(message, Ping):
+                continue
             if not self.failure and (link := self.links.get(number)):
                 link.close() if message is None else link.send([message])
 
@@ -184,6 +191,7 @@ class Term:
         if self.failure:
             return
         self._committing, self._next_commit = self._next_commit, []
+        self._commit_began = time.monotonic()
         try:
             effects = self.cluster.settle(system_now())
             self._work_links()

@@ -114,6 +114,7 @@ class Store:
         snapshot.tokens = list(records("token", TokenRecord).values())
         snapshot.queues = records("queue", QueueRecord)
         snapshot.shares = records("share", ShareRecord)
+        snapshot.retired_keys = set(records("retired", str))
         snapshot.replies = records("reply", ReplyRecord)
         rows = execute(
             "SELECT number, element, body FROM jobs WHERE ended_at IS NULL ORDER BY number, element"

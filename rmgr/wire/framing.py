@@ -10,7 +10,7 @@ import msgspec
 from rmgr.wire.messages import Message
 
 MAX_FRAME_BYTES = 16 * 2**20
-# Before a peer has shown its key. A Hello with some thousands of reports fits.
+# Before a peer has shown its key.
 MAX_FIRST_FRAME_BYTES = 2**20
 
 T = TypeVar("T")

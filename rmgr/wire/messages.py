@@ -6,6 +6,7 @@ A connection is TLS, and its first message says what it is for:
     Check  -> Checked, and DatagramsArrive once its nonce has come as a datagram     for `rmgr doctor`
     Join   -> Joined | Refused
     Relay  -> Joined | Refused   and then a local user's HTTP, byte for byte
+    Knock, then
     Hello  -> Session, Welcome, an Order for each attempt | Refused     the control link
 
 Orders state what is wanted and reports what is; both are safe to repeat. A link delivers in order or
@@ -131,6 +132,13 @@ class ModeReport(Message):
     name: Short
     switch: int
     error: str | None = None
+
+
+class Knock(Message):
+    """Shows the key in a small frame, so that the Hello after it may be as large as any."""
+
+    name: Short
+    key: Short
 
 
 class Hello(Message):
@@ -358,7 +366,7 @@ class ControlTask(TaskQuestion):
     size: tuple[int, int] | None = None
 
 
-FromAgent = GetCa | Join | Relay | Hello | Vector | Report | ModeReport | Reply | Check
+FromAgent = GetCa | Join | Relay | Knock | Hello | Vector | Report | ModeReport | Reply | Check
 FromMaster = (
     Ca | Joined | Refused | Session | Welcome | Settings | Locks | Order | Forget | SendSignal | SwitchMode
     | AskLoad | DatagramsArrive | Ping | Query | ReadLog | StartTask | ReadTask | WriteTask | ControlTask

@@ -250,13 +250,17 @@ def test_a_random_history(seed):
         assert lab.record(id).rerunnable or lab.starts(id) <= 1
 
 
-def test_every_slot_fills_after_many_short_jobs():
-    lab = Lab(toml(queues={"normal": {"max_running": 7}}), "a b")
+def test_every_slot_fills_after_a_hundred_thousand_short_jobs():
+    lab = Lab(toml(queues={"normal": {"max_running": 100}}), "a b", cpus=51)
     rng = random.Random(0)
-    for _ in range(300):
-        jobs = lab.submit_many(7, time=5)
-        lab.finish(*jobs[:3], code=rng.choice([0, 1]))
-        lab.act(actions.kill, jobs[3])
+    for _ in range(1000):
+        jobs = lab.submit_many(100, time=5)
+        lab.finish(*jobs[:60], code=rng.choice([0, 1]))
+        for job in jobs[60:70]:
+            lab.apply(actions.kill, ADMIN, lab.job(job))
         lab.tick(5, step=5)
         assert not lab.state.jobs and not any(lab.state.pools.values())
-    assert lab.states(lab.submit(pe="mpi", slots=8)) == "running"
+        # What the harness keeps for other tests to look at.
+        for kept in (lab.events, lab.store.attempts, *(agent.received for agent in lab.agents.values())):
+            kept.clear()
+    assert lab.states(lab.submit(pe="mpi", slots=102)) == "running"

@@ -1,18 +1,22 @@
 """Wrong options, requests, datagrams and frames change nothing, and the daemons carry on."""
 
 import contextlib
+import http.client
 import json
 import os
 import socket
 import ssl
 import subprocess
+from pathlib import Path
 
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from rmgr.master.links import MAX_STRANGERS_BYTES
+from rmgr.master.porch import MAX_STRANGERS
 from rmgr.model.records import Machine
 from rmgr.model.requests import JobRequest
+from rmgr.system.daemon import allow_many_files
 from rmgr.wire import messages as wire
 from rmgr.wire.datagrams import Signer
 from rmgr.wire.framing import MAX_FIRST_FRAME_BYTES, frames
@@ -92,6 +96,28 @@ def test_floods_and_silent_clients_cost_bounded_memory_and_no_heartbeat(lab):
         lab.wait(lab.submit("true", array="1-200"))
         assert dropped(lab)["connection_crowded"] > 0 < dropped(lab)["datagram_unsigned"]
         assert resident_bytes(lab.master) - before < 2.5 * MAX_STRANGERS_BYTES
+    assert [event["type"] for event in lab.events("a")] == ["host.joined", "host.ok"]
+
+
+def test_connections_that_never_speak_are_bounded_in_number_and_time(lab):
+    lab.start()
+    allow_many_files()
+    files, token = Path(f"/proc/{lab.master.process.pid}/fd"), lab.token("ada")
+    known = http.client.HTTPConnection("127.0.0.1", lab.port)
+
+    def is_served():
+        known.request("GET", "/v1/hosts/a", headers={"Authorization": f"Bearer {token}"})
+        return json.load(known.getresponse())["status"] == "ok"
+
+    assert is_served()
+    before = len(list(files.iterdir()))
+    with contextlib.ExitStack() as held:
+        for port in (lab.port, lab.port + 1) * (MAX_STRANGERS + 500):
+            held.enter_context(socket.create_connection(("127.0.0.1", port)))
+        assert lab.api("GET", "/v1/cluster", token=token)["hosts"]["ok"] == 1
+        assert len(list(files.iterdir())) < before + 2 * MAX_STRANGERS + 100
+        eventually(lambda: lab.wait_for_ticks(4) or len(list(files.iterdir())) <= before + 2)
+        assert is_served()
     assert [event["type"] for event in lab.events("a")] == ["host.joined", "host.ok"]
 
 

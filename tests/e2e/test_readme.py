@@ -8,7 +8,7 @@ import subprocess
 
 from rmgr.core.jobs import TRANSITIONS
 from rmgr.master.configuration import load_text
-from tests.e2e.lab import BIN, ROOT, Counter, eventually, is_alive
+from tests.e2e.lab import BIN, OTHER_USER, ROOT, Counter, eventually, is_alive, program, require_root
 
 README = (ROOT / "README.md").read_text()
 START, SECOND_TERMINAL = re.findall(r"```sh\n(.*?)```", README, re.DOTALL)[:2]
@@ -88,6 +88,14 @@ def test_jobs_and_state_outlive_up_in_a_directory_too_long_for_a_socket(lab):
     eventually(lambda: not list(directory.glob("hosts/*/rmgr.sock")))
     lab.master.start()
     lab.rmgr("wait", id, status=3)
+
+
+def test_up_needs_no_root(lab):
+    require_root()
+    command, env = program("rmgr", OTHER_USER)
+    env |= {"XDG_STATE_HOME": str(lab.work)}
+    assert "RMGR_DIR" not in lab.daemon("up", [*command, "up"], OTHER_USER, env).start().output
+    assert lab.rmgr("run", "--", "id", "-un", user=OTHER_USER, env=env).stdout == f"{OTHER_USER}\n"
 
 
 def test_up_takes_a_free_port_and_says_how_to_start_an_agent_again(lab):

@@ -224,8 +224,8 @@ def test_removing_a_lost_host_is_the_word_that_its_jobs_are_dead(lab):
 
     assert agent.start(wait=False).process.wait(60) == 1
     assert "removed" in agent.log
-    agent.start("--join", lab.rmgr("join-token").stdout.strip())
     assert not is_alive(int((lab.work / "pid").read_text()))
+    agent.start("--join", lab.rmgr("join-token").stdout.strip())
     assert lab.host()["jobs"] == []
 
 

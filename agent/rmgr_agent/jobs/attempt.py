@@ -188,7 +188,8 @@ class Attempt:
     def step(self, now: float) -> None:
         progress = self.progress
         self.wake_at, frozen = math.inf, progress.pause in ("freezing", "frozen")
-        if self.ready and progress.result is None:
+        # Stopping and killing must not wait for a directory service that is slow to name the user.
+        if (self.ready or self.processes or progress.ending) and progress.result is None:
             self._enforce_limits(now)
             going_on = (
                 self._kill(now) if progress.ending and not progress.killed else self._follow_reasons(now)
@@ -321,12 +322,14 @@ class Attempt:
             return True
         if start.suspend_command and not self._has_ended(name := f"suspend-{progress.pauses}"):
             self._spawn(name)
-            return False
+            # One that cannot even be spawned is waited for no longer than one that hangs.
+            spawned = name in self.asked or name in self.processes
+            return not spawned and self._is_due(progress.pause_since + start.command_timeout, now)
         return not start.suspend_signal or self._is_due(progress.pause_since + WARNING_SECONDS, now)
 
     def _run_steps(self, now: float) -> None:
         progress, start = self.progress, self.start
-        if not progress.ending and not self._has_ended(MAIN):
+        if not progress.ending and (self.finishing or not self._has_ended(MAIN)):
             for name in self.queued_tasks:
                 self._spawn(name)
             self.queued_tasks = [name for name in self.queued_tasks if name not in self.processes]
@@ -348,30 +351,39 @@ class Attempt:
             ("post", start.post_command and (pre_passed or not ran.isdisjoint(("pe_start", MAIN)))),
         ):
             if owed and not orphaned and not self._has_ended(name):
-                self._spawn(name)
+                # No lock stops these steps, so only what start_command began may still be there.
+                begun = name in self.asked or name in self.processes
+                if begun or (name == "pe_stop" and start.pe_start) or self._sweep(now):
+                    self._spawn(name)
                 return
-        self._sweep(now)
+        if self._sweep(now):
+            self._conclude(now)
 
     def _failed_step(self) -> Process | None:
         steps = (self.processes.get(name) for name in ("pre", "pe_start"))
         return next((step for step in steps if step and step.ended and step.status != 0), None)
 
-    def _sweep(self, now: float) -> None:
-        """A job's end leaves no process behind."""
-        progress = self.progress
+    def _last_exit(self) -> float | None:
         steps = (self.processes.get(name) for name in ("pre", "pe_start", MAIN, "pe_stop", "post"))
-        last_exit = max((step.ended_at for step in steps if step and step.ended_at), default=now)
+        return max((step.ended_at for step in steps if step and step.ended_at), default=None)
+
+    def _sweep(self, now: float) -> bool:
+        """Kills what the steps have left behind. Whether all is gone."""
         if self._is_forking():
-            return
-        if not self._is_gone(now):
-            if last_exit == now or self._is_due(last_exit + LINGER_SECONDS, now):
-                self.hands.kill()
-            return
+            return False
+        if self._is_gone(now):
+            return True
+        if (last_exit := self._last_exit()) is None or self._is_due(last_exit + LINGER_SECONDS, now):
+            self.hands.kill()
+        return False
+
+    def _conclude(self, now: float) -> None:
+        progress = self.progress
         progress.cpu_seconds = max(progress.cpu_seconds, self.hands.cpu_seconds())
         progress.peak_mem = max([progress.peak_mem, *(p.peak_mem for p in self.processes.values())])
         if self.hands.ran_out_of_memory():
             progress.ending, progress.ending_since = self.over_memory(), 0.0
-        progress.result, progress.ended_at = self.outcome(), last_exit
+        progress.result, progress.ended_at = self.outcome(), self._last_exit() or now
         self.hands.clean_up()
 
     def over_memory(self) -> Reason:

@@ -33,7 +33,8 @@ class Commands:
         self.account = account
         self.host = host
         self.cwd = start.launch.cwd or account.home
-        self.own_files: set[str] = set()
+        # Paths, by kind.
+        self.own_files: dict[str, str] = {}
         self._files = files
         self._number, self._index = split_job_id(job)
         self._slots = sum(share.slots for share in start.allocation)
@@ -88,9 +89,10 @@ class Commands:
         ]
 
     def _own_file(self, kind: str, content: bytes, mode: int, owner: int | None = None) -> str:
-        path = self._files.put(f"{attempt_name(self.job, self.attempt)}.{kind}", content, mode, owner)
-        self.own_files.add(path)
-        return path
+        if kind not in self.own_files:
+            name = f"{attempt_name(self.job, self.attempt)}.{kind}"
+            self.own_files[kind] = self._files.put(name, content, mode, owner)
+        return self.own_files[kind]
 
     def hostfile(self, form: str) -> str:
         lines = []

@@ -20,36 +20,47 @@ class JobFiles:
         self._directory: str | None = None
 
     def _home(self) -> str:
-        """In the temporary directory, where other users could not reach the agent's."""
-        if self._directory and os.path.isdir(self._directory):
-            return self._directory
-        directory = os.path.realpath(self._link)
-        if not (os.path.isdir(directory) and os.stat(directory).st_uid == os.geteuid()):
+        """In the temporary directory, where other users could not reach the agent's.
+
+        A cleaner may remove it there and a user then take its name, so it is checked at every use.
+        """
+        if self._directory is None:
+            self._directory = os.readlink(self._link) if os.path.islink(self._link) else self._link
+        if not _is_ours_alone(self._directory):
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(self._link)
             if self._private:
-                os.symlink(tempfile.mkdtemp(prefix="rmgr-files-"), self._link)
+                self._directory = tempfile.mkdtemp(prefix="rmgr-files-")
+                os.symlink(self._directory, self._link)
             else:
                 os.mkdir(self._link)
-            directory = os.path.realpath(self._link)
-            os.chmod(directory, 0o711)
-        self._directory = directory
-        return directory
+                self._directory = self._link
+            os.chmod(self._directory, 0o711)
+        return self._directory
 
     def put(self, name: str, content: bytes, mode: int, owner: int | None = None) -> str:
         path = os.path.join(self._home(), name)
-        if not os.path.exists(path):
-            with open(path + ".new", "wb") as file:
-                file.write(content)
-                if owner is not None and os.geteuid() == 0:
-                    os.fchown(file.fileno(), owner, -1)
-                os.fchmod(file.fileno(), mode)
-            os.rename(path + ".new", path)
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path + ".new")
+        with open(path + ".new", "xb") as file:
+            file.write(content)
+            if owner is not None and os.geteuid() == 0:
+                os.fchown(file.fileno(), owner, -1)
+            os.fchmod(file.fileno(), mode)
+        os.rename(path + ".new", path)
         return path
+
+    def remove(self, prefix: str) -> None:
+        with contextlib.suppress(OSError):
+            for entry in os.scandir(self._home()):
+                if entry.name.startswith(prefix):
+                    os.unlink(entry.path)
 
     def shared(self, kind: str, content: bytes, mode: int = 0o444) -> str:
         """For the few contents that many jobs have. It stays."""
-        return self.put(f"{kind}-{blake2b(content, digest_size=6).hexdigest()}", content, mode)
+        name = f"{kind}-{blake2b(content, digest_size=6).hexdigest()}"
+        path = os.path.join(self._home(), name)
+        return path if os.path.exists(path) else self.put(name, content, mode)
 
     def launcher(self) -> str:
         """`rmgr exec` as one program, which is all that MPICH can be given."""
@@ -63,6 +74,14 @@ class JobFiles:
             shutil.rmtree(self._home(), ignore_errors=True)
             with contextlib.suppress(OSError):
                 os.unlink(self._link)
+
+
+def _is_ours_alone(path: str) -> bool:
+    try:
+        status = os.lstat(path)
+    except FileNotFoundError:
+        return False
+    return stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and not status.st_mode & 0o022
 
 
 def _open_to_all(directory: str) -> bool:

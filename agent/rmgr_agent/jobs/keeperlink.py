@@ -32,11 +32,13 @@ class KeeperLink:
         # The present keeper's greeting.
         self.hello: Line | None = None
 
-    def send(self, request: Line) -> bool:
+    def send(self, request: Line, at_once: bool = False) -> bool:
         if self._channel is None or self.hello is None:
             return False
         self._channel.send(request)
-        if not self._flush_due:
+        if at_once:
+            self._flush()
+        elif not self._flush_due:
             self._flush_due = True
             asyncio.get_running_loop().call_soon(self._flush)
         return True

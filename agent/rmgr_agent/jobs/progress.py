@@ -83,7 +83,8 @@ class Process:
         elif kind == "running":
             self.running = True
         elif kind == "failed":
-            self.error, self.fault = event["error"], event["fault"]
+            # It may quote a path that is not UTF-8, which no report could carry.
+            self.error, self.fault = event["error"].encode(errors="backslashreplace").decode(), event["fault"]
         elif kind == "exited":
             self.status, self.ended_at, self.peak_mem = event["status"], event["at"], event["rss"]
         elif kind == "unshepherded":

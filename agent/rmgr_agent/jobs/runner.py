@@ -144,6 +144,7 @@ class Runner:
         self._set_timer(attempt, math.inf)
 
     def _begin_preparing(self, attempt: Attempt) -> None:
+        self.workplaces[attempt.name].preparing = True
         task = asyncio.create_task(self._prepare(attempt))
         self._preparing.add(task)
         task.add_done_callback(self._preparing.discard)
@@ -151,11 +152,16 @@ class Runner:
     async def _prepare(self, attempt: Attempt) -> None:
         workplace, failure = self.workplaces[attempt.name], None
         try:
-            workplace.prepare(await self.account_of(attempt.start.user, attempt.start.allow_root))
+            account = await self.account_of(attempt.start.user, attempt.start.allow_root)
+            if not attempt.progress.result:
+                workplace.prepare(account)
         except Refusal as refusal:
             failure = Reason("cannot_start", detail=refusal.message)
         except OSError as error:
             failure = Reason("host_fault", detail=f"cannot make {error.filename}: {error.strerror}")
+        workplace.preparing = False
+        if attempt.progress.result:
+            return
         if failure and not attempt.processes:
             workplace.clean_up()
             attempt.give_up(Result(failure, unstarted=True), time.monotonic())
@@ -209,7 +215,7 @@ class Runner:
         now, reports = time.monotonic(), []
         for attempt in self.attempts.values():
             progress, workplace = attempt.progress, self.workplaces[attempt.name]
-            if progress.result or not attempt.ready:
+            if progress.result or not (attempt.ready or attempt.processes):
                 continue
             self._look_after_strays(attempt)
             if progress.pause == "frozen":
@@ -307,6 +313,7 @@ class Runner:
                 attempt.take_event(event)
             if journal.boot_id != spool.boot_id:
                 attempt.after_reboot()
+                self.premises.files.remove(f"{name}.")
             attempt.take_up()
             if not attempt.progress.result:
                 self._begin_preparing(attempt)

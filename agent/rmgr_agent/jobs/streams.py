@@ -12,12 +12,15 @@ from rmgr.model.limits import MAX_CHUNK_BYTES
 from rmgr.model.records import Result
 from rmgr.model.views import InputTaken, TaskOutput
 from rmgr.wire.messages import WriteTask
+from rmgr_agent.keeper.channel import Line
 from rmgr_agent.keeper.streams import set_size
+
+_LOST = b"rmgr: a piece of this task's %s was lost when its agent was killed\n"
 
 
 class Streams:
-    def __init__(self, on_input_closed: Callable[[], object]) -> None:
-        self._on_input_closed = on_input_closed
+    def __init__(self, tell_keeper: Callable[[Line], object]) -> None:
+        self._tell_keeper = tell_keeper
         self._loop = asyncio.get_running_loop()
         # Those that are still open. A terminal is stdin and stdout, each with a descriptor of its own.
         self._ends: dict[str, int] = {}
@@ -30,16 +33,21 @@ class Streams:
         self.delivered = False
         self.used_at = self._loop.time()
         self._last_output: TaskOutput | None = None
-        self._sequence = 0
+        # Of the last piece of output that was read, and of input that was taken.
+        self._read_up_to = self._sequence = 0
+        self._notice = b""
         self._unwritten = b""
         self._eof = False
         self._change = asyncio.Event()
 
-    def connect(self, ends: dict[str, int]) -> None:
+    def connect(self, ends: dict[str, int], mark: list[int] | None) -> None:
         if self.connected:
             for fd in ends.values():
                 os.close(fd)
             return
+        if mark:
+            self._read_up_to, self._sequence, unwritten = mark
+            self._notice = _LOST % b"input" if unwritten else b""
         if "terminal" in ends:
             self._terminal, ends = True, {"stdout": ends["terminal"], "stdin": os.dup(ends["terminal"])}
         for fd in ends.values():
@@ -49,6 +57,10 @@ class Streams:
             self.resize(self._size)
         self._write_more()
         self.wake()
+
+    def _mark(self) -> None:
+        """So that the next agent takes no piece twice, and can say that one was lost."""
+        self._tell_keeper({"do": "mark", "mark": [self._read_up_to, self._sequence, len(self._unwritten)]})
 
     def wake(self) -> None:
         self._change.set()
@@ -103,13 +115,19 @@ class Streams:
             self.used_at = self._loop.time()
             if self._last_output and self._last_output.sequence > after:
                 return self._last_output
-            stdout, stderr = self._read("stdout"), self._read("stderr")
+            notice, self._notice = (
+                self._notice + (_LOST % b"output" if self._read_up_to > after else b""),
+                b"",
+            )
+            stdout, stderr = self._read("stdout"), notice + self._read("stderr")
             outputs = [fd for name, fd in self._ends.items() if name != "stdin"]
             result = None if outputs else self.result
             if stdout or stderr or result:
                 output = self._last_output = TaskOutput(
                     after + 1, stdout, stderr, result is not None, None, None, None
                 )
+                self._read_up_to = after + 1
+                self._mark()
                 if result:
                     self.delivered = True
                     output.exit_code, output.signal = result.exit_code, result.signal
@@ -147,13 +165,15 @@ class Streams:
                 self._unwritten = self._unwritten[os.write(fd, self._unwritten) :]
         except BlockingIOError:
             self._loop.add_writer(fd, self._write_more)
+            self._mark()
             return
         except (OSError, termios.error):
             self._unwritten, self._eof = b"", True
         self._loop.remove_writer(fd)
+        self._mark()
         if self._eof:
             self._close("stdin")
-            self._on_input_closed()
+            self._tell_keeper({"do": "close_input"})
         self.wake()
 
     def resize(self, size: tuple[int, int]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 import os
+import resource
 from collections.abc import Awaitable, Callable
 
 from rmgr.model.errors import Refusal
@@ -47,12 +48,12 @@ class Tasks:
         self._last_read = 0
 
     def open(self, attempt: str, process: str) -> Streams:
-        def close_input() -> None:
-            self._premises.keeper.send({"do": "close_input", "attempt": attempt, "process": process})
+        def tell_keeper(request: Line) -> None:
+            self._premises.keeper.send({**request, "attempt": attempt, "process": process}, at_once=True)
 
         known = self._streams.setdefault(attempt, {})
         if process not in known:
-            known[process] = Streams(close_input)
+            known[process] = Streams(tell_keeper)
         return known[process]
 
     def on_event(self, event: Line, descriptors: list[int]) -> None:
@@ -62,7 +63,7 @@ class Tasks:
             and event["attempt"] in self._table.attempts
         ):
             self.open(event["attempt"], event["process"]).connect(
-                dict(zip(event["names"], descriptors, strict=True))
+                dict(zip(event["names"], descriptors, strict=True)), event.get("mark")
             )
         elif (answer := self._log_reads.get(event.get("number", 0))) and not answer.done():
             answer.set_result(descriptors)
@@ -85,13 +86,14 @@ class Tasks:
         now = asyncio.get_running_loop().time()
         for attempt, known in list(self._streams.items()):
             for process, streams in list(known.items()):
-                if streams.delivered and streams.connected:
+                kept = _REPEAT_SECONDS if streams.delivered else _UNREAD_SECONDS
+                expired = streams.result is not None and now - streams.used_at > kept
+                if streams.connected and (streams.delivered or expired):
                     streams.connected = False
                     streams.close()
                     self._premises.keeper.send({"do": "release", "attempt": attempt, "process": process})
-                kept = _REPEAT_SECONDS if streams.delivered else _UNREAD_SECONDS
-                if (streams.delivered or streams.abandoned) and now - streams.used_at > kept:
-                    known.pop(process).close()
+                if expired:
+                    del known[process]
             if not known:
                 del self._streams[attempt]
 
@@ -105,10 +107,21 @@ class Tasks:
         most = MAX_LIVE_TASKS if question.oversubscribe else min(attempt.start.max_tasks, MAX_LIVE_TASKS)
         if attempt.live_tasks() >= most:
             raise Refusal("over_limit", f"job {question.job} may run {most} tasks at once here, and does")
+        self._check_room(attempt)
         workplace.tasks[name] = question
         attempt.queued_tasks.append(name)
         self.open(attempt.name, name)
         self._touch(attempt)
+
+    def _check_room(self, attempt: Attempt) -> None:
+        """A task holds three descriptors until its output has been fetched. Jobs must still be able to start."""
+        self.drop_stale()
+        unread = {name: sum(not s.delivered for s in known.values()) for name, known in self._streams.items()}
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8
+        if sum(unread.values()) >= most or unread.get(attempt.name, 0) >= min(MAX_LIVE_TASKS, most // 2):
+            raise Refusal(
+                "over_limit", "too many tasks here are running, or have output that nobody has fetched"
+            )
 
     def streams(self, question: TaskQuestion) -> Streams:
         found = self._streams.get(attempt_name(question.job, question.attempt), {}).get(_process_of(question))

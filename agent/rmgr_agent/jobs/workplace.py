@@ -48,6 +48,8 @@ class Workplace:
         self.enclosure = Cgroup(cgroup) if cgroup else Tree(attempt.processes.values)
         self.tasks: dict[str, StartTask] = {}
         self._commands: Commands | None = None
+        # Its user is being looked up.
+        self.preparing = False
 
     def prepare(self, account: Account) -> None:
         """Raises OSError, which is the host's fault."""
@@ -69,6 +71,8 @@ class Workplace:
     def spawn(self, process: str) -> bool:
         attempt, commands = self._attempt, self._commands
         start = attempt.start
+        if self.preparing:
+            return False
         if commands is None:
             return self._fail(process, f"there is no user {start.user} any more")
         request: Line = {
@@ -180,6 +184,6 @@ class Workplace:
 
     def clean_up(self) -> None:
         self.enclosure.remove()
-        for path in self._commands.own_files if self._commands else ():
+        for path in self._commands.own_files.values() if self._commands else ():
             with contextlib.suppress(OSError):
                 os.unlink(path)

@@ -3,7 +3,7 @@
 The agent and the keeper exchange lines of JSON, some with descriptors attached. No upgrade restarts a
 keeper that has jobs, so a line's fields may be added to but never changed.
 
-    to the keeper    spawn, fail, read_log, lease, close_input, release, forget
+    to the keeper    spawn, fail, read_log, lease, mark, close_input, release, forget
     from the keeper  all that it remembers, then hello; and from then on each event as it happens
 
 An event names an attempt and one of its processes. It is appended to the attempt's journal before the

@@ -28,6 +28,8 @@ class _Attempt:
         self.events: list[Line] = []
         # By process. While these are open, a job that writes to a pipe outlives the agent.
         self.streams: dict[str, dict[str, int]] = {}
+        # By process: how far the agent has got with those streams.
+        self.marks: dict[str, object] = {}
         self.spawned: set[str] = set()
         self.roots: list[processes.Root] = []
         self.cgroup: str | None = None
@@ -66,8 +68,14 @@ class Keeper:
         self._watch(listener.fileno(), self._accept)
 
     def run(self) -> None:
-        """Until there is neither an agent nor a job."""
-        while self._stays or self._agent or self._children or time.monotonic() < self._patient_until:
+        """Until there is no agent and no job, nor a lease on one that an earlier keeper forked."""
+        while (
+            self._stays
+            or self._agent
+            or self._children
+            or self._leases
+            or time.monotonic() < self._patient_until
+        ):
             timeout = _LEASE_POLL_SECONDS if self._leases else -1 if self._agent or self._children else 1.0
             for fd, _ in self._poller.poll(timeout):
                 if reader := self._readers.get(fd):
@@ -145,7 +153,7 @@ class Keeper:
         ends = attempt.streams[process]
         if self._agent:
             offer = {"attempt": attempt.name, "process": process, "event": "streams", "names": list(ends)}
-            self._agent.send(offer, list(ends.values()))
+            self._agent.send({**offer, "mark": attempt.marks.get(process)}, list(ends.values()))
 
     def _do_spawn(self, request: Line) -> None:
         attempt, process = self._attempt(request["attempt"]), request["process"]
@@ -317,8 +325,13 @@ class Keeper:
         if attempt := self._attempts.get(request["attempt"]):
             _close_all([attempt.streams.get(request["process"], {}).pop("stdin", -1)])
 
+    def _do_mark(self, request: Line) -> None:
+        if attempt := self._attempts.get(request["attempt"]):
+            attempt.marks[request["process"]] = request["mark"]
+
     def _do_release(self, request: Line) -> None:
         if attempt := self._attempts.get(request["attempt"]):
+            attempt.marks.pop(request["process"], None)
             _close_all(list(attempt.streams.pop(request["process"], {}).values()))
 
     def _do_forget(self, request: Line) -> None:

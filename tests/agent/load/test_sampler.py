@@ -84,6 +84,7 @@ async def test_the_first_sample_has_every_index_that_can_be_measured(sampler):
     assert sampler.sources()["gpu"].startswith("no: the extra")
 
 
+@pytest.mark.alone
 async def test_a_real_hog_shows_in_ut_other(sampler, puppet):
     await sampler.start()
     puppet("hog").ask("in_child(burn, 30)")
