@@ -34,6 +34,8 @@ def run_master(main: Coroutine[Any, Any, int]) -> int:
     daemon.become_daemon("master", "master")
     # A commit waits this long, at each of its steps, for a busy event loop to let it run.
     sys.setswitchinterval(0.0005)
+    # A full collection walks every host and job, and there are few cycles to find.
+    gc.set_threshold(10_000, 10, 100)
     try:
         return uvloop.run(main)
     except StoreError as error:

@@ -135,7 +135,8 @@ class World:
                 host, boot, code = self.exits.get(f"{id}-{record.attempt}", (None, None, None))
                 promise(record.result.exit_code in (None, code), f"job {id} has an invented exit code")
                 # The master may have given an orphan up, or a reboot have lost the journal.
-                excused = host is None or host.boot != boot or record.result.reason.code == "orphaned"
+                last_end = record.result.reason if record.parts else record.requeued
+                excused = host is None or host.boot != boot or last_end.code == "orphaned"
                 promise(excused or record.result.exit_code == code, f"the exit code of job {id} is lost")
 
     def check_owner(self, host):
