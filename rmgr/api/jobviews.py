@@ -105,6 +105,8 @@ def _request_view(record: JobRecord) -> views.Request:
         stderr=launch.stderr,
         attach=launch.attach,
         notes=dict(record.notes),
+        order=list(needs.order),
+        mem_limit=needs.mem_limit,
     )
 
 

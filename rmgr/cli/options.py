@@ -46,9 +46,21 @@ def add_changeable_options(parser: Parser) -> None:
     )
     add("--mem", read=parse_size, metavar="SIZE", help="memory for the whole job, like 4G")
     add("--mem-per-slot", read=parse_size, metavar="SIZE", help="memory for each slot")
+    add(
+        "--mem-limit",
+        read=_memory_limit,
+        metavar="SIZE|none",
+        help="kill the job above this; default: the memory that it books",
+    )
     add("--time", read=positive_duration, metavar="DURATION", help="limit on run time, like 1h30m")
     add("--gpus", read=quantity, metavar="N", help="GPUs on each of the job's hosts")
     add("--where", metavar="EXPR", help="only on hosts where this holds, like 'mem > 8G && !desktop'")
+    add(
+        "--order",
+        read=_names,
+        metavar="INDEX,...",
+        help="take the hosts that are best by these first; --order=-mem reverses",
+    )
     add("--after-ok", read=job_ids, action="extend", metavar="ID", help="only once this job is done")
     add("--depend", metavar="EXPR", help="only once this holds, like 'done(41) || failed(prep)'")
     add("--begin", read=future_time, metavar="TIME", help="not before 19:00, '2027-01-31 19:00' or +2h")
@@ -96,6 +108,14 @@ def add_job_options(parser: Parser) -> None:
     parser.switch("--append", help="add to the output files")
     add("--suspend-signal", read=parse_signal, metavar="SIGNAL", help="sent before a suspend")
     add("--kill-signal", read=parse_signal, metavar="SIGNAL", help="sent in place of SIGTERM")
+
+
+def _memory_limit(text: str) -> int:
+    return 0 if text.strip().lower() in ("none", "0") else parse_size(text)
+
+
+def _names(text: str) -> list[str]:
+    return text.replace(",", " ").split()
 
 
 def _resources(text: str) -> list[tuple[str, int]]:

@@ -142,6 +142,11 @@ def slots_of(job: Json) -> int:
     return int(sum(host["slots"] for host in job["hosts"]) or job["request"]["slots"])
 
 
+def memory_limit(job: Json) -> int | None:
+    request = job["request"]
+    return (request["mem"] if request["mem_limit"] is None else request["mem_limit"]) or None
+
+
 def note_of(job: Json, name: str) -> str:
     return str(job["request"]["notes"].get(name, ""))
 

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from rmgr.core import access, modes
 from rmgr.core.access import Caller
+from rmgr.core.classes import FREE_SLOTS
 from rmgr.core.hosts import Host
 from rmgr.core.queues import Queue
 from rmgr.core.state import State
@@ -82,7 +83,21 @@ def check_needs(
     return _usable_pes(state, queue, owner, needs, admitted) if needs.pe else ()
 
 
+def checked_order(state: State, order: list[str]) -> tuple[str, ...]:
+    known = [*state.plan.book.indices, FREE_SLOTS]
+    for key in order:
+        if (name := key.removeprefix("-")) not in known:
+            message = f"there is no index {quoted(name)} to order hosts by{nearest(name, known)}"
+            raise Refusal("not_found", message)
+    return tuple(order)
+
+
 def _check_amounts(queue: Queue, needs: Needs) -> None:
+    most = queue.config.max.mem
+    if most is not None and needs.mem_limit and needs.mem_limit > most:
+        setting = f"queues.{queue.name}.max.mem is {format_value(most, 'bytes')}"
+        limit = format_value(needs.mem_limit, "bytes")
+        raise Refusal("over_limit", f"{setting}, and the job asks for a memory limit of {limit}")
     asked = Amounts(needs.slots, needs.mem_for(needs.slots), needs.time, needs.gpus)
     for bound in ("min", "max", "total"):
         for name, unit in _UNITS.items():

@@ -16,6 +16,8 @@ from rmgr.policy.expression import compile_expression
 
 # Something counted over the whole cluster: its kind, then whose it is.
 Pool = tuple[str, ...]
+# What a job may order hosts by besides the indices.
+FREE_SLOTS = "slots"
 
 
 class ClassKey(NamedTuple):
@@ -54,6 +56,18 @@ class Shape(NamedTuple):
     urgency: int
 
 
+def _sort_keys(order: tuple[str, ...], plan: Plan) -> list[tuple[str, int]]:
+    """Each name with the sign that puts the best lowest. An index that a reload has dropped is passed over."""
+    keys = []
+    for key in order:
+        name = key.removeprefix("-")
+        index = plan.book.indices.get(name)
+        if index or name == FREE_SLOTS:
+            more_is_better = index is None or index.worse == "lower"
+            keys.append((name, -1 if more_is_better == (name == key) else 1))
+    return keys
+
+
 class JobClass:
     def __init__(self, key: ClassKey, queue: Queue, plan: Plan) -> None:
         self.key = key
@@ -71,6 +85,7 @@ class JobClass:
         needs, config = self.needs, self.queue.config
         self.where = compile_expression(needs.where, plan.book.kinds) if needs.where else None
         self.where_reads_load = self.where is not None and not self.where.names.isdisjoint(plan.book.indices)
+        self.order = _sort_keys(needs.order, plan)
         self.cpus = plan.cpus.get(self.queue.name)
         self.host_use = tuple((name, n) for name, n in needs.use if name not in plan.config.resources)
         most = min(needs.max_slots or needs.slots, config.max.slots or OPEN_SLOTS)

@@ -21,7 +21,7 @@ from rmgr.model.requests import JobChanges, QueueChanges
 
 _WHILE_PLACED = {"time", "priority", "rerunnable", "name"}
 _WHOLE_ARRAY_ONLY = {"depend", "array_limit"}
-_NEEDS = ("slots", "max_slots", "mem", "mem_per_slot", "time", "gpus", "where")
+_NEEDS = ("slots", "max_slots", "mem", "mem_per_slot", "mem_limit", "time", "gpus", "where", "order")
 
 
 def modify(
@@ -36,6 +36,8 @@ def modify(
     access.require_owner(caller, record, "modify")
     given = {key: value for key, value in asdict(changes).items() if value is not None}
     _check_applicable(job, given)
+    if changes.order is not None:
+        given["order"] = admission.checked_order(state, changes.order)
     owner = caller if caller.user == record.user else Caller(record.user, "user")
     if changes.queue not in (None, record.queue) and caller.role != "admin":
         admission.check_entry(admission.find_queue(state, changes.queue or ""), owner, job.weight())

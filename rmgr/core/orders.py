@@ -7,7 +7,7 @@ from rmgr.core.hosts import Host
 from rmgr.core.jobs import Job
 from rmgr.core.state import State
 from rmgr.model.config import PeConfig
-from rmgr.model.records import Part
+from rmgr.model.records import JobRecord, Part
 from rmgr.wire.messages import Locks, Order, Settings, Share, Start, Want
 
 # A stall of the master that is shorter than the handshakes it would cause should break no link.
@@ -70,7 +70,7 @@ def start_of(state: State, host: Host, job: Job, part: Part) -> Start:
     start.env = job.env.data if job.env else None
     start.allow_root = may_run_as_root(state)
     start.exclusive = record.needs.exclusive
-    start.mem = part.mem or None
+    start.mem = _memory_limit(record, part, queue.max.mem)
     start.gpus = tuple(host.gpus[which] if which < len(host.gpus) else str(which) for which in part.gpus)
     start.cpus = part.cpus or state.plan.cpus.get(record.queue, ())
     start.nice = queue.nice
@@ -86,6 +86,14 @@ def start_of(state: State, host: Host, job: Job, part: Part) -> Start:
         start.suspend_command, start.resume_command = queue.suspend_command, queue.resume_command
         start.command_timeout = queue.command_timeout
     return start
+
+
+def _memory_limit(record: JobRecord, part: Part, queue_most: int | None) -> int | None:
+    """This host's share of the job's limit."""
+    if record.needs.mem_limit is None:
+        return part.mem or None
+    whole = min(filter(None, (record.needs.mem_limit, queue_most)), default=None)
+    return whole and max(1, whole * part.slots // sum(each.slots for each in record.parts))
 
 
 def handshake_seconds(state: State) -> float:

@@ -111,6 +111,8 @@ def _needs(state: State, queue: Queue, caller: Caller, request: JobRequest) -> N
         hosts=admission.pick_hosts(state, queue, caller.user, request.hosts) if request.hosts else (),
         exclusive=request.exclusive,
         mode=request.mode,
+        order=admission.checked_order(state, request.order),
+        mem_limit=request.mem_limit,
     )
     return admission.with_defaults(queue, needs)
 

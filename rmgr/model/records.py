@@ -54,6 +54,9 @@ class Needs(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     hosts: tuple[HostPick, ...] = ()
     exclusive: bool = False
     mode: str | None = None
+    order: tuple[str, ...] = ()
+    # None: what it books. 0: none of its own.
+    mem_limit: int | None = None
 
     def mem_for(self, slots: int) -> int:
         """The whole job's memory at that size; 0 where it asked for none."""

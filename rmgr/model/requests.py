@@ -22,6 +22,8 @@ Priority = Annotated[int, Meta(ge=-(10**6), le=10**6)]
 SignalNumber = Annotated[int, Meta(ge=1, le=64)]
 Instant = Annotated[datetime, Meta(tz=True)]
 Cells = Annotated[int, Meta(ge=1, le=10_000)]
+MemLimit = Annotated[int, Meta(ge=0, le=MAX_BYTES)]
+HostOrder = Annotated[list[Name], Meta(max_length=8)]
 Role = Literal["viewer", "user", "operator", "admin"]
 
 
@@ -57,11 +59,15 @@ class JobRequest(Body):
     pe: Name | None = None
     mem: Bytes | None = None
     mem_per_slot: Bytes | None = None
+    # What the whole job is killed above. None: the memory that it books. 0: only the queue's `max.mem`.
+    mem_limit: MemLimit | None = None
     time: Seconds | None = None
     # On each of the job's hosts.
     gpus: Quantity | None = None
     use: Annotated[dict[Name, Quantity], Meta(max_length=64)] = field(default_factory=dict)
     where: Text | None = None
+    # Indices, or `slots` for free slots, by which the best hosts are taken first. A leading `-` reverses one.
+    order: HostOrder = field(default_factory=list)
     # A string may be a range, a glob or a group. Once a name repeats, each mention is one slot.
     hosts: Annotated[list[Selector | HostLimit], Meta(max_length=MAX_HOSTS)] = field(default_factory=list)
     exclusive: bool = False
@@ -104,8 +110,10 @@ class JobChanges(Body):
     max_slots: Slots | None = None
     mem: Bytes | None = None
     mem_per_slot: Bytes | None = None
+    mem_limit: MemLimit | None = None
     time: Seconds | None = None
     gpus: Quantity | None = None
+    order: HostOrder | None = None
     # For these two, "" removes it.
     where: Text | None = None
     depend: Annotated[str, Meta(max_length=2**16)] | None = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from datetime import datetime
 from typing import Any, Generic, Literal, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from rmgr.model.indices import Fact
 from rmgr.model.requests import HostLimit
@@ -146,6 +146,9 @@ class Request(Struct):
     stderr: str | None
     attach: bool
     notes: dict[str, str]
+    order: list[str] = field(default_factory=list)
+    # None: `mem` is the limit. 0: it has none of its own.
+    mem_limit: int | None = None
 
 
 class Job(Struct):

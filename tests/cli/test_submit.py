@@ -180,3 +180,9 @@ def test_a_host_file_is_sent_and_its_faults_are_placed(submit, rmgr):
     ]
     Path("hosts").write_text("a\nb slot=2\n")
     assert "'hosts': line 2" in rmgr("submit", "--hostfile", "hosts", "--", "true").err
+
+
+def test_an_order_and_a_memory_limit(submit):
+    request = submit("--order=-mem,ut", "--mem", "1G", "--mem-limit", "none", "--", "true")
+    assert (request.order, request.mem, request.mem_limit) == (["-mem", "ut"], 2**30, 0)
+    assert submit("--mem-limit", "2G", "--", "true").mem_limit == 2**31

@@ -231,3 +231,30 @@ def test_columns_match_the_original(lab):
 
 def right_edges(line):
     return [word.end() for word in re.finditer(r"\S+", line)]
+
+
+def test_rusage_reserves_and_only_a_limit_kills(site):
+    (site.lab.work / "grow.py").write_text(
+        "import os, time\nheld = b'x' * 2**26\nwhile not os.path.exists('stop'): time.sleep(0.05)\n"
+    )
+    reserving = site.submit(f"bsub -R 'rusage[mem=10] order[-mem:cpu]' {sys.executable} grow.py")
+    limited = site.submit(f"bsub -R 'rusage[mem=10]' -M 30 {sys.executable} grow.py")
+    assert site.lab.wait(limited)["end_reason"] == "memory_limit"
+    eventually(lambda: site.lab.job(reserving)["peak_mem"] > 2**26)
+    (site.lab.work / "stop").touch()
+    job = site.lab.wait(reserving)
+    assert (job["state"], job["request"]["order"]) == ("done", ["-mem", "r1m"])
+    assert site.out(f"bjobs -noheader -o memlimit {reserving}") == "-\n"
+
+
+def test_bmod_changes_the_reservation_and_the_limit_apart(site):
+    job = site.submit("bsub -H -M 100 -R order[mem] true")
+    for change, expected in (
+        ("-M 200", (200 * 2**20, None, ["mem"])),
+        ("-R rusage[mem=50]", (50 * 2**20, 200 * 2**20, [])),
+        ("-M 300", (50 * 2**20, 300 * 2**20, [])),
+    ):
+        site.out(f"bmod {change} {job}")
+        request = site.lab.job(job)["request"]
+        assert (request["mem"], request["mem_limit"], request["order"]) == expected
+    assert "no index 'mme'" in site.run("bsub -R order[mme] true", status=255).stderr

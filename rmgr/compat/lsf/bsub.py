@@ -9,6 +9,7 @@ from rmgr.cli.output import say
 from rmgr.client.messages import path_of
 from rmgr.compat import values
 from rmgr.compat.invocation import Invocation, complain, this_host
+from rmgr.compat.listing import memory_limit
 from rmgr.compat.lsf.conf import UNITS, unit_for_limits
 from rmgr.compat.lsf.ids import host_selector, read_ids, shown_id
 from rmgr.compat.lsf.request import GRAMMAR, REFUSED, VALUED, LsfSubmission, combine
@@ -169,7 +170,11 @@ def bmod(call: Invocation) -> int:
     given, words = Grammar("-r -rn -Rn -wn -bn", VALUED, refused=REFUSED).read(call.words, anywhere=True)
     if not given or len(words) != 1:
         raise invalid("give the options to change and one job's id")
-    cleared: Json = {"-Rn": {"where": ""}, "-wn": {"depend": ""}, "-bn": {"begin": "1970-01-02T00:00:00Z"}}
+    cleared: Json = {
+        "-Rn": {"where": "", "order": []},
+        "-wn": {"depend": ""},
+        "-bn": {"begin": "1970-01-02T00:00:00Z"},
+    }
     changes: Json = {}
     for flag, value in list(given):
         if flag in cleared or (flag == "-J" and value.startswith("%")):
@@ -185,8 +190,19 @@ def bmod(call: Invocation) -> int:
         what = "an array's indices" if "array" in fixed else "counted resources"
         raise invalid(f"{what} cannot be changed; submit the job again")
     if "-R" in job.options:
-        changes["where"] = job.condition() or ""
+        changes |= {"where": job.condition() or "", "order": job.fields.get("order", [])}
     for job_id in read_ids(words):
-        call.connection.change("PATCH", path_of("jobs", job_id), job.fields | changes)
+        path, fields = path_of("jobs", job_id), job.fields | changes
+        if fields.keys() & {"mem", "mem_per_slot"}:
+            _keep_other_amount(fields, call.connection.get(path), "-M" in job.options)
+        call.connection.change("PATCH", path, fields)
         say(f"Parameters of job <{shown_id(job_id)}> are being changed")
     return 0
+
+
+def _keep_other_amount(fields: Json, job: Json, limit_given: bool) -> None:
+    """A new rusage leaves the limit as it is, and a new -M leaves a rusage."""
+    if not limit_given:
+        fields["mem_limit"] = memory_limit(job) or 0
+    elif "mem_limit" not in fields and job["request"]["mem_limit"] is not None:
+        fields["mem_limit"] = fields.pop("mem")

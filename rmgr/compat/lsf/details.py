@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 
 from rmgr.compat.columns import epoch, local, row
-from rmgr.compat.listing import note_of, shell_status, slots_of
+from rmgr.compat.listing import memory_limit, note_of, shell_status, slots_of
 from rmgr.compat.lsf import jobfields
 from rmgr.compat.lsf.ids import shown_id
 
@@ -33,8 +33,8 @@ def long_form(jobs: list[Json]) -> Iterator[str]:
             yield from _ended(job)
         if job["request"]["time"]:
             yield from ("", " RUNLIMIT", f" {job['request']['time'] / 60:.1f} min")
-        if job["request"]["mem"]:
-            yield from ("", " MEMLIMIT", f" {jobfields.megabytes(job['request']['mem'])}")
+        if limit := memory_limit(job):
+            yield from ("", " MEMLIMIT", f" {jobfields.megabytes(limit)}")
         if job["peak_mem"]:
             yield from ("", " MEMORY USAGE:", f" MAX MEM: {jobfields.megabytes(job['peak_mem'])};")
         if job["reasons"] and job["state"] in _REASON_HEADINGS:

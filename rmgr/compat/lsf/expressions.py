@@ -53,11 +53,23 @@ def selection(body: str, unit: int, reserved: Collection[str] = ()) -> str:
     )
 
 
+def host_order(body: str) -> list[str]:
+    """`order[r15s:-mem]`."""
+    keys = [key.strip() for key in re.split("[:,]", body)]
+    if not all(re.fullmatch(r"-?\w[\w.-]*", key) for key in keys):
+        raise invalid(f"order[{body}] cannot be honoured: give indices with : between them")
+    return ["-" * key.startswith("-") + _our_name(key.removeprefix("-")) for key in keys]
+
+
+def _our_name(name: str) -> str:
+    return _NAMES.get(name.lower(), name.lower() if name.lower() in (*_NUMERIC, "slots") else name)
+
+
 def _comparison(match: re.Match[str], unit: int) -> str:
     name, operator, constant = match[1], "==" if match[2] == "=" else match[2], match[3]
     if name[0].isdigit() and constant.isidentifier():
         name, operator, constant = constant, _MIRRORED.get(operator, operator), name
-    name = _NAMES.get(name.lower(), name.lower() if name.lower() in _NUMERIC else name)
+    name = _our_name(name)
     if name == "type" and operator == "==" and constant.lower() in ("any", "local"):
         return "true" if constant.lower() == "any" else f'arch == "{os.uname().machine}"'
     if constant.lower() in _NUMERIC or constant.lower() in _NAMES:

@@ -3,7 +3,16 @@
 from __future__ import annotations
 
 from rmgr.compat.columns import local
-from rmgr.compat.listing import index_of, note_of, number_of, phase, reasons_of, shell_status, slots_of
+from rmgr.compat.listing import (
+    index_of,
+    memory_limit,
+    note_of,
+    number_of,
+    phase,
+    reasons_of,
+    shell_status,
+    slots_of,
+)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -115,7 +124,7 @@ FIELDS: dict[str, Callable[[Json], object]] = {
     "cpu_used": lambda job: f"{job['cpu_seconds']:.1f} second(s)",
     "runtimelimit": lambda job: f"{job['request']['time'] / 60:.1f}" if job["request"]["time"] else "",
     "max_mem": lambda job: megabytes(job["peak_mem"]),
-    "memlimit": lambda job: megabytes(job["request"]["mem"]),
+    "memlimit": lambda job: megabytes(memory_limit(job)),
     "combined_resreq": lambda job: note_of(job, "resources"),
     "effective_resreq": lambda job: note_of(job, "resources"),
     "exec_cwd": lambda job: job["request"]["cwd"],

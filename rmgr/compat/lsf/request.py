@@ -6,7 +6,7 @@ import os
 import re
 
 from rmgr.compat import values
-from rmgr.compat.lsf.expressions import dependency, sections, selection
+from rmgr.compat.lsf.expressions import dependency, host_order, sections, selection
 from rmgr.compat.options import Grammar, split_list
 from rmgr.compat.submission import SPREAD, Submission, absolute, in_directory
 from rmgr.model.errors import invalid, quoted
@@ -47,8 +47,6 @@ GRAMMAR = Grammar(_SWITCHES, VALUED, attached="-n -W -M -q -J -R -P", refused=RE
 _ADDING_UP = ("-R", "-env")
 _ALTERNATIVES = {"-oo": "-o", "-eo": "-e", "-rn": "-r", "-Ip": "-I", "-Is": "-I", "-K": "-I"}
 _PATH_PATTERNS = {"%J": "%A", "%I": "%a"}
-# The scheduler takes the least loaded hosts, which is what an order led by one of these asks for.
-_LOAD_ORDERS = ("r15s", "r1m", "r15m", "ut", "cpu", "slots")
 _GPU_RESOURCES = ("ngpus", "ngpus_physical", "ngpus_excl_p", "ngpus_excl_t", "ngpus_shared")
 
 
@@ -145,13 +143,12 @@ class LsfSubmission(Submission):
             if count == 0 or (kind == "ptile" and count < 0) or (kind == "hosts" and count > 1):
                 raise invalid(f"span[{body}] cannot be honoured: use hosts=1 or ptile=N")
             self._span[kind] = count
-        elif name == "order" and body.partition(":")[0].strip().lower() in _LOAD_ORDERS:
-            self.note("order", body)
+        elif name == "order":
+            self.fields["order"] = host_order(body)
         else:
             why = {
-                "order": "hosts are taken least loaded first; use select, or list them in -m",
                 "affinity": "a queue with bind = true gives each slot a CPU",
-            }.get(name, "use select[...], rusage[NAME=N], span[hosts=1], span[ptile=N] or order[ut]")
+            }.get(name, "use select[...], rusage[NAME=N], span[hosts=1], span[ptile=N] or order[...]")
             raise invalid(f"{name}[{body}] cannot be honoured: {why}")
 
     def _reserve(self, resource: str, text: str) -> None:
@@ -200,7 +197,7 @@ class LsfSubmission(Submission):
 
     def settle_amounts(self) -> None:
         """What depends on several options."""
-        fields, span, memory = self.fields, self._span, self._memory
+        fields, span = self.fields, self._span
         slots = fields.get("slots") or span.get("nodes", 1)
         most = fields.get("max_slots") or slots
         each = span.get("ptile")
@@ -219,14 +216,23 @@ class LsfSubmission(Submission):
             if each is None or fields.get("max_slots"):
                 raise invalid("-gpu num=N/task needs a fixed -n with span[hosts=1] or span[ptile=N]")
             fields["gpus"] *= each
+        # Preferences among hosts come before any order.
+        if "+" in self.options.get("-m", ""):
+            fields.pop("order", None)
+        self._settle_memory(slots)
+
+    def _settle_memory(self, slots: int) -> None:
+        """rusage reserves, and -M limits. With no rusage, -M does both."""
+        fields, memory = self.fields, self._memory
         if "reserved" in memory and "limit" not in memory and _divided_by_snakemake(fields.get("name") or ""):
             memory["per_slot"] = memory.pop("reserved")
-        # rmgr has one amount, both reserved and enforced, so the larger keeps the job safe.
-        whole = max(memory.get("limit", 0), memory.get("reserved", 0))
-        if memory.get("per_slot", 0) * slots > whole:
-            fields["mem_per_slot"] = memory["per_slot"]
-        elif whole:
-            fields["mem"] = whole
+        reserved, limit = memory.get("reserved", 0), memory.get("limit", 0)
+        if memory.get("per_slot", 0) * slots > reserved:
+            fields |= {"mem_per_slot": memory["per_slot"], "mem_limit": limit}
+        elif reserved:
+            fields |= {"mem": reserved, "mem_limit": limit}
+        elif limit:
+            fields["mem"] = limit
 
     def settle_output(self) -> None:
         appends = set()

@@ -52,6 +52,8 @@ def describe_jobs(call: Invocation, listed: str, as_xml: bool) -> int:
 def _resources(job: Json) -> str:
     request = job["request"]
     amounts = {"h_rt": round(request["time"] or 0), "h_vmem": request["mem_per_slot"], "gpu": request["gpus"]}
+    if request["mem_limit"] is not None:
+        amounts |= {"h_vmem": request["mem_limit"] // request["slots"], "mem_free": request["mem_per_slot"]}
     return ",".join(f"{name}={amount}" for name, amount in (amounts | request["use"]).items() if amount)
 
 

@@ -50,8 +50,9 @@ GRAMMAR = Grammar(
 _OPEN_SLOTS = 9_999_999
 _USR1, _USR2 = 10, 12
 _MEMORY_LIMITS = ("h_vmem", "h_rss", "h_data", "m_mem_free", "mem")
+_MEMORY_BOOKINGS = ("mem_free", "mf", "virtual_free", "vf")
 _HOST_SIZES = {
-    **dict.fromkeys(("mem_free", "mf", "virtual_free", "vf"), "mem"),
+    **dict.fromkeys(_MEMORY_BOOKINGS, "mem"),
     **dict.fromkeys(("mem_total", "mt"), "physmem"),
     **dict.fromkeys(("swap_free", "sf"), "swp"),
 }
@@ -101,8 +102,20 @@ class SgeSubmission(Submission):
         self.predecessors: dict[str, bool] = {}
         self._resources: dict[str, str] = {}
         self._soft = False
+        self._booked_per_slot = 0
         self.take(given, self._read)
         self.take([(f"-l {name}", value) for name, value in self._resources.items()], self._resource)
+        if self._booked_per_slot:
+            self._book_memory()
+
+    def _book_memory(self) -> None:
+        fields, booked = self.fields, self._booked_per_slot
+        limit = fields.get("mem_per_slot") or 0
+        if limit and fields.get("max_slots"):
+            # A limit apart from the booking is the whole job's, and a range has no size yet.
+            fields["mem_per_slot"] = max(limit, booked)
+        else:
+            fields |= {"mem_per_slot": booked, "mem_limit": limit * fields.get("slots", 1)}
 
     def _read(self, flag: str, value: str) -> None:
         fields = self.fields
@@ -183,6 +196,8 @@ class SgeSubmission(Submission):
                 fields["mem_per_slot"] = max(fields.get("mem_per_slot") or 0, _size(value)) or None
         elif known in _HOST_SIZES:
             self.where.append(f"{_HOST_SIZES[known]} >= {_size(value)}B")
+            if known in _MEMORY_BOOKINGS:
+                self._booked_per_slot = max(self._booked_per_slot, _size(value))
         elif known in ("hostname", "h"):
             if re.search("[!&()]", value):
                 raise invalid(f"{quoted(value)} cannot be honoured: list the hosts, with | between them")

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, islice
 
-from rmgr.core.classes import Cap, JobClass, Shape
+from rmgr.core.classes import FREE_SLOTS, Cap, JobClass, Shape
 from rmgr.core.hosts import Host
 from rmgr.core.jobs import Job
 from rmgr.core.scheduler.allocate import Placement, lay_out
@@ -18,6 +19,7 @@ from rmgr.model.reasons import Reason
 
 # Of the least loaded hosts, a queue that balances load sorts this many exactly.
 _BALANCED_HOSTS = 256
+_CPU_INDICES = ("r15s", "r1m", "r15m", "ut")
 
 
 def queue_obstacle(state: State, klass: JobClass) -> Reason | None:
@@ -52,7 +54,24 @@ def possible_hosts(state: State, klass: JobClass) -> Iterable[Host]:
 
 
 def open_hosts(state: State, klass: JobClass) -> Iterable[Host]:
-    """Best first: in the order of the job's own list, or else least loaded."""
+    """Best first: by the job's `order`, then in the order of its own list, or else least loaded."""
+    hosts = _in_usual_order(state, klass)
+    for name, sign in reversed(klass.order):
+        hosts = sorted(hosts, key=partial(_badness, name, sign, state.now.mono))
+    return hosts
+
+
+def _badness(name: str, sign: int, mono: float, host: Host) -> float:
+    value = host.site.load.get(name)
+    if value is None:
+        return sign * (host.slots_total - host.slots_used) if name == FREE_SLOTS else math.inf
+    # Or a burst of jobs would all go to the host that was idlest before it.
+    if name in _CPU_INDICES:
+        value += (host.unseen_15s if name == "r15s" else host.unseen_1m).slots(mono) / host.ncpus
+    return sign * value
+
+
+def _in_usual_order(state: State, klass: JobClass) -> Iterable[Host]:
     if klass.picks:
         return [host for host in possible_hosts(state, klass) if host.rank is not None]
     hosts: Iterable[Host] = state.open_hosts
