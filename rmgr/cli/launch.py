@@ -10,8 +10,8 @@ import threading
 from queue import SimpleQueue
 
 from rmgr.cli.arguments import Parser, positive
+from rmgr.cli.origin import current_dir, environment, utf8
 from rmgr.cli.output import warn
-from rmgr.cli.submit import current_dir, environment, utf8
 from rmgr.cli.tasks import ENDING_SIGNALS, RemoteTask, supervise, write_all
 from rmgr.cli.wait import ride_out_restarts
 from rmgr.client.discovery import local_endpoints
@@ -58,7 +58,7 @@ def _launch(argv: list[str]) -> int:
     parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     arguments = parser.read(argv)
     command = _command_words(parser, arguments.words)
-    connection, job = _this_job("launch")
+    connection, job = this_job("launch")
     hosts = connection.get(path_of("jobs", job))["hosts"]
     shares = [Share(host["name"], host["slots"], host["max_slots"]) for host in hosts]
     size = arguments.n or sum(share.slots for share in shares)
@@ -76,8 +76,8 @@ def _launch(argv: list[str]) -> int:
         }
         for rank, host in enumerate(place_tasks(shares, size, arguments.map_by, arguments.oversubscribe))
     ]
-    _allow_many_sockets()
-    return _Tasks(connection, job, requests, by_lines=True).run()
+    allow_many_sockets()
+    return Tasks(connection, job, requests, by_lines=True).run()
 
 
 def _exec(argv: list[str]) -> int:
@@ -93,7 +93,7 @@ def _exec(argv: list[str]) -> int:
     while words and words[0] in ("-n", "-x"):
         del words[0]
     request = {"host": host, "command": ["/bin/sh", "-c", " ".join(_command_words(parser, words))]}
-    return _Tasks(*_this_job("exec"), [request], by_lines=False).run()
+    return Tasks(*this_job("exec"), [request], by_lines=False).run()
 
 
 def _command_words(parser: Parser, words: list[str]) -> list[str]:
@@ -103,7 +103,7 @@ def _command_words(parser: Parser, words: list[str]) -> list[str]:
     return [utf8(word, "the argument") for word in words]
 
 
-def _this_job(command: str) -> tuple[Connection, str]:
+def this_job(command: str) -> tuple[Connection, str]:
     job, agent_dir = os.environ.get("RMGR_JOB_ID"), os.environ.get("RMGR_AGENT_DIR")
     if not job:
         raise invalid(f"{command} works only inside a job, and RMGR_JOB_ID is not set")
@@ -113,7 +113,7 @@ def _this_job(command: str) -> tuple[Connection, str]:
     return connection, job
 
 
-def _allow_many_sockets() -> None:
+def allow_many_sockets() -> None:
     import resource
 
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -143,7 +143,7 @@ class _Lines:
                 self.write(fd, b"\n")
 
 
-class _Tasks:
+class Tasks:
     def __init__(self, connection: Connection, job: str, requests: list[Json], by_lines: bool) -> None:
         self._connection = connection
         self._job = job

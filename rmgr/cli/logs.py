@@ -25,15 +25,15 @@ def run(argv: list[str]) -> int:
         "--tail", read=parse_size, default=0, metavar="SIZE", help="start this far from the end, like 4K"
     )
     arguments = parser.read(argv)
-    log = _Log(Connection(), arguments.id, "stderr" if arguments.stderr else "stdout", -arguments.tail)
+    log = Log(Connection(), arguments.id, "stderr" if arguments.stderr else "stdout", -arguments.tail)
     if arguments.follow:
-        _follow(log)
+        follow(log)
     else:
         log.print_new()
     return 0
 
 
-class _Log:
+class Log:
     def __init__(self, connection: Connection, job: str, stream: str, offset: int) -> None:
         self.connection = connection
         self.path = path_of("jobs", job)
@@ -60,7 +60,7 @@ class _Log:
                 return finished
 
 
-def _follow(log: _Log) -> None:
+def follow(log: Log) -> None:
     pause, warned = _FIRST_PAUSE_SECONDS, False
     while True:
         before = log.offset

@@ -43,16 +43,16 @@ def run(argv: list[str]) -> int:
     options = read_command_line(parser, argv)
     pty = options.pop("pty")
     try:
-        request = job_request(options) | {"attach": True, "terminal": _window_size() if pty else None}
+        request = job_request(options) | {"attach": True, "terminal": window_size() if pty else None}
         if request.get("array"):
             raise invalid("an array has no one input and output; use rmgr submit and rmgr wait")
-        return _Session(Connection(), request).run()
+        return Session(Connection(), request).run()
     except Refusal as refusal:
         warn(refusal.message)
         return NOT_RUN
 
 
-class _Session:
+class Session:
     def __init__(self, connection: Connection, request: Json) -> None:
         self._connection = connection
         self._request = request
@@ -119,7 +119,7 @@ class _Session:
         try:
             if self._pty:
                 self._terminal.make_raw()
-                if (size := _window_size()) != self._request["terminal"]:
+                if (size := window_size()) != self._request["terminal"]:
                     with suppress(Refusal):
                         task.control(terminal=size)
             task.stream(write_all, None if sys.stdin is None or self._request.get("stdin") else 0)
@@ -136,7 +136,7 @@ class _Session:
         try:
             if number == signal.SIGWINCH:
                 if task:
-                    task.control(terminal=_window_size())
+                    task.control(terminal=window_size())
             elif number in _FORWARDED_SIGNALS:
                 if task:
                     task.control(signal=number)
@@ -164,7 +164,7 @@ def _still_in(job: Json, attempt: int) -> bool:
     return not job["finished"] and job["state"] != "pending" and job["attempt"] == attempt
 
 
-def _window_size() -> dict[str, int]:
+def window_size() -> dict[str, int]:
     for fd in (0, 1, 2):
         with suppress(OSError):
             columns, rows = os.get_terminal_size(fd)

@@ -8,6 +8,7 @@ import sys
 
 from rmgr.cli.arguments import Parser
 from rmgr.cli.options import add_job_options, check_alternatives, overlay, read_directives, request_fields
+from rmgr.cli.origin import current_dir, current_umask, environment, script_field, utf8
 from rmgr.cli.output import say, show_json, warn
 from rmgr.client.transport import Connection
 from rmgr.model.errors import Refusal, invalid, quoted
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     from rmgr.client.messages import Json
 
 USAGE = "[OPTIONS] (SCRIPT [ARG...] | -- COMMAND...)"
-_SECRETS = (b"RMGR_TOKEN", b"RMGR_JOIN")
 
 
 def run(argv: list[str]) -> int:
@@ -64,45 +64,19 @@ def job_request(options: Json) -> Json:
             options.setdefault("name", os.fsencode(os.path.basename(first)).decode(errors="replace"))
     elif first != "--":
         rest.insert(0, os.path.join(current_dir(), first) if os.path.isfile(first) else first)
-    request = request_fields(options) | _script_field(script)
+    request = request_fields(options)
+    if script is not None:
+        request |= script_field(script)
     request["command"] = [utf8(word, "the argument") for word in rest]
     cwd = request.get("cwd", "")
     if not os.path.isabs(cwd):
         cwd = os.path.normpath(os.path.join(current_dir(), cwd))
     request["cwd"] = utf8(cwd, "the directory")
     request["env"] = ({} if request.pop("no_inherit_env", False) else environment()) | request.get("env", {})
-    request["umask"] = os.umask(0o077)
-    os.umask(request["umask"])
+    request["umask"] = current_umask()
     if "hostfile" in request:
         request["hosts"] = _read_hostfile(request.pop("hostfile"))
     return request
-
-
-def utf8(text: str, what: str) -> str:
-    try:
-        return os.fsencode(text).decode()
-    except UnicodeError:
-        raise invalid(f"{what} {quoted(os.fsencode(text))} is not UTF-8") from None
-
-
-def current_dir() -> str:
-    """As the shell names it, since an automounter's real path may not exist on other hosts."""
-    try:
-        real, named = os.getcwd(), os.environ.get("PWD", "")
-    except FileNotFoundError:
-        raise invalid("the current directory no longer exists") from None
-    return named if os.path.isabs(named) and os.path.realpath(named) == real else real
-
-
-def environment() -> dict[str, str]:
-    variables = {}
-    for name, value in os.environb.items():
-        try:
-            if name and name not in _SECRETS:
-                variables[name.decode()] = value.decode()
-        except UnicodeDecodeError:
-            warn(f"the variable {name.decode(errors='replace')} is not UTF-8, and is left out")
-    return variables
 
 
 def _read_script(path: str) -> bytes | None:
@@ -137,19 +111,6 @@ def _read_start(path: str) -> bytes:
             return file.read(MAX_SCRIPT_BYTES + 1)
     except OSError as error:
         raise invalid(f"cannot read {quoted(path)}: {error.strerror}") from None
-
-
-def _script_field(script: bytes | None) -> Json:
-    if script is None:
-        return {}
-    if b"\0" not in script:
-        try:
-            return {"script": script.decode()}
-        except UnicodeDecodeError:
-            pass
-    from binascii import b2a_base64
-
-    return {"script_base64": b2a_base64(script, newline=False).decode()}
 
 
 def _read_hostfile(path: str) -> object:

@@ -85,13 +85,13 @@ def run(argv: list[str]) -> int:
         failures = [job for job in jobs.values() if job["state"] != "done"]
         for job in failures:
             report_failure(job)
-        return exit_status(_first_failure(connection, failures[0])) if failures else 0
+        return exit_status(first_failure(connection, failures[0])) if failures else 0
     except Refusal as refusal:
         warn(refusal.message)
         return NOT_RUN
 
 
-def _first_failure(connection: Connection, job: Json) -> Json:
+def first_failure(connection: Connection, job: Json) -> Json:
     if job["counts"] is None:
         return job
     page = connection.get("/v1/jobs", array=job["id"], state="failed,cancelled", limit=1)

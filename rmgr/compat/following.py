@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import sys
 
-from rmgr.cli.run import _Session, _window_size
-from rmgr.cli.wait import _first_failure, exit_status, ride_out_restarts
+from rmgr.cli.run import Session, window_size
+from rmgr.cli.wait import exit_status, first_failure, ride_out_restarts
 from rmgr.client.messages import path_of
 from rmgr.model.limits import MAX_WAIT_SECONDS
 
@@ -29,10 +29,10 @@ def wait_for(connection: Connection, job: Json, announce: Callable[[], None]) ->
     except KeyboardInterrupt:
         connection.post(path + "/kill", {})
         raise
-    return 0 if job["state"] == "done" else exit_status(_first_failure(connection, job))
+    return 0 if job["state"] == "done" else exit_status(first_failure(connection, job))
 
 
-class Attached(_Session):
+class Attached(Session):
     """`rmgr run`, with a dialect's words at the submission and at the start."""
 
     def __init__(
@@ -43,7 +43,7 @@ class Attached(_Session):
         submitted: Callable[[Json], None],
         started: Callable[[Json], None],
     ) -> None:
-        size = _window_size() if terminal else None
+        size = window_size() if terminal else None
         super().__init__(connection, request | {"attach": True, "terminal": size})
         self._submitted: Callable[[Json], None] | None = submitted
         self._started = started

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 
-from rmgr.cli.launch import MAX_TASKS, _allow_many_sockets, _Tasks, _this_job
+from rmgr.cli.launch import MAX_TASKS, Tasks, allow_many_sockets, this_job
 from rmgr.client.messages import path_of
 from rmgr.compat.invocation import Invocation
 from rmgr.compat.options import Grammar
@@ -25,7 +25,7 @@ def blaunch(call: Invocation) -> int:
     options = dict(given)
     if "-use-login-shell" in options:
         raise invalid("-use-login-shell cannot be honoured: run `bash -lc COMMAND` instead")
-    connection, job = _this_job("blaunch")
+    connection, job = this_job("blaunch")
     allocation = connection.get(path_of("jobs", job))["hosts"]
     if "-z" in options or "-u" in options:
         hosts = options["-z"].split() if "-z" in options else _hosts_in(options["-u"])
@@ -67,5 +67,5 @@ def _run(name: str, hosts: list[str], command: list[str], with_input: bool, with
     own = own_environment() if with_env else {}
     env = {variable: value for variable, value in own.items() if not _OF_THIS_HOST.fullmatch(variable)}
     requests = [{"host": host, "command": command, "env": env} for host in hosts]
-    _allow_many_sockets()
-    return _Tasks(*_this_job(name), requests, by_lines=len(hosts) > 1).run()
+    allow_many_sockets()
+    return Tasks(*this_job(name), requests, by_lines=len(hosts) > 1).run()

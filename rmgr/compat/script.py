@@ -70,14 +70,3 @@ def read_directives(script: bytes, marker: str, grammar: Grammar) -> Given:
 def with_interpreter(script: bytes, interpreter: str) -> bytes:
     body = script.partition(b"\n")[2] if script.startswith(b"#!") else script
     return b"#!" + interpreter.encode(errors="surrogateescape") + b"\n" + body
-
-
-def script_field(script: bytes) -> dict[str, str]:
-    if b"\0" not in script:
-        try:
-            return {"script": script.decode()}
-        except UnicodeDecodeError:
-            pass
-    from binascii import b2a_base64
-
-    return {"script_base64": b2a_base64(script, newline=False).decode()}

@@ -6,11 +6,11 @@ import os
 import re
 import sys
 
+from rmgr.cli.origin import current_dir, current_umask, environment, script_field
 from rmgr.compat import values
 from rmgr.compat.invocation import this_host
 from rmgr.compat.options import split_list
-from rmgr.compat.script import script_field
-from rmgr.model.errors import Refusal, invalid, nearest, quoted
+from rmgr.model.errors import Refusal, nearest, quoted
 from rmgr.model.limits import MAX_NAME_CHARS, MAX_TEXT_CHARS
 
 TYPE_CHECKING = False
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 
 # The parallel environment of a job that may span hosts and names none.
 SPREAD = "mpi"
-_SECRETS = ("RMGR_TOKEN", "RMGR_JOIN")
 # A job that submits another must not hand these on as that job's own.
 _OF_THE_PARENT = (
     *("PE", "PE_HOSTFILE", "PBS_ARRAYID", "PBS_ARRAY_INDEX", "PBS_ARRAY_ID"),
@@ -32,31 +31,13 @@ _OF_THE_PARENT = (
 _SETTINGS = ("RMGR_DIR", "RMGR_URL", "RMGR_CA", "RMGR_OUTAGE_WAIT", "RMGR_SUSPENDED_AS_RUNNING")
 
 
-def current_dir() -> str:
-    """As the shell names it, since an automounter's real path may not exist on other hosts."""
-    try:
-        real, named = os.getcwd(), os.environ.get("PWD", "")
-    except FileNotFoundError:
-        raise invalid("the current directory no longer exists") from None
-    return named if os.path.isabs(named) and os.path.realpath(named) == real else real
-
-
 def absolute(path: str) -> str:
     return os.path.normpath(path if os.path.isabs(path) else os.path.join(current_dir(), path))
 
 
 def own_environment() -> dict[str, str]:
-    """Less what is secret, or is not UTF-8 and so cannot be sent."""
-    left_out = (*_SECRETS, *_OF_THE_PARENT)
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if name and name not in left_out and _is_utf8(name + value)
-    }
-
-
-def _is_utf8(text: str) -> bool:
-    return text.isascii() or not re.search("[\ud800-\udfff]", text)
+    """With no warning, since tools read what a submission prints."""
+    return {name: value for name, value in environment(quiet=True).items() if name not in _OF_THE_PARENT}
 
 
 def in_directory(pattern: str, base: str, default_name: str) -> str:
@@ -107,9 +88,10 @@ class Submission:
 
     def record_origin(self, prefix: str, home: str) -> None:
         """For Grid Engine and PBS, whose jobs get a fresh environment with copies of a few variables."""
+        own = own_environment()
         for name in ("HOME", "LOGNAME", "PATH", "SHELL", "LANG", "MAIL", "TZ"):
-            if name in os.environ and _is_utf8(os.environ[name]):
-                self.env[prefix + name] = os.environ[name]
+            if name in own:
+                self.env[prefix + name] = own[name]
         self.env |= {prefix + "HOST": this_host(), prefix + "WORKDIR": current_dir()}
         if not self.inherit:
             # So that the job finds these commands, and they find the cluster.
@@ -121,8 +103,6 @@ class Submission:
         if self.wishes:
             self._grant_wishes(connection)
         inherited = own_environment() if self.inherit else {}
-        umask = os.umask(0o077)
-        os.umask(umask)
         return {
             **self.fields,
             **(script_field(self.script) if self.script else {}),
@@ -130,7 +110,7 @@ class Submission:
             "notes": {"submit_host": this_host(), **self.notes},
             "env": {name: inherited[name] for name in inherited.keys() - self.withheld} | self.env,
             "env_patterns": self.patterns,
-            "umask": umask,
+            "umask": current_umask(),
         }
 
     def condition(self) -> str | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 
+from rmgr.cli.origin import current_dir
 from rmgr.cli.output import say
 from rmgr.client.messages import path_of
 from rmgr.compat import values
@@ -15,7 +16,6 @@ from rmgr.compat.lsf.ids import host_selector, read_ids, shown_id
 from rmgr.compat.lsf.request import GRAMMAR, REFUSED, VALUED, LsfSubmission, combine
 from rmgr.compat.options import Grammar
 from rmgr.compat.script import directive_lines, first_command, read_directives, read_script, with_interpreter
-from rmgr.compat.submission import current_dir
 from rmgr.model.errors import Refusal, invalid, quoted
 
 TYPE_CHECKING = False

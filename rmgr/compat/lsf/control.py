@@ -68,7 +68,7 @@ def _act(call: Invocation, options: dict[str, str], words: list[str], action: st
 
 
 def bpeek(call: Invocation) -> int:
-    from rmgr.cli.logs import _follow, _Log
+    from rmgr.cli.logs import Log, follow
 
     options, words = Grammar("-f", "-J -q -m").read_all(call.words)
     ids = _chosen(call, options, words)
@@ -86,6 +86,6 @@ def bpeek(call: Invocation) -> int:
     for stream in ("stdout", "stderr")[: 1 + apart]:
         print("\n" * (stream == "stderr") + f"<< output from {stream} >>")
         sys.stdout.flush()
-        log = _Log(call.connection, job["id"], stream, 0)
-        _follow(log) if "-f" in options else log.print_new()
+        log = Log(call.connection, job["id"], stream, 0)
+        follow(log) if "-f" in options else log.print_new()
     return 0

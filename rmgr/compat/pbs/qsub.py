@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 
+from rmgr.cli.origin import current_dir
 from rmgr.cli.output import say
 from rmgr.compat import values
 from rmgr.compat.invocation import Invocation, this_host
@@ -13,7 +14,7 @@ from rmgr.compat.pbs import SERVER
 from rmgr.compat.pbs.ids import queue_in, read_id, shown_id
 from rmgr.compat.pbs.resources import SHAPES, read_resources
 from rmgr.compat.script import first_command, read_directives, read_script, with_interpreter
-from rmgr.compat.submission import Submission, absolute, current_dir, in_directory
+from rmgr.compat.submission import Submission, absolute, in_directory
 from rmgr.model.errors import invalid, quoted
 
 TYPE_CHECKING = False
