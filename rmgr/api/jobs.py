@@ -44,6 +44,8 @@ class JobsQuery(Paging):
     host: str | None = None
     # Finished jobs too.
     all: bool = False
+    # Finished jobs too, but only those that ended at or after this.
+    since: requests.Instant | None = None
     # The started elements of arrays too.
     elements: bool = False
     # Only the started elements of this array.
@@ -100,7 +102,7 @@ async def submit(call: Call, body: requests.JobRequest) -> views.Job:
 async def list_jobs(call: Call, query: JobsQuery) -> Page[views.Job]:
     """List jobs, by id.
 
-    Finished jobs are left out unless `all` or `state` asks for them.
+    Finished jobs are left out unless `all`, `since` or `state` asks for them.
     """
     states = comma_list(query.state, JOB_STATES, "a job's state")
     host = query.host and call.state.hosts.look_up(query.host)
@@ -110,7 +112,8 @@ async def list_jobs(call: Call, query: JobsQuery) -> Page[views.Job]:
         name=query.name or None,
         host=host.name if host else query.host or None,
         states=states,
-        finished_too=query.all or any(state in FINAL_STATES for state in states),
+        finished_too=query.all or bool(query.since) or any(state in FINAL_STATES for state in states),
+        since=query.since.timestamp() if query.since else None,
         elements_too=query.elements or bool(query.host),
         array=split_job_id(query.array)[0] if query.array else None,
     )

@@ -153,12 +153,18 @@ class JobRoutes:
         name: str | None = None,
         host: str | None = None,
         all: bool = False,
+        since: datetime | None = None,
         elements: bool = False,
         array: str | None = None,
     ) -> Steps[list[views.Job]]:
         filters = {"user": user, "queue": queue, "state": state, "name": name, "host": host, "array": array}
         return fetch_all(
-            views.Page[views.Job], "/v1/jobs", **filters, all=all or None, elements=elements or None
+            views.Page[views.Job],
+            "/v1/jobs",
+            **filters,
+            all=all or None,
+            since=_instant(since),
+            elements=elements or None,
         )
 
     @route

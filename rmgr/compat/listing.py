@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+import time
 
 from rmgr.client.messages import path_of
-from rmgr.model.errors import Refusal
+from rmgr.model.errors import Refusal, invalid
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -48,6 +49,19 @@ def search(
         # The store's search may ignore letter case, and `qdel Run` must spare a job named run.
         jobs = [job for job in jobs if fnmatchcase(job["name"], name.replace("[", "[[]"))]
     return sorted(jobs, key=number_of)
+
+
+def recently(usual_seconds: float) -> str:
+    """The start of the period whose finished jobs a list shows."""
+    seconds = usual_seconds
+    if text := os.environ.get("RMGR_LIST_FINISHED"):
+        from rmgr.model.units import parse_duration
+
+        try:
+            seconds = parse_duration(text)
+        except Refusal as refusal:
+            raise invalid(f"RMGR_LIST_FINISHED: {refusal.message}") from None
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(max(0, time.time() - seconds)))
 
 
 def number_of(job: Json) -> int:

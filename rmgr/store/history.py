@@ -25,6 +25,8 @@ class JobFilter:
     host: str | None = None
     states: Sequence[str] = ()
     finished_too: bool = False
+    # Of the finished ones, only those that ended at or after this.
+    since: float | None = None
     elements_too: bool = False
     # Only this array's elements.
     array: int | None = None
@@ -101,6 +103,7 @@ class History:
                 "name LIKE ? ESCAPE '\\'": wanted.name and _glob(wanted.name),
                 "hosts LIKE ? ESCAPE '\\'": wanted.host and f"% {_literally(wanted.host.lower())} %",
                 "element >= 0 AND number = ?": wanted.array,
+                "(ended_at IS NULL OR ended_at >= ?)": wanted.since,
             }
         )
         if wanted.states:

@@ -5,9 +5,11 @@ import re
 import signal
 import subprocess
 import sys
+from datetime import datetime, timedelta
 
 import pytest
 
+from rmgr.client import Client
 from tests.compat.installed import Site, masked, shared_text
 from tests.e2e.lab import eventually
 
@@ -258,3 +260,23 @@ def test_bmod_changes_the_reservation_and_the_limit_apart(site):
         request = site.lab.job(job)["request"]
         assert (request["mem"], request["mem_limit"], request["order"]) == expected
     assert "no index 'mme'" in site.run("bsub -R order[mme] true", status=255).stderr
+
+
+def test_lists_show_recent_jobs_and_older_ones_stay_findable(site, lab):
+    old = site.submit("bsub -J old true")
+    ended = lab.wait(old)["ended_at"]
+    held = site.submit("bsub -H true")
+
+    def listed(command, **env):
+        return site.out(f"{command} -noheader -o jobid", **env).split()
+
+    assert listed("bjobs -a") == [held, old]
+    eventually(lambda: listed("bjobs -a", RMGR_LIST_FINISHED="1s") == [held])
+    assert listed("bjobs -aJ 'o*'", RMGR_LIST_FINISHED="1s") == [old]
+    assert listed(f"bjobs {old}", RMGR_LIST_FINISHED="1s") == [old]
+    assert "old" in site.out("bhist -a", RMGR_LIST_FINISHED="1s")
+    assert "RMGR_LIST_FINISHED" in site.run("bjobs -a", status=255, RMGR_LIST_FINISHED="soon").stderr
+    with Client(lab.url, token=lab.token("ada", "viewer")) as client:
+        end = datetime.fromisoformat(ended)
+        assert [job.id for job in client.jobs(since=end - timedelta(seconds=1))] == [old, held]
+        assert [job.id for job in client.jobs(since=end + timedelta(seconds=1))] == [held]

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.compat.installed import Site
+from tests.e2e.lab import eventually
 
 
 @pytest.fixture
@@ -61,3 +62,11 @@ def test_nodes_queues_and_the_server(site, lab):
     assert "PBSPro" not in site.out("pbsnodes --version")
     assert site.out("qstat -B -f").startswith("Server: rmgr\n")
     assert site.out("qstat -Q").splitlines()[2].split()[:5] == ["normal", "0", "0", "yes", "yes"]
+
+
+def test_the_history_lists_recent_jobs_and_older_ones_stay_findable(site, lab):
+    lab.wait(site.submit("qsub -N old", input="true"))
+    assert "1.rmgr" in site.out("qstat -x")
+    eventually(lambda: site.out("qstat -x", RMGR_LIST_FINISHED="1s") == "")
+    for command in ("qstat -x 1", "qselect -x -N old"):
+        assert "1.rmgr" in site.out(command, RMGR_LIST_FINISHED="1s")

@@ -8,7 +8,7 @@ import re
 from rmgr.cli.output import write
 from rmgr.compat.columns import clock_text, local, row, show
 from rmgr.compat.invocation import Invocation, complain
-from rmgr.compat.listing import elements, find_job, note_of, number_of
+from rmgr.compat.listing import elements, find_job, note_of, number_of, recently
 from rmgr.compat.lsf import jobfields
 from rmgr.compat.lsf.ids import matching_jobs, on_hosts, read_ids, shown_id
 from rmgr.compat.lsf.jobfields import ALIASES, FIELDS, SHORT_TIME, exec_hosts, status
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from rmgr.client.messages import Json
 
 NOT_FOUND = 255
+# LSF's usual CLEAN_PERIOD.
+_RECENT_SECONDS = 3600
 _FILTERS = "-u -q -m -J -P"
 _BY_SWITCH = {
     "-p": ("pending", ("PEND", "PSUSP")),
@@ -44,7 +46,7 @@ def bjobs(call: Invocation) -> int:
     form = _Format(options["-o"]) if "-o" in options else None
     if "-json" in options and form is None:
         raise invalid("-json needs -o with the fields to print")
-    jobs, missing = _choose(call, options, words)
+    jobs, missing = _choose(call, options, words, recently(_RECENT_SECONDS))
     if form and "-json" in options:
         write(form.as_json(jobs, missing))
         return 0
@@ -79,13 +81,17 @@ def bhist(call: Invocation) -> int:
     return NOT_FOUND if missing or not jobs else 0
 
 
-def _choose(call: Invocation, options: dict[str, str], words: list[str]) -> tuple[list[Json], list[str]]:
+def _choose(
+    call: Invocation, options: dict[str, str], words: list[str], since: str | None = None
+) -> tuple[list[Json], list[str]]:
     """The jobs, with started ones first and finished ones last, and the ids that name none."""
     ids = [job_id for job_id in read_ids(words) if job_id != "0"]
     finished_too = bool(ids or options.keys() & {"-a", "-d", "-e"})
     found = {job_id: find_job(call.connection, job_id) for job_id in ids}
     missing = [shown_id(job_id) for job_id, job in found.items() if job is None]
-    wholes = [job for job in found.values() if job] if ids else matching_jobs(call, options, finished_too)
+    wholes = (
+        [job for job in found.values() if job] if ids else matching_jobs(call, options, finished_too, since)
+    )
     if "-A" in options:
         wholes, finished_too = [job for job in wholes if job["counts"]], True
     jobs = list(elements(call.connection, wholes, finished_too))

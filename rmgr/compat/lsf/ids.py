@@ -40,7 +40,9 @@ def host_selector(connection: Connection, name: str) -> str:
     return f"@{name}"
 
 
-def matching_jobs(call: Invocation, options: dict[str, str], finished_too: bool) -> list[Json]:
+def matching_jobs(
+    call: Invocation, options: dict[str, str], finished_too: bool, since: str | None = None
+) -> list[Json]:
     """The jobs and whole arrays that -u, -q and -J select."""
     user = options.get("-u") or call.user
     if "-q" in options:
@@ -50,7 +52,9 @@ def matching_jobs(call: Invocation, options: dict[str, str], finished_too: bool)
     if options.get("-J") == "":
         raise invalid("-J: the name is empty")
     users = [None if user == "all" else user]
-    return search(call.connection, users, options.get("-J"), queue=options.get("-q"), all=finished_too)
+    # A job that is asked for by name is found however long ago it ended.
+    period = {"all": finished_too, "since": since if finished_too and "-J" not in options else None}
+    return search(call.connection, users, options.get("-J"), queue=options.get("-q"), **period)
 
 
 def on_hosts(call: Invocation, jobs: list[Json], name: str) -> list[Json]:

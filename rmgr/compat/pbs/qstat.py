@@ -17,6 +17,7 @@ from rmgr.compat.listing import (
     note_of,
     phase,
     reasons_of,
+    recently,
     search,
     shell_status,
 )
@@ -34,6 +35,8 @@ _STATES = {"pending": "Q", "held": "H", "running": "R", "unknown": "R", "stopped
 _WIDTHS = (-26, -17, -16, 8, -2, -5)
 # PSI/J reports a job as cancelled only for this: 256 and SIGKILL.
 _CANCELLED = 265
+# Pro's usual job_history_duration.
+_RECENT_SECONDS = 14 * 86400
 
 
 def qstat(call: Invocation) -> int:
@@ -83,7 +86,8 @@ def _in_queue(call: Invocation, options: dict[str, str], destination: str) -> li
     if queue := queue_in(destination):
         call.connection.get(path_of("queues", queue))
     users = [name.partition("@")[0] or None for name in options.get("-u", "").split(",")]
-    return search(call.connection, dict.fromkeys(users), queue=queue, all="-x" in options)
+    since = recently(_RECENT_SECONDS) if "-x" in options and "-N" not in options else None
+    return search(call.connection, dict.fromkeys(users), queue=queue, all="-x" in options, since=since)
 
 
 def _state(job: Json, history: bool) -> str:
