@@ -12,6 +12,7 @@ import tempfile
 import time
 from argparse import Namespace
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -37,6 +38,13 @@ NodeName={host} CPUs=16
 PartitionName=all Nodes={host} Default=YES State=UP
 """
 _SLURM_TUNED = "SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1\n"
+_GRID_ENGINE = "/usr/lib/gridengine"
+_GRID_ENGINE_TUNED = {
+    "schedule_interval": "0:0:1",
+    "flush_submit_sec": "1",
+    "flush_finish_sec": "1",
+    "job_load_adjustments": "NONE",
+}
 
 
 def measure_peers(benchmark: str, options: Namespace) -> Figures:
@@ -49,31 +57,30 @@ def measure_peers(benchmark: str, options: Namespace) -> Figures:
         elif os.geteuid() != 0:
             figures[name] = "needs root"
         else:
-            # The shell stays as the first process, to reap orphans. All in the namespaces ends with it.
-            inside = f"{shlex.quote(sys.executable)} -m benchmarks.peers {name} {benchmark}; exit $?"
-            command = [
-                "unshare",
-                "--net",
-                "--pid",
-                "--uts",
-                "--mount-proc",
-                "--fork",
-                "--kill-child",
-                "sh",
-                "-c",
-                inside,
-            ]
-            done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=900)
-            figures[name] = (
-                f"failed: {done.stderr[-500:]}"
-                if done.returncode
-                else json.loads(done.stdout.splitlines()[-1])
-            )
+            figures[name] = _measure_apart(name, benchmark)
     return {name: found for name, found in figures.items() if found}
 
 
+def _measure_apart(name: str, benchmark: str) -> Figures | str:
+    with tempfile.TemporaryDirectory(prefix="rmgr-peer-", dir="/var/tmp") as directory:
+        # The shell stays as the first process, to reap orphans. All in the namespaces ends with it.
+        inside = (
+            shlex.join([sys.executable, "-m", "benchmarks.peers", name, benchmark, directory]) + "; exit $?"
+        )
+        apart = ["unshare", "--net", "--pid", "--uts", "--mount-proc", "--fork", "--kill-child"]
+        done = subprocess.run(
+            [*apart, "sh", "-c", inside], cwd=ROOT, capture_output=True, text=True, timeout=900
+        )
+    return (
+        f"failed: {done.stderr[-500:]}" if done.returncode else dict(json.loads(done.stdout.splitlines()[-1]))
+    )
+
+
 def _output(*command: str | Path) -> str:
-    return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"{command}: {done.stderr}{done.stdout}")
+    return done.stdout.strip()
 
 
 def _background(*command: str | Path) -> None:
@@ -129,6 +136,47 @@ def _slurm(directory: Path, benchmark: str, tuned: bool) -> Figures:
     return {"submit_to_start": spread(start), "suspend_to_still": spread(stop)}
 
 
+def _edit_with_qconf(directory: Path, show: list[str], load: str, name: str, changes: dict[str, str]) -> None:
+    lines = _output("qconf", *show).replace("\\\n", "").splitlines()
+    settings = dict(line.split(None, 1) for line in lines if not line.startswith("#")) | changes
+    (directory / name).write_text("".join(f"{key} {value}\n" for key, value in settings.items()))
+    _output("qconf", load, directory / name)
+
+
+def _grid_engine(directory: Path, benchmark: str, tuned: bool) -> Figures:
+    for number, folder in enumerate(("/var/lib/gridengine", "/var/spool/gridengine")):
+        _output("cp", "-a", folder, directory / str(number))
+        _output("mount", "--bind", directory / str(number), folder)
+    Path("/var/lib/gridengine/default/common/act_qmaster").write_text(f"{_HOST}\n")
+    os.environ |= {"SGE_ROOT": "/var/lib/gridengine", "SGE_CELL": "default"}
+    _background(f"{_GRID_ENGINE}/sge_qmaster")
+    until(lambda: subprocess.run(["qconf", "-as", _HOST], capture_output=True).returncode == 0, pause=0.5)
+    _edit_with_qconf(directory, ["-sconf"], "-Mconf", "global", {"min_uid": "0", "min_gid": "0"})
+    queue = {"qname": "bench", "hostlist": _HOST, "slots": "16", "load_thresholds": "NONE", "pe_list": "NONE"}
+    _edit_with_qconf(directory, ["-sq"], "-Aq", "queue", queue)
+    if tuned:
+        _edit_with_qconf(directory, ["-ssconf"], "-Msconf", "scheduler", _GRID_ENGINE_TUNED)
+    _background(f"{_GRID_ENGINE}/sge_execd")
+    until(lambda: "-NA-" not in _output("qstat", "-f"), pause=0.5)
+
+    def qsub(command: list[str], output: str = os.devnull, *more: str) -> str:
+        return _output("qsub", "-terse", "-b", "y", "-shell", "no", "-j", "y", "-o", output, *more, *command)
+
+    if benchmark == "jobs":
+        return _rate(
+            directory, lambda command: qsub(["/bin/sh", "-c", command], os.devnull, "-t", f"1-{_JOBS}")
+        )
+    if benchmark == "cli":
+        return {"qsub": spread([timed(["qsub", "-h", "-b", "y", "true"]) for _ in range(21)])}
+    start = start_delays(directory, qsub, _TRIALS if tuned else 3)
+    ticker = Ticker(directory)
+    job = qsub(ticker.command)
+    stop = ticker.stop_delays(
+        lambda: _output("qmod", "-sj", job), lambda: _output("qmod", "-usj", job), _TRIALS
+    )
+    return {"submit_to_start": spread(start), "suspend_to_still": spread(stop)}
+
+
 def _hyperqueue(directory: Path, benchmark: str) -> Figures:
     if benchmark == "cli":
         return {}
@@ -154,30 +202,29 @@ def _hyperqueue(directory: Path, benchmark: str) -> Figures:
 PEERS: dict[str, tuple[Callable[[], object], Callable[[Path, str], Figures]]] = {
     "slurm": (
         lambda: shutil.which("slurmctld"),
-        lambda directory, name: _slurm(directory, name, tuned=False),
+        partial(_slurm, tuned=False),
     ),
     "slurm_tuned": (
         lambda: shutil.which("slurmctld"),
-        lambda directory, name: _slurm(directory, name, tuned=True),
+        partial(_slurm, tuned=True),
     ),
+    "grid_engine": (Path(_GRID_ENGINE, "sge_qmaster").exists, partial(_grid_engine, tuned=False)),
+    "grid_engine_tuned": (Path(_GRID_ENGINE, "sge_qmaster").exists, partial(_grid_engine, tuned=True)),
     "hyperqueue": (lambda: find_spec("hyperqueue"), _hyperqueue),
 }
 
 
-def _measure_inside(name: str, benchmark: str) -> None:
+def _measure_inside(name: str, benchmark: str, scratch: str) -> None:
     if os.getppid() != 1:
         sys.exit("this changes the host's name and mounts, so only measure_peers may run it")
-    with tempfile.TemporaryDirectory(
-        prefix="rmgr-peer-", dir="/var/tmp", ignore_cleanup_errors=True
-    ) as scratch:
-        directory = Path(scratch)
-        directory.chmod(0o755)
-        os.chdir(directory)
-        (directory / "hosts").write_text(f"127.0.0.1 {_HOST} localhost\n")
-        # With loopback alone, getaddrinfo finds no address for a caller that asks only for usable ones.
-        network = "ip link set lo up; ip address add 127.0.0.2/8 dev lo"
-        _output("sh", "-ec", f"hostname {_HOST}; {network}; mount --bind {directory}/hosts /etc/hosts")
-        print(json.dumps(PEERS[name][1](directory, benchmark)), flush=True)
+    directory = Path(scratch)
+    directory.chmod(0o755)
+    os.chdir(directory)
+    (directory / "hosts").write_text(f"127.0.0.1 {_HOST} localhost\n")
+    # With 127.0.0.1 alone, getaddrinfo finds no address for a caller that asks only for usable ones.
+    network = "ip link set lo up; ip address add 127.0.0.2/8 dev lo"
+    _output("sh", "-ec", f"hostname {_HOST}; {network}; mount --bind {directory}/hosts /etc/hosts")
+    print(json.dumps(PEERS[name][1](directory, benchmark)), flush=True)
     os._exit(0)
 
 

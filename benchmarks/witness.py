@@ -29,7 +29,8 @@ class Ticker:
         path.write_bytes(bytes(8))
         with open(path, "r+b") as file:
             self._page = mmap.mmap(file.fileno(), 8)
-        self.command = [sys.executable, "-I", "-S", "-c", _TICKER, str(path)]
+        (directory / "ticker.py").write_text(_TICKER)
+        self.command = [sys.executable, "-I", "-S", str(directory / "ticker.py"), str(path)]
 
     def _last(self) -> float:
         return float(struct.unpack("d", self._page[:])[0])
