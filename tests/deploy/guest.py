@@ -22,8 +22,8 @@ _FILES = {
     "etc/hostname": "guest\n",
     "etc/hosts": "127.0.0.1 localhost\n127.0.1.1 guest\n",
     "etc/fstab": "/dev/vda / ext4 defaults 0 0\n",
-    # In place of the package index. Compiling modules that are never imported would take minutes.
-    "etc/pip.conf": "[global]\nno-index = true\nfind-links = /srv/wheels\ncompile = false\n",
+    # In place of the package index.
+    "etc/pip.conf": "[global]\nno-index = true\nfind-links = /srv/wheels\n",
     "etc/systemd/system.conf.d/slow.conf": "[Manager]\nDefaultTimeoutStartSec=300\n",
     "etc/systemd/system/serve.service": (
         "[Unit]\nAfter=multi-user.target\n[Service]\nWorkingDirectory=/srv/rmgr\n"
@@ -67,6 +67,17 @@ def _make_wheels(srv, scratch):
     shutil.copytree(srv / "next", srv / "wheels", ignore=shutil.ignore_patterns("rmgr_cluster-*"))
 
 
+def _prepare_venv(root):
+    """At native speed, what takes the install script longest under emulation. rmgr itself is left to the script."""
+    wheels = [f"/srv/wheels/{wheel.name}" for wheel in (root / "srv/wheels").iterdir()]
+    inside = ["env", "-i", f"PATH={os.environ['PATH']}", "chroot", root]
+    _run(*inside, "/usr/bin/python3", "-m", "venv", "/opt/rmgr")
+    _run(*inside, "/opt/rmgr/bin/pip", "install", "--quiet", "--no-cache-dir", "--no-deps", *wheels)
+    # So that rmgr is built with the setuptools that is there. pip reads this setting backwards.
+    with open(root / "etc/pip.conf", "a") as settings:
+        settings.write("no-build-isolation = false\n")
+
+
 def _make_disk(directory):
     root, disk = directory / "root", directory / "disk"
     _run("cp", "-a", _system(), root)
@@ -75,6 +86,8 @@ def _make_disk(directory):
         (root / name).write_text(content)
     _copy_checkout(root / "srv/rmgr")
     _make_wheels(root / "srv", directory / "next")
+    if os.environ.get("QUICK"):
+        _prepare_venv(root)
     _run("mkfs.ext4", "-q", "-d", root, disk, "3G")
     shutil.rmtree(root)
     return disk
