@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import signal
 
 from benchmarks import local, scale
 from benchmarks.stack import Figures
@@ -42,5 +43,7 @@ parser.add_argument("--seconds", type=int, help="for mixed")
 parser.add_argument("--no-peers", action="store_true")
 parser.add_argument("--tiny", action="store_true", help="only to see that it runs")
 options = parser.parse_args()
+# So that it still cleans up.
+signal.signal(signal.SIGTERM, signal.default_int_handler)
 measured = BENCHMARKS[options.name](options)
 print(json.dumps(measured)) if options.json else show(measured)

@@ -166,6 +166,15 @@ def why_view(state: State, job: Job) -> views.Why:
             reasons.append(Reason("finishing", record.parts[0].host))
         if not record.reasons and not record.ending:
             reasons += jobcontrol.why_not_stopped(subject)
+    elif record.array and job.array and record.finished and record.state != "done":
+        counts = ", ".join(f"{count} {final}" for final, count in record.array.finished.items() if count)
+        lowest = record.array.lowest_failure
+        first = (
+            f"; the first that did not succeed is {job.id}.{job.array.indices.index_at(lowest[0])}"
+            if lowest
+            else ""
+        )
+        reasons.insert(0, Reason("elements", detail=f"of its elements, {counts}{first}"))
     elif not record.finished:
         klass = _class_of(job)
         if klass and not pending.own_obstacles(state, job) and not pending.array_limit(job):

@@ -115,7 +115,7 @@ async def create_join_token(call: Call, body: requests.JoinTokenRequest) -> view
     ).encode()
     if is_loopback(master.advertised_host) or not master.uses_tls:
         view.warning = (
-            "the master's address is loopback, so only agents on this machine can join; "
+            "the master listens on loopback or advertises it, so only agents on this machine can join; "
             "start it with --listen 0.0.0.0:7460 for others"
         )
     return view

@@ -51,11 +51,10 @@ def _act(action: str, arguments: Namespace, describe: Callable[[Json], str], **b
             raise refusal if second.status == 503 else second from None
     if arguments.json:
         show_json(result)
-    elif result.get("offline"):
-        say(f"this host is {action}ed; no master is in reach, and it will be told later")
     else:
+        offline = "; no master is in reach, and it will be told later" if result.get("offline") else ""
         for host in result["items"]:
-            say(describe(host))
+            say(describe(host) + offline)
     return result
 
 
@@ -148,5 +147,10 @@ def _remove(argv: list[str]) -> int:
     parser = _parser(
         "host remove", "Forget hosts and their keys. To come back, they must join.", "rmgr host remove node7"
     )
-    _act("remove", parser.read(argv), lambda host: f"{host['name']} is removed")
+
+    def describe(host: Json) -> str:
+        lost = f"; its jobs count as dead, and fail or are requeued: {', '.join(host['jobs'])}"
+        return f"{host['name']} is removed{lost if host['jobs'] else ''}"
+
+    _act("remove", parser.read(argv), describe)
     return 0

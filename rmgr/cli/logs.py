@@ -6,6 +6,7 @@ import sys
 import time
 
 from rmgr.cli.arguments import Parser, job_id
+from rmgr.cli.jobs import reasons_text
 from rmgr.cli.output import warn
 from rmgr.cli.wait import ride_out_restarts
 from rmgr.client.messages import Call, path_of
@@ -30,6 +31,8 @@ def run(argv: list[str]) -> int:
         follow(log)
     else:
         log.print_new()
+    if not log.offset and (job := log.connection.get(log.path))["started_at"] is None:
+        warn(f"job {job['id']} has no output: it is {job['state']}: {reasons_text(job)}")
     return 0
 
 

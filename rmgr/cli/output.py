@@ -22,6 +22,7 @@ _COLOURED_COLUMNS = ("STATE", "STATUS")
 _ELASTIC_COLUMNS = ("REASON", "NOTE", "NAME", "HOSTS", "LABELS", "JOBS", "QUEUES", "ERROR", "USER")
 _GAP = 2
 _NARROWEST = 8
+_FEWEST_COLUMNS = 2
 
 
 def printable(text: str) -> str:
@@ -73,7 +74,7 @@ def wants_colour() -> bool:
 def table_lines(
     header: Sequence[str], rows: Iterable[Sequence[object]], columns: int | None, colour: bool
 ) -> list[str]:
-    """Aligned lines, within `columns` where cutting free text can achieve that. An empty cell is `-`."""
+    """Aligned lines within `columns`: free text is cut, and then the last columns go. An empty cell is `-`."""
     cells = [list(header)]
     cells += [["-" if value in (None, "") else printable(str(value)) for value in row] for row in rows]
     widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
@@ -83,6 +84,8 @@ def table_lines(
         if widths[widest] <= _NARROWEST:
             break
         widths[widest] = max(_NARROWEST, widths[widest] - max(1, excess // len(elastic)))
+    if columns and len(header) > _FEWEST_COLUMNS and sum(widths) + _GAP * (len(widths) - 1) > columns:
+        return table_lines(header[:-1], (row[:-1] for row in cells[1:]), columns, colour)
     lines = []
     for number, row in enumerate(cells):
         parts = []

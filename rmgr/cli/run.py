@@ -81,8 +81,13 @@ class Session:
         if self._killing:
             self._kill()
         ride_out_restarts(self._connection)
+        attempt = 0
         while True:
             job = self._await_start(job, path)
+            if job["attempt"] > attempt + 1:
+                warn(
+                    f"job {job['id']} is on attempt {job['attempt']}; an earlier one ended before its output was read"
+                )
             attempt = job["attempt"]
             streamed = job["started_at"] is not None and self._stream(job)
             job = self._connection.get(path, wait=_MOMENT_SECONDS if streamed else None)

@@ -60,6 +60,7 @@ def job_request(options: Json) -> Json:
     script = None if first == "--" else _read_script(first)
     if script is not None:
         options = overlay(read_directives(script, "stdin" if first == "-" else first), options)
+        _warn_of_foreign_directives(script)
         if first != "-" and not first.startswith(("/dev/", "/proc/")):
             options.setdefault("name", os.fsencode(os.path.basename(first)).decode(errors="replace"))
     elif first != "--":
@@ -79,6 +80,16 @@ def job_request(options: Json) -> Json:
     return request
 
 
+def _warn_of_foreign_directives(script: bytes) -> None:
+    foreign = [
+        marker for marker in ("#BSUB", "#PBS", "#$ -", "#SBATCH") if f"\n{marker}".encode() in b"\n" + script
+    ]
+    if foreign and b"#RMGR" not in script:
+        warn(
+            f"its {foreign[0].rstrip(' -')} lines are ignored; write #RMGR lines, or see rmgr compat install"
+        )
+
+
 def _read_script(path: str) -> bytes | None:
     """The script's bytes, or None for a program that is to be run where it is."""
     if path != "-" and (os.path.isdir(path) or not os.path.exists(path)):
@@ -86,8 +97,12 @@ def _read_script(path: str) -> bytes | None:
 
         if "/" not in path and which(path):
             return None
-        cause = "is a directory" if os.path.isdir(path) else "is neither a file here nor a command on PATH"
-        raise invalid(f"{quoted(path)} {cause}; for a command that only the job's host has, put -- before it")
+        if os.path.isdir(path):
+            raise invalid(f"{quoted(path)} is a directory")
+        hint = "for a command that only the job's host has, put -- before it"
+        if " " in path:
+            hint = "for a line of shell, write: -- sh -c 'LINE'"
+        raise invalid(f"{quoted(path)} is neither a file here nor a command on PATH; {hint}")
     script = _read_start(path)
     if script[:2] in (b"\xff\xfe", b"\xfe\xff"):
         raise invalid(f"{quoted(path)} is UTF-16, which no shell reads; save it as UTF-8")

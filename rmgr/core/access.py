@@ -21,6 +21,8 @@ class Caller(NamedTuple):
     host: str | None = None
     # How to get more rights, for a refusal to end with.
     advice: str = ""
+    # They are an admin by name, on a host that is not believed about that.
+    doubted_admin: bool = False
 
 
 def is_admin(state: State, user: str, groups: frozenset[str]) -> bool:
@@ -38,16 +40,10 @@ def relayed_caller(state: State, host: Host, user: str, groups: frozenset[str]) 
     settings = host.profile.settings
     if settings.admin_host or host.name in state.seating.own_hosts:
         return local_caller(state, user, groups)._replace(host=host.name)
-    if settings.submit_host and user != "root":
-        return Caller(
-            user, "user", groups, host.name, f"{host.name} is not an admin_host; set that, or use a token"
-        )
+    role: Rights = "user" if settings.submit_host and user != "root" else "viewer"
     setting = "an admin_host" if user == "root" else "a submit_host"
-    if user != "root" and is_admin(state, user, groups):
-        setting = "a submit_host or an admin_host"
-    return Caller(
-        user, "viewer", groups, host.name, f"{host.name} is not {setting}; set that, or use a token"
-    )
+    advice = f"{host.name} is not {setting}; set that, or use a token"
+    return Caller(user, role, groups, host.name, advice, is_admin(state, user, groups))
 
 
 def forbid(caller: Caller, what: str) -> Refusal:
@@ -58,8 +54,13 @@ def forbid(caller: Caller, what: str) -> Refusal:
 
 
 def require(caller: Caller, what: str, *roles: Rights) -> None:
-    if caller.role != "admin" and caller.role not in roles:
-        raise forbid(caller, what)
+    if caller.role == "admin" or caller.role in roles:
+        return
+    if caller.advice and "user" not in roles:
+        needed = f"that takes {'an operator or ' if roles else ''}an admin; see `admins` in [cluster]"
+        doubted = f"{caller.host} is not an admin_host; set that, or use a token"
+        caller = caller._replace(advice=doubted if caller.doubted_admin else needed)
+    raise forbid(caller, what)
 
 
 def require_owner(caller: Caller, record: JobRecord, verb: str) -> None:

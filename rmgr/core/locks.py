@@ -10,7 +10,6 @@ from rmgr.core import access, attempts, orders
 from rmgr.core.access import Caller
 from rmgr.core.hosts import Host
 from rmgr.core.state import State
-from rmgr.model.errors import Refusal
 from rmgr.model.limits import MAX_TEXT_CHARS
 from rmgr.model.reasons import Reason
 from rmgr.model.records import ClosureRecord, Ending, LockRecord
@@ -131,14 +130,8 @@ def restate_deadlines(state: State) -> None:
             _set_locks(state, host, locks)
 
 
-def _require_closer(caller: Caller, verb: str) -> None:
-    if caller.role == "user":
-        raise Refusal("forbidden", f"{caller.user} may not {verb} hosts: that takes an operator or an admin")
-    access.require(caller, f"{verb} hosts", "operator")
-
-
 def close(state: State, caller: Caller, hosts: list[Host], reason: str | None) -> None:
-    _require_closer(caller, "close")
+    access.require(caller, "close hosts", "operator")
     for host in hosts:
         # Closing again, to wait for the host to drain, must not wipe out why it was closed.
         if reason is not None or not host.record.closed:
@@ -153,7 +146,7 @@ def set_closed(state: State, host: Host, by: str, reason: str | None) -> None:
 
 
 def reopen(state: State, caller: Caller, hosts: list[Host]) -> None:
-    _require_closer(caller, "open")
+    access.require(caller, "open hosts", "operator")
     for host in hosts:
         if host.record.closed:
             host.record.closed = None

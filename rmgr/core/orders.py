@@ -90,8 +90,8 @@ def start_of(state: State, host: Host, job: Job, part: Part) -> Start:
 
 def _memory_limit(record: JobRecord, part: Part, queue_most: int | None) -> int | None:
     """This host's share of the job's limit."""
-    if record.needs.mem_limit is None:
-        return part.mem or None
+    if record.needs.mem_limit is None and part.mem:
+        return part.mem
     whole = min(filter(None, (record.needs.mem_limit, queue_most)), default=None)
     return whole and max(1, whole * part.slots // sum(each.slots for each in record.parts))
 

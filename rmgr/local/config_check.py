@@ -11,7 +11,9 @@ from rmgr.master.configuration import load_file
 
 def run(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
-        prog="rmgr config check", description="Check a configuration file without applying it."
+        prog="rmgr config check",
+        description="Check a configuration file without applying it.",
+        epilog="example: rmgr config check rmgr.toml",
     )
     parser.add_argument("file", metavar="FILE")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")

@@ -158,7 +158,9 @@ class _Agent:
             start_new_session=True,
         )
         await self._process.wait()
-        if not self._stopping:
+        if not self._stopping and not self._master.serving().state.hosts.exactly(self.name):
+            log.warning("%s is not a host of the cluster; the next rmgr up joins it again", self.name)
+        elif not self._stopping:
             again = shlex.join([_command("rmgr-agent"), "--dir", self._directory])
             log.warning("the agent of %s has ended; start it again with: %s", self.name, again)
 

@@ -21,6 +21,11 @@ def test_a_table_fits_by_cutting_only_free_text():
     assert line.startswith("123456789012  名前") and len(line) + line.count("名") + line.count("前") <= 50
 
 
+def test_a_table_that_is_still_too_wide_loses_its_last_columns():
+    header, row = ("USER", "ATTEMPTS", "SUSPENDED", "PEAK_MEM"), ("ada", 1, "2s", "3M")
+    assert table_lines(header, [row], 30, False) == ["USER  ATTEMPTS  SUSPENDED", "ada   1         2s"]
+
+
 def test_jobs_shows_counts_and_no_escape_codes(rmgr, master):
     master.on("GET /v1/jobs/1", job(name="a\x1b[2J\n\x9b", counts={"done": 3, "failed": 0, "pending": 2}))
     status, out, err = rmgr("jobs", "9", "1")
@@ -77,17 +82,17 @@ def test_load_uses_each_indexs_unit(rmgr, master):
 
 
 def test_lock_means_this_host_and_fails_unconfirmed(rmgr, master):
-    master.on("POST /v1/hosts/-/lock", result(host(), unconfirmed=["a"]), result(offline=True))
+    master.on("POST /v1/hosts/-/lock", result(host(), unconfirmed=["a"]), result(host(), offline=True))
     status, _, err = rmgr("lock", "--for", "2h")
     assert status == 1 and "a has not confirmed" in err
     assert master.seen[0].body == {"boot_id": boot_id(), "seconds": 7200, "hard": False, "evict": False}
-    assert rmgr("lock").out.startswith("this host is locked")
+    assert "no master is in reach" in rmgr("lock").out
 
 
 def test_lock_turns_to_the_local_agent_when_the_url_is_dead(rmgr, master, serve, monkeypatch):
     remote = serve()
     remote.on("POST /v1/hosts/-/lock", problem("not_leader"))
-    master.on("POST /v1/hosts/-/lock", result(offline=True))
+    master.on("POST /v1/hosts/-/lock", result(host(), offline=True))
     monkeypatch.setenv("RMGR_URL", remote.url)
     assert (rmgr("lock", "a").status, rmgr("lock").status, len(master.seen)) == (3, 0, 1)
 

@@ -83,3 +83,9 @@ def test_a_limit_is_no_way_round_the_queues():
     lab.reload(toml(queues={"normal": {"max": {"mem": "2G"}}}))
     lab.open()
     assert lab.agents["a"].attempt(job).start.mem == 2 * G
+
+
+def test_asking_for_no_memory_is_no_way_round_the_queues_most():
+    lab = Lab('[queues.normal]\nmax = { mem = "4G" }')
+    job = lab.submit()
+    assert (lab.agents["a"].attempt(job).start.mem, lab.host("a").mem_used) == (4 * G, 0)

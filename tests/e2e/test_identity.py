@@ -93,6 +93,8 @@ def test_an_agent_is_believed_only_as_far_as_the_configuration_says(site):
     site.rmgr("token", "list", at="head")
     site.rmgr("token", "list", at="head", user=OTHER_USER, status=1)
 
+    assert "takes an admin" in site.rmgr("lock", "--hard", at="desk", user=OTHER_USER, status=1).stderr
+    assert "admin_host" in site.rmgr("close", "desk", at="login", status=1).stderr
     assert "owners" in site.rmgr("lock", at="desk", user=THIRD_USER, status=1).stderr
     site.rmgr("lock", "--reason", "demo", at="desk", user=OTHER_USER)
     assert site.job(id)["state"] == "suspended"
@@ -104,6 +106,7 @@ def test_an_agent_is_believed_only_as_far_as_the_configuration_says(site):
     assert "owners" in site.rmgr("lock", at="desk", user=THIRD_USER, status=1).stderr
     site.rmgr("unlock", at="desk", status=3)
     site.rmgr("lock", at="desk", user=OTHER_USER)
+    assert "still hard-locked by root" in site.rmgr("unlock", at="desk", user=OTHER_USER).stdout
 
 
 def test_an_agent_that_is_not_root_runs_only_its_own_users_jobs(lab):

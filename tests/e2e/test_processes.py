@@ -117,6 +117,9 @@ def test_a_job_that_cannot_start_fails_with_the_cause_and_closes_nothing(lab, cg
         assert (job["state"], job["end_reason"], job["exit_code"]) == ("failed", "cannot_start", None)
         assert cause in job["reasons"][0]["text"]
     assert lab.rmgr("wait", job["id"], status=125)
+    assert "no such command" in lab.rmgr("logs", "1").stderr
+    (lab.work / "pbs.sh").write_text("#PBS -l nodes=2\ntrue\n")
+    assert "#PBS lines are ignored" in lab.rmgr("submit", "pbs.sh").stderr
     assert lab.host()["status"] == "ok"
 
 

@@ -167,7 +167,7 @@ def test_an_owner_is_protected_with_no_master_and_the_master_adopts_the_outcome(
 
     lab.rmgr("lock", "--reason", "mine", at="a")
     assert counter.stands_still()
-    lab.rmgr("unlock", at="a")
+    assert "a is unlocked" in lab.rmgr("unlock", at="a").stdout
     counter.moves()
     heat.set(90, wait=False)
     eventually(counter.stands_still)
@@ -219,7 +219,7 @@ def test_removing_a_lost_host_is_the_word_that_its_jobs_are_dead(lab):
     agent.kill()
     lab.until_host("a", "unavail")
     lab.rmgr("open", "b")
-    lab.rmgr("host", "remove", "a")
+    assert f"{plain}, {again}" in lab.rmgr("host", "remove", "a").stdout
     assert (lab.wait(plain)["end_reason"], lab.wait(again)["state"]) == ("host_lost", "done")
 
     assert agent.start(wait=False).process.wait(60) == 1

@@ -122,6 +122,7 @@ def test_an_array_runs_each_index_once_and_repeats_only_what_failed(lab):
     shell = "i=$RMGR_ARRAY_INDEX; echo $i >>ran; test $RMGR_ATTEMPT = 2 || exit $((i % 3 ? 0 : i))"
     id = submit(lab, "--array", "1-9:2,12%2", "--", "sh", "-c", shell)
     lab.rmgr("wait", id, status=3)
+    assert f"the first that did not succeed is {id}.3" in lab.rmgr("why", id).stdout
     assert {key: n for key, n in lab.job(id)["counts"].items() if n} == {"done": 3, "failed": 3}
     assert (lab.job(f"{id}.9")["exit_code"], (lab.work / f"rmgr-{id}.9.out").exists()) == (9, True)
     lab.master.kill()

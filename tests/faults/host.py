@@ -99,6 +99,7 @@ class Host:
     def run(self, seconds):
         now = self.world.time
         for name in [name for name, until in self.leases.items() if until <= now and name in self.journals]:
+            self.world.orphans.add(name)
             if not any(event["event"] == "orphaned" for event in self.journals[name].events):
                 self._tell(name, "", event="orphaned", at=now)
             for process in [process for process in self.processes if process.attempt == name]:

@@ -83,6 +83,7 @@ class World:
         # The truth, and what users have been told.
         self.starts, self.exits = Counter(), {}
         self.acknowledged, self.locked = {}, {}
+        self.orphans = set()
         self.faults, self.troubled = Counter(), set()
         # By host, the number of the newest request to lock or unlock it.
         self._last_turn = {}
@@ -135,8 +136,7 @@ class World:
                 host, boot, code = self.exits.get(f"{id}-{record.attempt}", (None, None, None))
                 promise(record.result.exit_code in (None, code), f"job {id} has an invented exit code")
                 # The master may have given an orphan up, or a reboot have lost the journal.
-                last_end = record.result.reason if record.parts else record.requeued
-                excused = host is None or host.boot != boot or last_end.code == "orphaned"
+                excused = host is None or host.boot != boot or f"{id}-{record.attempt}" in self.orphans
                 promise(excused or record.result.exit_code == code, f"the exit code of job {id} is lost")
 
     def check_owner(self, host):

@@ -69,7 +69,7 @@ def run(request: Line, streams: dict[int, int], join: str | None, tell: list[int
         try:
             _enter(request, streams, join)
             _take_files(request, streams)
-            _execute(request["argv"], request["env"])
+            _execute(request["argv"], request["env"], say_why=2 not in streams)
         except CannotStart as error:
             failure = {"error": str(error)[:1000], "fault": error.fault}
         except BaseException as error:
@@ -136,10 +136,10 @@ def _take_files(request: Line, streams: dict[int, int]) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(request["open_files"], hard), hard))
 
 
-def _execute(argv: list[str], env: dict[str, str]) -> NoReturn:
+def _execute(argv: list[str], env: dict[str, str], say_why: bool) -> NoReturn:
     name = argv[0]
     paths = [name] if "/" in name else [os.path.join(entry, name) for entry in env.get("PATH", "").split(":")]
-    failure = OSError(errno.ENOENT, "no such command")
+    failure = OSError(errno.ENOENT, "no such command" + " (a line of shell needs sh -c)" * (" " in name))
     for path in paths:
         try:
             # A failed execve has still had to build the whole environment.
@@ -153,7 +153,8 @@ def _execute(argv: list[str], env: dict[str, str]) -> NoReturn:
             failure = error
     cannot = CannotStart(f"cannot run {name}", failure)
     with contextlib.suppress(OSError):
-        os.write(2, f"rmgr: {cannot}\n".encode(errors="replace"))
+        if say_why:
+            os.write(2, f"rmgr: {cannot}\n".encode(errors="replace"))
     raise cannot
 
 
