@@ -250,6 +250,7 @@ def test_a_random_history(seed):
         assert lab.record(id).rerunnable or lab.starts(id) <= 1
 
 
+@pytest.mark.slow
 def test_every_slot_fills_after_a_hundred_thousand_short_jobs():
     lab = Lab(toml(queues={"normal": {"max_running": 100}}), "a b", cpus=51)
     rng = random.Random(0)

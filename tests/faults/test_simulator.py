@@ -9,6 +9,7 @@ from tests.faults.master import Master
 from tests.faults.world import BrokenPromise, simulate
 
 SEEDS = 200
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("first", range(0, SEEDS, 20))

@@ -72,9 +72,11 @@ class KeeperLink:
                 loop.remove_writer(channel.socket)
                 channel.flush()
                 channel.close()
-                self._channel, self.hello, self._flush_due = None, None, False
-            log.warning("the keeper, the parent of this host's jobs, has gone")
-            on_change()
+                greeted, self._channel, self.hello, self._flush_due = self.hello, None, None, False
+            # A connection can also reach the socket of one that is on its way out.
+            if greeted:
+                log.warning("the keeper, the parent of this host's jobs, has gone")
+                on_change()
 
     def _greet(self, hello: Line) -> None:
         if hello["version"] > KEEPER_VERSION:
