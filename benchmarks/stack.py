@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,6 +23,7 @@ import uvloop
 from rmgr.client.discovery import local_endpoints
 from rmgr.client.transport import Connection
 from rmgr.system.sockets import SOCKET_NAME
+from rmgr_agent.keeper import cgroups
 
 T = TypeVar("T")
 Figures = dict[str, Any]
@@ -140,23 +142,24 @@ class Stack:
         uvloop.run(clients())
 
     def close(self) -> None:
-        """With its jobs and its agent gone, a keeper removes its cgroup and goes too."""
-        left = [
-            p
-            for child in self._children
-            if child.poll() is None
-            for p in psutil.Process(child.pid).children(True)
-        ]
-        for child in reversed(self._children):
-            child.kill() if child is self.master else child.terminate()
+        running = [psutil.Process(child.pid) for child in self._children if child.poll() is None]
+        left = [process for parent in running for process in parent.children(recursive=True)]
+        for child in self._children:
+            child.kill()
             child.wait()
-        keepers = []
         for process in left:
             with contextlib.suppress(psutil.Error):
-                keepers.append(process) if process.name() == "rmgr-keeper" else process.kill()
-        for keeper in keepers:
-            with contextlib.suppress(psutil.Error):
-                until(lambda: keeper.status() == psutil.STATUS_ZOMBIE, 10)  # noqa: B023
+                process.kill()
+        for cgroup in set(re.findall(r"cgroups below (\S+)", (self.directory / "log").read_text())):
+            until(partial(_remove_cgroup, cgroup), 10)
+
+
+def _remove_cgroup(root: str) -> bool:
+    cgroups.kill(root)
+    for below, _, _ in os.walk(root, topdown=False):
+        with contextlib.suppress(OSError):
+            os.rmdir(below)
+    return not os.path.exists(root)
 
 
 @contextlib.contextmanager
