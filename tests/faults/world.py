@@ -15,7 +15,7 @@ from rmgr.core.access import Caller
 from rmgr.core.plan import Plan
 from rmgr.model.configfile import parse_config
 from rmgr.model.errors import Refusal
-from rmgr.model.records import JobRecord
+from rmgr.model.records import AttemptRecord, JobRecord
 from rmgr.model.requests import JobRequest, JoinTokenRequest, LockRequest
 from rmgr.store.sqlite import Sqlite
 from rmgr.store.store import Store
@@ -137,7 +137,16 @@ class World:
                 promise(record.result.exit_code in (None, code), f"job {id} has an invented exit code")
                 # The master may have given an orphan up, or a reboot have lost the journal.
                 excused = host is None or host.boot != boot or f"{id}-{record.attempt}" in self.orphans
-                promise(excused or record.result.exit_code == code, f"the exit code of job {id} is lost")
+                promise(excused or self._recorded_exit(record) == code, f"the exit code of job {id} is lost")
+
+    def _recorded_exit(self, record):
+        """A job that was requeued and then cancelled keeps its last attempt's exit code in the accounts."""
+        if record.parts:
+            return record.result.exit_code
+        rows = self.store.connection.execute("SELECT body FROM attempts WHERE number = ?", (record.number,))
+        attempts = (msgspec.msgpack.decode(body, type=AttemptRecord) for (body,) in rows)
+        last = next((a for a in attempts if (a.job, a.attempt) == (record.id, record.attempt)), None)
+        return last and last.result.exit_code
 
     def check_owner(self, host):
         """With no master, a lock on the host still makes every job there stand still."""
