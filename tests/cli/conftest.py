@@ -34,7 +34,9 @@ def spawn(master, tmp_path):
 
     def start(*argv, **how):
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        processes.append(subprocess.Popen([sys.executable, "-m", "rmgr", *argv], cwd=tmp_path, **pipes | how))
+        processes.append(
+            subprocess.Popen([sys.executable, "-P", "-m", "rmgr", *argv], cwd=tmp_path, **pipes | how)
+        )
         return processes[-1]
 
     yield start

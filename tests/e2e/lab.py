@@ -94,7 +94,8 @@ def program(name, user=None):
     if user is None:
         return [str(BIN / name)], {}
     python, env = _python_for_others()
-    return [python, "-m", name.replace("-", "_")], env
+    # -P: a directory named rmgr, such as the state of `rmgr up`, must not pass for the package.
+    return [python, "-P", "-m", name.replace("-", "_")], env
 
 
 def is_alive(pid):

@@ -172,7 +172,7 @@ def test_a_terminal_gets_a_progress_bar_and_stdout_only_the_figures(tmp_path):
     (tmp_path / "trace").write_text(THREE + line(seconds=0))
     ours, theirs = pty.openpty()
     try:
-        command = [sys.executable, "-m", "rmgr", "simulate", tmp_path / "trace"]
+        command = [sys.executable, "-P", "-m", "rmgr", "simulate", tmp_path / "trace"]
         env = {**os.environ, "TERM": "xterm"}
         out = subprocess.run(command, stdout=subprocess.PIPE, stderr=theirs, env=env, check=True).stdout
         os.write(theirs, b"\n")
