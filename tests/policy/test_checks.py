@@ -7,7 +7,7 @@ from rmgr.model.configfile import parse_config
 from rmgr.model.errors import Refusal
 from rmgr.policy.checks import check_config
 
-INTERFACE = Path(__file__).parents[3] / "shared/INTERFACE.md"
+ROOT = Path(__file__).parents[2]
 
 
 def check(text):
@@ -128,6 +128,11 @@ def test_sound_configurations_pass_in_silence(text):
     assert check(text) == []
 
 
-@pytest.mark.skipif(not INTERFACE.exists(), reason="../shared is absent")
-def test_the_published_example_passes():
-    assert check(re.search("```toml\n(.*?)```", INTERFACE.read_text(), re.DOTALL)[1]) == []
+def test_the_configurations_in_the_docs_and_the_installed_one_pass():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    examples = [
+        text for page in pages for text in re.findall("```toml\n(.*?)```", page.read_text(), re.DOTALL)
+    ]
+    assert examples
+    for text in (*examples, (ROOT / "deploy/systemd/rmgr.toml").read_text()):
+        assert check(text) == [], text
