@@ -68,6 +68,9 @@ def _jobs(argv: list[str]) -> int:
     else:
         switches = {"all": arguments.all or None, "elements": arguments.elements or None}
         jobs, status = list(connection.items("/v1/jobs", **filters, **switches)), 0
+    if arguments.queue and not jobs:
+        # Refused for a misspelt name. Only now, since a queue's finished jobs outlive it.
+        connection.get(path_of("queues", arguments.queue))
     if arguments.json:
         show_json(jobs)
     elif jobs or not sys.stdout.isatty():

@@ -153,3 +153,13 @@ def test_swf_is_ordered_by_submission(rmgr, master):
         "2 5 1 3 2 60 1",
         "3 20 2 8 2 -1 0",
     ]
+
+
+def test_jobs_refuses_an_unknown_queue_only_when_nothing_is_listed(rmgr, master):
+    master.on("GET /v1/jobs", page([job(state="done", queue="gone")]), page([]))
+    assert rmgr("jobs", "--all", "--queue", "gone").status == 0 and len(master.seen) == 1
+    master.on("GET /v1/queues/night", view(views.Queue))
+    assert rmgr("jobs", "--queue", "night", "--json") == (0, "[]\n", "")
+    message = "there is no queue 'nihgt'; did you mean 'night'?"
+    master.on("GET /v1/queues/nihgt", problem("not_found", message))
+    assert rmgr("jobs", "--queue", "nihgt", "--json") == (1, "", f"rmgr: {message}\n")
