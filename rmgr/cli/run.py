@@ -120,14 +120,16 @@ class Session:
         """False if the attempt's output could not be read to its end."""
         if self._task is None or self._task.attempt != job["attempt"]:
             self._task = RemoteTask(self._connection, job["id"], "main", job["attempt"])
-        task = self._task
+        task, output = self._task, _Output(self._connection, job["id"])
         try:
             if self._pty:
                 self._terminal.make_raw()
                 if (size := window_size()) != self._request["terminal"]:
                     with suppress(Refusal):
                         task.control(terminal=size)
-            task.stream(write_all, None if sys.stdin is None or self._request.get("stdin") else 0)
+            # A raw terminal's screen is the job's alone.
+            task.on_quiet = None if self._terminal.raw else output.report_suspension
+            task.stream(output.write, None if sys.stdin is None or self._request.get("stdin") else 0)
         except Refusal as refusal:
             if refusal.code not in GONE:
                 raise
@@ -178,11 +180,55 @@ def window_size() -> dict[str, int]:
     return {"rows": 24, "columns": 80}
 
 
+class _Output:
+    """Passes a job's output on, and says between its lines when the job is suspended and resumed."""
+
+    def __init__(self, connection: Connection, job: str) -> None:
+        self._connection = connection
+        self._job = job
+        self._suspended = False
+        self._mid_line = False
+        self._onto_stderr = {2}
+        with suppress(OSError):
+            if os.path.sameopenfile(1, 2):
+                self._onto_stderr.add(1)
+
+    def write(self, fd: int, data: bytes) -> None:
+        if self._suspended:
+            self.report_suspension()
+        write_all(fd, data)
+        if fd in self._onto_stderr:
+            self._mid_line = not data.endswith(b"\n")
+
+    def report_suspension(self) -> None:
+        if self._mid_line and not os.isatty(2):
+            return
+        # Whatever is wrong with the job shows in its output too, and is dealt with there.
+        with suppress(Refusal):
+            job = self._connection.get(path_of("jobs", self._job))
+            if job["state"] == "suspended" and not self._suspended:
+                self._say(f"is suspended: {reasons_text(job) or 'no reason is known'}")
+            elif job["state"] == "running" and self._suspended:
+                self._say("has resumed")
+            if job["state"] != "unknown":
+                self._suspended = job["state"] == "suspended"
+
+    def _say(self, news: str) -> None:
+        if self._mid_line:
+            write_all(2, b"\n")
+            self._mid_line = False
+        warn(f"job {self._job} {news}")
+
+
 class _Terminal:
     """The user's terminal, which passes every key to the job's while it is raw."""
 
     def __init__(self) -> None:
         self._saved: list[Any] | None = None
+
+    @property
+    def raw(self) -> bool:
+        return self._saved is not None
 
     def make_raw(self) -> None:
         if os.isatty(0):

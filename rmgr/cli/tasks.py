@@ -27,6 +27,7 @@ ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # The codes with which a task's routes say that its attempt is over.
 GONE = ("not_found", "conflict")
 _HOLD_SECONDS = 30
+_QUIET_SECONDS = 3
 _PAUSE_SECONDS = 0.2
 _URGENT_SECONDS = 10
 _AGENT_RESTART_SECONDS = 60
@@ -91,6 +92,8 @@ class RemoteTask:
         self.attempt = attempt
         # It has ended, so it gets no more input or signals.
         self.over = False
+        # Called whenever the task has written nothing for a few seconds.
+        self.on_quiet: Callable[[], None] | None = None
         self._after = 0
         self._feeder: threading.Thread | None = None
 
@@ -134,6 +137,8 @@ class RemoteTask:
             for fd, name in ((1, "stdout"), (2, "stderr")):
                 if piece[name]:
                     on_output(fd, a2b_base64(piece[name]))
+            if self.on_quiet and piece["sequence"] == self._after and not piece["finished"]:
+                self.on_quiet()
             self._after = piece["sequence"]
             if piece["finished"]:
                 # Only asking again lets the agent release the last piece.
@@ -170,9 +175,10 @@ class RemoteTask:
 
     def _next_piece(self, path: str) -> Json:
         """Ask until the task's agent is connected, for as long as the job's attempt lasts."""
+        hold = _QUIET_SECONDS if self.on_quiet else _HOLD_SECONDS
         while True:
             try:
-                return self._connection.get(path, after=self._after, wait=_HOLD_SECONDS)
+                return self._connection.get(path, after=self._after, wait=hold)
             except Refusal as refusal:
                 if refusal.code != "host_unavailable":
                     raise

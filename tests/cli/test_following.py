@@ -4,6 +4,7 @@ import base64
 import os
 import pty
 import signal
+import subprocess
 import termios
 from contextlib import suppress
 
@@ -82,6 +83,30 @@ def test_run_carries_input_and_output_through_restarts(spawn, master):
     sent = [tuple(seen.body.values()) for seen in master.requests(f"POST {MAIN}/input")]
     assert sent == [(1, "aW4=", False)] * 3 + [(2, "", True)]
     assert [seen.query["after"] for seen in master.requests(f"GET {MAIN}/output")] == list("01112")
+
+
+def test_run_says_once_that_its_job_is_suspended_and_resumed(spawn, master):
+    running, suspended = job(state="running"), job(state="suspended", reasons=[reason("user", "by ada")])
+    master.on("POST /v1/jobs", running)
+    master.on(JOB, running, suspended, suspended, running, suspended, running, job(state="done"))
+    quiet = piece(1)
+    pieces = (piece(1, b"a"), quiet, quiet, quiet, quiet, quiet, piece(2, b"b", b"e\n", exit_code=0))
+    master.on(f"GET {MAIN}/output", *pieces)
+    said = b"rmgr: job 1 is suspended: by ada\nrmgr: job 1 has resumed\n"
+    assert spawn("run", "--", "true").communicate() == (b"ab", said * 2 + b"e\n")
+
+
+@pytest.mark.parametrize("raw", [False, True], ids=["in a piped line", "on a raw terminal"])
+def test_run_keeps_a_suspension_out_of_the_jobs_output(spawn, master, raw):
+    ours, theirs = pty.openpty()
+    start, last = b"a\n" if raw else b"a", piece(2, b"b", exit_code=0)
+    master.on("POST /v1/jobs", job(state="running"))
+    master.on(JOB, lambda seen: job(state="done" if "wait" in seen.query else "suspended"))
+    master.on(f"GET {MAIN}/output", piece(1, start), piece(1), last)
+    process = spawn("run", *["--pty"] * raw, "--", "true", stdin=theirs, stderr=subprocess.STDOUT)
+    assert process.communicate()[0] == start + b"b"
+    os.close(ours)
+    os.close(theirs)
 
 
 def test_run_follows_a_requeued_job(spawn, master):
