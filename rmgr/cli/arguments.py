@@ -52,6 +52,9 @@ class Parser(argparse.ArgumentParser):
     def job_ids(self, nargs: str = "+") -> None:
         self.value("ids", nargs=nargs, metavar="ID", help="a job, an array, or an element like 41.7")
 
+    def has_option(self, flag: str) -> bool:
+        return flag in self._option_string_actions
+
     def read(self, argv: Sequence[str]) -> argparse.Namespace:
         """Parse a command line that starts with the command's name."""
         arguments = self.read_words(argv[self._command_words :])

@@ -51,7 +51,18 @@ def read_command_line(parser: Parser, argv: list[str]) -> Json:
     if options["words"] in ([], ["--"]):
         parser.error("give a script, or a command after --")
     check_alternatives(parser, options)
+    _warn_of_late_options(parser, options["words"])
     return options
+
+
+def _warn_of_late_options(parser: Parser, words: list[str]) -> None:
+    for word in words:
+        if word == "--":
+            return
+        option = word.partition("=")[0]
+        if option.startswith("--") and parser.has_option(option):
+            warn(f"{option} is passed to {quoted(words[0])}; if it is meant for rmgr, put it before that")
+            return
 
 
 def job_request(options: Json) -> Json:

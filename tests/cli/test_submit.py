@@ -186,3 +186,21 @@ def test_an_order_and_a_memory_limit(submit):
     request = submit("--order=-mem,ut", "--mem", "1G", "--mem-limit", "none", "--", "true")
     assert (request.order, request.mem, request.mem_limit) == (["-mem", "ut"], 2**30, 0)
     assert submit("--mem-limit", "2G", "--", "true").mem_limit == 2**31
+
+
+@pytest.mark.parametrize(
+    ("line", "warned"),
+    [
+        ("job.sh --queue x", True),
+        ("job.sh a --queue=x", True),
+        ("job.sh --epochs 3 -n 4", False),
+        ("job.sh -- --queue x", False),
+        ("-- job.sh --queue x", False),
+    ],
+)
+def test_an_option_after_the_script_is_the_scripts_with_a_warning(rmgr, master, line, warned):
+    Path("job.sh").write_text("true\n")
+    master.on("POST /v1/jobs", job("41"))
+    warning = "rmgr: --queue is passed to 'job.sh'; if it is meant for rmgr, put it before that\n"
+    assert rmgr("submit", *line.split()) == (0, "41\n", warning * warned)
+    assert master.seen[0].body["command"] == line.split()[1:] and "queue" not in master.seen[0].body
