@@ -13,7 +13,7 @@ from rmgr.client.messages import Call, EventFeed, Reply
 from rmgr.client.retry import CONNECT_SECONDS, REPLY_SECONDS, RETRY_SECONDS, Masters, Tries
 from rmgr.client.routes import HostRoutes, JobRoutes, SiteRoutes
 from rmgr.client.steps import Steps, decode
-from rmgr.client.transport import READ_BYTES, REOPEN_SECONDS, connect_local
+from rmgr.client.transport import READ_BYTES, REOPEN_SECONDS, connect_local, speaks_tls
 from rmgr.model.views import Event
 
 T = TypeVar("T")
@@ -108,6 +108,8 @@ class AsyncClient(HostRoutes, JobRoutes, SiteRoutes):
                 if link is not None:
                     link.close()
                 await asyncio.sleep(tries.broke(error, sent=link is not None))
+                if tries.suspects(endpoint) and await asyncio.to_thread(speaks_tls, endpoint):
+                    tries.rule_out(endpoint)
                 continue
             refusal = reply.refusal()
             if refusal is not None or not (streaming or reply.reusable):

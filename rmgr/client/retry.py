@@ -24,6 +24,12 @@ CONNECT_SECONDS = 5.0
 _TAKE_OVER_SECONDS = 5.0
 # Beyond the time for which a request asks to be held.
 REPLY_SECONDS = 30.0
+# A master that dies breaks one connection, and then refuses the next.
+_SUSPECT_HANG_UPS = 3
+_WRONG_PORT = (
+    "it speaks TLS and hangs up on every request, so it is probably the agents' port; "
+    "RMGR_URL needs the master's HTTP port, usually one lower"
+)
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 0.5
 
 
@@ -48,7 +54,9 @@ class Tries:
         self._round = list(masters.endpoints)
         self._causes: dict[str, str] = {}
         self._refusal: Refusal | None = None
-        self._in_doubt = False
+        self._in_doubt: set[Endpoint] = set()
+        self._hang_ups: dict[Endpoint, int] = {}
+        self._wrong_ports: set[Endpoint] = set()
         self._met_standby = False
         self._failing_since: float | None = None
         self._pause = _FIRST_PAUSE_SECONDS
@@ -68,13 +76,29 @@ class Tries:
         """The seconds to pause before the next try; raises if there is to be none."""
         if not isinstance(error, OSError):
             raise error
-        self._in_doubt |= sent and not isinstance(error, NotHttp)
+        endpoint, hung_up = self.endpoint, sent and isinstance(error, ConnectionError)
+        if hung_up and endpoint in self._wrong_ports:
+            return self._next(_WRONG_PORT + ("" if endpoint.tls else ", or else https://"))
+        self._hang_ups[endpoint] = self._hang_ups.get(endpoint, 0) + 1 if hung_up else 0
+        if sent and not isinstance(error, NotHttp):
+            self._in_doubt.add(endpoint)
         cause = error.strerror or str(error) or "timed out"
         if isinstance(error, FileNotFoundError):
             cause = "no daemon's socket is there"
         elif verify_message := getattr(error, "verify_message", None):
             cause = f"its certificate is refused ({verify_message}); RMGR_CA must be the master's ca.pem"
         return self._next(cause)
+
+    def suspects(self, endpoint: Endpoint) -> bool:
+        """Whether it may be no master's HTTP port. A tunnel to a master that is restarting looks the same."""
+        if self._masters.reached or endpoint.directory is not None or endpoint in self._wrong_ports:
+            return False
+        return self._hang_ups.get(endpoint, 0) >= _SUSPECT_HANG_UPS
+
+    def rule_out(self, endpoint: Endpoint) -> None:
+        """For a suspect that completes a TLS handshake: its daemon is alive, and takes no such request."""
+        self._wrong_ports.add(endpoint)
+        self._in_doubt.discard(endpoint)
 
     def answered(self, refusal: Refusal | None, headers: Mapping[str, str]) -> float | None:
         """None for a success, and for a 503 the pause before the next try. Any other refusal is raised."""

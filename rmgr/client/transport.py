@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 READ_BYTES = 2**17
 REOPEN_SECONDS = 0.1
+_HANDSHAKE_SECONDS = 1.0
 
 
 class Connection:
@@ -108,6 +109,8 @@ class Connection:
                 if link is not None:
                     link.close()
                 time.sleep(tries.broke(error, sent=link is not None))
+                if tries.suspects(endpoint) and speaks_tls(endpoint):
+                    tries.rule_out(endpoint)
                 continue
             refusal = reply.refusal()
             if refusal is not None or not (streaming or reply.reusable):
@@ -174,3 +177,18 @@ def _connect_tcp(endpoint: Endpoint) -> _socket.socket:
     link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     return endpoint.tls.wrap_socket(link, server_hostname=endpoint.host) if endpoint.tls else link
+
+
+def speaks_tls(endpoint: Endpoint) -> bool:
+    import socket
+    import ssl
+
+    # Nothing is sent after the handshake, so it does not matter who answers.
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    try:
+        with socket.create_connection((endpoint.host, endpoint.port), _HANDSHAKE_SECONDS) as link:
+            (endpoint.tls or context).wrap_socket(link, server_hostname=endpoint.host).close()
+    except OSError:
+        return False
+    return True

@@ -59,6 +59,13 @@ def test_a_broken_change_is_repeated_with_its_key_and_the_next_has_another(maste
     assert len(keys) == 5 and len(set(keys[:4])) == 1 and keys[4] != keys[0]
 
 
+def test_a_tunnel_that_hangs_up_while_its_master_restarts_is_retried(serve, monkeypatch):
+    monkeypatch.setattr("rmgr.client.transport._HANDSHAKE_SECONDS", 0.05)
+    tunnel = serve()
+    tunnel.on("POST /x", *[DROP] * 5, {"ok": 1})
+    assert Connection(discover(tunnel.url)).post("/x") == {"ok": 1}
+
+
 def test_retries_are_bounded(master):
     master.on("POST /x", DROP)
     assert refusal_of(Connection(retry_seconds=0.05).post, "/x").code == "no_master"
