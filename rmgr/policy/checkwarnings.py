@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ def find_warnings(config: Config) -> list[str]:
     kinds = vocabulary(config)
     selectors = {name: Selector(queue.hosts or "*", config.groups) for name, queue in config.queues.items()}
     sorts = _sorts_of_host(config, list(selectors.values()))
-    warnings = []
+    warnings = list(_bare_group_names(config))
     for name, queue in config.queues.items():
         hosts = [sort.settings for sort in sorts if any(map(selectors[name].matches, sort.aliases))]
         for key, text in (
@@ -30,6 +31,28 @@ def find_warnings(config: Config) -> list[str]:
         ):
             warnings.append(f"{show_path(('queues', name))}.{key}: {text}")
     return warnings
+
+
+def _bare_group_names(config: Config) -> Iterator[str]:
+    selectors: list[tuple[tuple[str, ...], str | None]] = [
+        *((("groups", name), text) for name, text in config.groups.items()),
+        *((("hosts", table.selector), table.selector) for table in config.hosts),
+        *((("indices", name, "hosts"), index.hosts) for name, index in config.indices.items()),
+        *((("queues", name, "hosts"), queue.hosts) for name, queue in config.queues.items()),
+        *((("modes", name, "hosts"), mode.hosts) for name, mode in config.modes.items()),
+    ]
+    # A group that holds a host of its own name shows that there is such a host.
+    groups = {name.lower(): name for name, text in config.groups.items() if name.lower() not in _words(text)}
+    for path, text in selectors:
+        for word in _words(text or ""):
+            if word in groups:
+                advice = f"for the group, write '@{groups[word]}'"
+                yield f"{show_path(path)}: {word!r} means a host of that name; {advice}"
+
+
+def _words(selector: str) -> list[str]:
+    # A comma inside brackets belongs to a range.
+    return re.sub(r"\[[^]]*\]", "[]", selector).lower().replace(",", " ").split()
 
 
 class _Sort(NamedTuple):

@@ -87,6 +87,7 @@ def test_contradictions_are_refused(text, message):
 
 
 HUNGRY = "[queues.a]\nspare_last_job = false\n"
+DESKS = "groups.desks = 'desk[1-4]'\n"
 SIZED = "hosts.'*'.slots = 8\nhosts.'n[1-4]'.mem = '32G'\n[queues.a]\n"
 
 
@@ -102,6 +103,11 @@ SIZED = "hosts.'*'.slots = 8\nhosts.'n[1-4]'.mem = '32G'\n[queues.a]\n"
         ("queues.a.window_signal = 'USR1'", "is never sent"),
         ("queues.a.exclusive_ignores_lock = true", "without exclusive"),
         ("queues.a.users = []", "nobody may submit"),
+        (DESKS + "queues.a.hosts = 'n1,desks'", "queues.a.hosts: 'desks' means a host of that name"),
+        (DESKS + "hosts.Desks.slots = 2", "for the group, write '@desks'"),
+        (DESKS + "groups.all = 'n[1,2] desks'", "groups.all: 'desks'"),
+        (DESKS + "indices.a = {command = 'probe', hosts = 'desks'}", "indices.a.hosts: 'desks'"),
+        (DESKS + "modes.a = {enter = 'on', hosts = 'desks'}", "modes.a.hosts: 'desks'"),
     ],
 )
 def test_doubtful_settings_are_warned_of(text, warning):
@@ -121,6 +127,8 @@ def test_doubtful_settings_are_warned_of(text, warning):
         "queues.a = {on_stop = 'requeue', rerunnable = true, orphan_after = '21s'}",
         "indices = {a.command = 'probe', b = {}}",
         "indices.it.required = true",
+        DESKS + "queues.a.hosts = '@desks, desks*, desks[1-2]'",
+        "groups.login = 'login, login2'\nhosts.login.slots = 2",
         "hosts.a = {labels = ['big-mem'], facts.rack = 3}\nqueues.a.stop_when = 'big-mem && rack > 2'",
     ],
 )
