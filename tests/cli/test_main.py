@@ -8,7 +8,7 @@ import pytest
 from rmgr.cli import arguments
 from rmgr.main import COMMANDS
 from rmgr.model import config
-from tests.client.scripted import job, page, problem
+from tests.client.scripted import host, job, page, problem
 
 OURS = [name for name, (module, _) in COMMANDS.items() if module.startswith("rmgr.cli.")]
 
@@ -91,10 +91,21 @@ def test_open_slots_agrees_with_the_model():
         ("lock --e", "--evict"),
         ("token create --r", "--role"),
         ("kill 4", "41"),
+        ("jobs --all 4", "41"),
+        ("kill -s ''", ""),
+        ("lock --for ''", ""),
+        ("up --hosts ''", ""),
+        ("submit --hosts ''", "a"),
+        ("submit --after-ok 5", "52"),
+        ("jobs --host = ''", "a"),
+        ("token create ada --role o", "operator"),
+        ("query ''", "a"),
+        ("query a ''", ""),
     ],
 )
 def test_bash_completes(rmgr, master, typed, offered):
     master.on("GET /v1/jobs", page([job("41"), job("52")]))
+    master.on("GET /v1/hosts", page([host("a")]))
     script = f"""{rmgr("completion", "bash").out}
         rmgr() {{ "{sys.executable}" -m rmgr "$@"; }}
         COMP_WORDS=(rmgr {typed}); COMP_CWORD={len(typed.split())}
