@@ -8,12 +8,12 @@ from collections.abc import AsyncGenerator
 from contextlib import suppress
 from typing import Self, TypeVar
 
-from rmgr.client.discovery import Endpoint, discover
+from rmgr.client.base import BaseClient
+from rmgr.client.discovery import Endpoint
 from rmgr.client.messages import Call, EventFeed, Reply
-from rmgr.client.retry import CONNECT_SECONDS, REPLY_SECONDS, RETRY_SECONDS, Masters, Tries
-from rmgr.client.routes import HostRoutes, JobRoutes, SiteRoutes
+from rmgr.client.retry import CONNECT_SECONDS, REPLY_SECONDS, Masters, Tries
 from rmgr.client.steps import Steps, decode
-from rmgr.client.transport import READ_BYTES, REOPEN_SECONDS, connect_local, speaks_tls
+from rmgr.client.transport import READ_BYTES, REOPEN_SECONDS, connect_local, put_away, speaks_tls
 from rmgr.model.views import Event
 
 T = TypeVar("T")
@@ -39,19 +39,11 @@ class _Link:
             reply.feed(await self.reader.read(READ_BYTES))
 
 
-class AsyncClient(HostRoutes, JobRoutes, SiteRoutes):
+class AsyncClient(BaseClient):
     """Like `Client`, with every method a coroutine. Calls may overlap."""
 
-    def __init__(
-        self,
-        url: str | None = None,
-        *,
-        token: str | None = None,
-        ca: str | None = None,
-        directory: str | None = None,
-        retry_seconds: float = RETRY_SECONDS,
-    ) -> None:
-        self._masters = Masters(discover(url, token, ca, directory), retry_seconds)
+    def _prepare(self, endpoints: list[Endpoint], retry_seconds: float) -> None:
+        self._masters = Masters(endpoints, retry_seconds)
         self._idle: dict[Endpoint, list[_Link]] = {}
 
     async def __aenter__(self) -> Self:
@@ -111,12 +103,9 @@ class AsyncClient(HostRoutes, JobRoutes, SiteRoutes):
                 if tries.suspects(endpoint) and await asyncio.to_thread(speaks_tls, endpoint):
                     tries.rule_out(endpoint)
                 continue
-            refusal = reply.refusal()
-            if refusal is not None or not (streaming or reply.reusable):
-                link.close()
-            elif not streaming:
-                self._idle.setdefault(endpoint, []).append(link)
-            if (pause := tries.answered(refusal, reply.headers)) is None:
+            if not (streaming and reply.status == 200):
+                put_away(link, reply, self._idle.setdefault(endpoint, []))
+            if (pause := tries.answered(reply.refusal(), reply.headers)) is None:
                 return reply, link
             await asyncio.sleep(pause)
 

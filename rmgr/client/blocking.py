@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Generator
 from typing import Self, TypeVar
 
-from rmgr.client.discovery import discover
-from rmgr.client.retry import RETRY_SECONDS
-from rmgr.client.routes import HostRoutes, JobRoutes, SiteRoutes
+from rmgr.client.base import BaseClient
+from rmgr.client.discovery import Endpoint
 from rmgr.client.steps import Steps, decode
 from rmgr.client.transport import Connection
 from rmgr.model.views import Event
@@ -15,19 +14,11 @@ from rmgr.model.views import Event
 T = TypeVar("T")
 
 
-class Client(HostRoutes, JobRoutes, SiteRoutes):
+class Client(BaseClient):
     """A cluster, found as the rmgr command finds it unless `url` or `directory` is given."""
 
-    def __init__(
-        self,
-        url: str | None = None,
-        *,
-        token: str | None = None,
-        ca: str | None = None,
-        directory: str | None = None,
-        retry_seconds: float = RETRY_SECONDS,
-    ) -> None:
-        self._connection = Connection(discover(url, token, ca, directory), retry_seconds)
+    def _prepare(self, endpoints: list[Endpoint], retry_seconds: float) -> None:
+        self._connection = Connection(endpoints, retry_seconds)
 
     def __enter__(self) -> Self:
         return self

@@ -16,9 +16,15 @@ from rmgr.system.sockets import ShortPath
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator, Mapping
+    from typing import Protocol, TypeVar
 
     from rmgr.client.discovery import Endpoint
     from rmgr.client.messages import Json
+
+    class _Closable(Protocol):
+        def close(self) -> None: ...
+
+    Link = TypeVar("Link", bound=_Closable)
 
 READ_BYTES = 2**17
 REOPEN_SECONDS = 0.1
@@ -112,12 +118,9 @@ class Connection:
                 if tries.suspects(endpoint) and speaks_tls(endpoint):
                     tries.rule_out(endpoint)
                 continue
-            refusal = reply.refusal()
-            if refusal is not None or not (streaming or reply.reusable):
-                link.close()
-            elif not streaming:
-                self._idle.setdefault(endpoint, []).append(link)
-            if (pause := tries.answered(refusal, reply.headers)) is None:
+            if not (streaming and reply.status == 200):
+                put_away(link, reply, self._idle.setdefault(endpoint, []))
+            if (pause := tries.answered(reply.refusal(), reply.headers)) is None:
                 return reply, link
             time.sleep(pause)
 
@@ -137,6 +140,14 @@ class Connection:
             except OSError:
                 pass
             link.close()
+
+
+def put_away(link: Link, reply: Reply, idle: list[Link]) -> None:
+    """Keep it for the next request, unless the peer may be closing it."""
+    if reply.reusable and reply.refusal() is None:
+        idle.append(link)
+    else:
+        link.close()
 
 
 def _converse(link: _socket.socket, call: Call, endpoint: Endpoint, streaming: bool) -> Reply:

@@ -76,6 +76,20 @@ class Submission:
         name = os.fsencode(name).decode(errors="replace")[:MAX_NAME_CHARS]
         self.fields["name"] = self.fields.get("name") or name or None
 
+    def read_posix_option(self, flag: str, value: str) -> None:
+        """Those that the qsub of Grid Engine and that of PBS read alike."""
+        match flag:
+            case "-V":
+                self.inherit = True
+            case "-v":
+                self.set_variables(value)
+            case "-a":
+                self.fields["begin"] = values.packed_time(value)
+            case "-p":
+                self.fields["priority"] = values.whole(value, None)
+            case "-r":
+                self.fields["rerunnable"] = values.yes(value)
+
     def set_variables(self, listed: str) -> None:
         """`A=1,B`: a name alone takes its value here."""
         for item in split_list(listed):

@@ -86,6 +86,8 @@ def translate(dialect, line):
         ("sge", "-q all.q@a,all.q@@gpu", {"queue": "all.q", "hosts": ["a", "@gpu"]}),
         ("sge", "-soft -l h_rt=5 -hard -l slots=2", {"slots": 2}),
         ("sge", "-notify -r y", {"suspend_signal": 10, "kill_signal": 12, "rerunnable": True}),
+        ("sge", "-p -5 -r n", {"priority": -5, "rerunnable": False}),
+        ("pbs", "-p -5 -r n", {"priority": -5, "rerunnable": False}),
         ("pbs", "-lwalltime=30:00", {"time": 1800}),
         (
             "pbs",

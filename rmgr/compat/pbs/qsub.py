@@ -82,16 +82,8 @@ class PbsSubmission(Submission):
                 raise invalid("there are no checkpoints")
             case "-S" if not re.fullmatch(r"/[^\s,@]+", value):
                 raise values.not_a("the absolute path of one shell", value)
-            case "-V":
-                self.inherit = True
-            case "-v":
-                self.set_variables(value)
-            case "-a":
-                fields["begin"] = values.packed_time(value)
-            case "-p":
-                fields["priority"] = values.whole(value, None)
-            case "-r":
-                fields["rerunnable"] = values.yes(value)
+            case "-V" | "-v" | "-a" | "-p" | "-r":
+                self.read_posix_option(flag, value)
             case "-h" | "-n":
                 fields["hold" if flag == "-h" else "exclusive"] = True
             case _ if flag in _NOTED:

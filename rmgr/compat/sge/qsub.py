@@ -159,16 +159,8 @@ class SgeSubmission(Submission):
                 raise invalid("a job cannot be checked without being submitted")
             case "-S" if not re.fullmatch(r"/[^\s,]+", value):
                 raise values.not_a("the absolute path of one shell", value)
-            case "-V":
-                self.inherit = True
-            case "-v":
-                self.set_variables(value)
-            case "-a":
-                fields["begin"] = values.packed_time(value)
-            case "-p":
-                fields["priority"] = values.whole(value, None)
-            case "-r":
-                fields["rerunnable"] = values.yes(value)
+            case "-V" | "-v" | "-a" | "-p" | "-r":
+                self.read_posix_option(flag, value)
             case "-h":
                 fields["hold"] = True
             case "-notify":
