@@ -129,8 +129,9 @@ class Daemon:
         return self.ready() if wait else self
 
     def ready(self):
+        # A whole line: an unbuffered print comes in pieces.
         eventually(
-            lambda: self.output.startswith("ready") or self.process.poll() is not None, lambda: self.log
+            lambda: re.match("ready.*\n", self.output) or self.process.poll() is not None, lambda: self.log
         )
         assert self.output.startswith("ready"), self.log
         return self
