@@ -22,6 +22,7 @@ from rmgr.model.units import MAX_BYTES, format_value
 from rmgr.policy.expression import compile_expression
 
 _UNITS = {"slots": "number", "mem": "bytes", "time": "seconds", "gpus": "number"}
+_UNBOUNDED = Amounts()
 
 
 def find_queue(state: State, name: str) -> Queue:
@@ -100,8 +101,9 @@ def _check_amounts(queue: Queue, needs: Needs) -> None:
         raise Refusal("over_limit", f"{setting}, and the job asks for a memory limit of {limit}")
     asked = Amounts(needs.slots, needs.mem_for(needs.slots), needs.time, needs.gpus)
     for bound in ("min", "max", "total"):
-        for name, unit in _UNITS.items():
-            limit, amount = getattr(getattr(queue.config, bound), name), getattr(asked, name)
+        amounts = getattr(queue.config, bound)
+        for name, unit in _UNITS.items() if amounts != _UNBOUNDED else ():
+            limit, amount = getattr(amounts, name), getattr(asked, name)
             if limit is None:
                 continue
             setting = f"queues.{queue.name}.{bound}.{name} is {format_value(limit, unit)}"

@@ -7,7 +7,6 @@ are ordered gone, and the attempt holds its resources until every part has ended
 
 from __future__ import annotations
 
-import math
 from functools import partial
 
 from msgspec.structs import replace
@@ -42,9 +41,10 @@ def begin(state: State, job: Job, parts: tuple[Part, ...], pe: str | None) -> No
 
 def advance(state: State, job: Job) -> None:
     """Orders the parts whose turn has come."""
-    first, *others = job.record.parts
-    confirmed = all(part.stage in ("running", "suspended") for part in others)
-    for part in [first] if confirmed else others:
+    parts = job.record.parts
+    others = parts[1:]
+    confirmed = not others or all(part.stage in ("running", "suspended") for part in others)
+    for part in parts[:1] if confirmed else others:
         if part.stage == "booked" and not job.record.ending:
             part.stage = "sent"
             state.to_order[job.id] = job
@@ -138,7 +138,7 @@ def end_part(state: State, job: Job, part: Part, result: Result, ended_ago: floa
         # The command may have failed for want of this part, and its report have come first.
         record.ending = Ending(result.reason, "fail")
     state.save(job)
-    if record.ending or all(other.stage == "ended" for other in record.parts):
+    if record.ending or _has_ended_everywhere(job):
         _conclude_if_over(state, job, ended_ago)
     else:
         end(state, job, Ending(result.reason, "fail"))
@@ -153,9 +153,14 @@ def lose_part(state: State, job: Job, host: Host, reason: Reason) -> None:
         end_part(state, job, part, Result(reason, unstarted=part.stage == "booked"))
 
 
+def _has_ended_everywhere(job: Job) -> bool:
+    parts = job.record.parts
+    return parts[0].stage == "ended" and (len(parts) == 1 or all(part.stage == "ended" for part in parts))
+
+
 def _conclude_if_over(state: State, job: Job, ended_ago: float) -> None:
     record = job.record
-    if any(part.stage != "ended" for part in record.parts):
+    if not _has_ended_everywhere(job):
         follow_parts(state, job)
         return
     result, final = _verdict(job)
@@ -223,6 +228,11 @@ def _unbar(state: State, id: str) -> None:
 
 def attempt_record(state: State, job: Job, result: Result, ended_at: float) -> AttemptRecord:
     record = job.record
+    hosts, cpu_seconds, peak_mem = {}, 0.0, 0
+    for part in record.parts:
+        hosts[part.host] = part.slots
+        cpu_seconds += part.cpu_seconds
+        peak_mem += part.peak_mem
     pe = state.plan.config.pes.get(record.pe or "")
     # As in Grid Engine: where tasks are not counted, a script that is not one of them costs a slot more.
     extra = pe is not None and not pe.job_is_first_task and not pe.control_slaves
@@ -232,7 +242,7 @@ def attempt_record(state: State, job: Job, result: Result, ended_at: float) -> A
         name=record.name,
         user=record.user,
         queue=record.queue,
-        hosts={part.host: part.slots for part in record.parts},
+        hosts=hosts,
         slots=job.slots + extra,
         submitted_at=record.submitted_at,
         started_at=record.started_at,
@@ -241,6 +251,6 @@ def attempt_record(state: State, job: Job, result: Result, ended_at: float) -> A
         time_limit=record.needs.time,
         run_seconds=job.run_seconds(state.now.mono),
         suspended_seconds=job.suspended_seconds(state.now.mono),
-        cpu_seconds=math.fsum(part.cpu_seconds for part in record.parts),
-        peak_mem=sum(part.peak_mem for part in record.parts),
+        cpu_seconds=cpu_seconds,
+        peak_mem=peak_mem,
     )

@@ -96,6 +96,8 @@ class JobClass:
         self.watches_load = (
             self.where_reads_load or config.load_balance or any(pe in plan.hooks for pe in self.key.pes)
         )
+        # It takes a fixed number of slots on whichever host comes first.
+        self.is_plain = not (self.key.pes or needs.gpus or config.load_balance or most > needs.slots)
         # No host had room at the last try, so only one that has changed since can.
         self.stuck = False
         # Not even the end of every running job would let it start.

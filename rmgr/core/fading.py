@@ -7,25 +7,37 @@ import math
 # A slot that is held counts as if it had already been used this long, so that one pass shares the
 # free slots between users and does not give them all to whoever has used least.
 HELD_SLOT_SECONDS = 60.0
+_LOG_2 = math.log(2)
 
 
 class Unseen:
-    """The slots just dispatched to a host that a load average over `seconds` does not show yet."""
+    """The slots just dispatched to a host that its load averages do not show yet."""
 
-    __slots__ = ("_at", "_seconds", "_slots")
+    __slots__ = ("_at", "_in_1m", "_in_15s")
 
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
-        self._slots = 0.0
-        self._at = 0.0
+    def __init__(self) -> None:
+        self._in_15s = self._in_1m = self._at = 0.0
 
-    def slots(self, mono: float) -> float:
-        return self._slots and self._slots * math.exp((self._at - mono) / self._seconds)
+    def in_15s(self, mono: float) -> float:
+        return self._in_15s and self._in_15s * math.exp((self._at - mono) / 15)
+
+    def in_1m(self, mono: float) -> float:
+        return self._in_1m and self._in_1m * math.exp((self._at - mono) / 60)
+
+    def in_both(self, mono: float) -> float:
+        if not self._in_1m:
+            return 0.0
+        left = math.exp((self._at - mono) / 60)
+        return self._in_15s * left**4 + self._in_1m * left
 
     def add(self, slots: int, since: float, mono: float) -> None:
         """Negative slots take back what is left of those that were added at `since`."""
-        total = self.slots(mono) + slots * math.exp((since - mono) / self._seconds)
-        self._slots, self._at = (total if total > 1e-3 else 0.0), mono
+        of_old = math.exp((self._at - mono) / 60) if self._in_1m else 0.0
+        of_new = math.exp((since - mono) / 60)
+        in_15s, in_1m = self._in_15s * of_old**4 + slots * of_new**4, self._in_1m * of_old + slots * of_new
+        self._in_15s = in_15s if in_15s > 1e-3 else 0.0
+        self._in_1m = in_1m if in_1m > 1e-3 else 0.0
+        self._at = mono
 
 
 class Share:
@@ -39,11 +51,10 @@ class Share:
         self.slots = 0
 
     def advance(self, mono: float, half_life: float) -> None:
-        if mono > self.at:
-            mean_life = half_life / math.log(2)
-            lost = -math.expm1((self.at - mono) / mean_life)
-            self.slot_seconds += (self.slots * mean_life - self.slot_seconds) * lost
-            self.at = mono
+        mean_life = half_life / _LOG_2
+        lost = -math.expm1((self.at - mono) / mean_life)
+        self.slot_seconds += (self.slots * mean_life - self.slot_seconds) * lost
+        self.at = mono
 
     def claim(self) -> float:
         return self.slot_seconds + self.slots * HELD_SLOT_SECONDS

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from bisect import insort
 from collections import Counter
 from collections.abc import Iterator
+from itertools import chain
 from typing import Literal
 
 from rmgr.core.fading import Unseen
@@ -59,8 +61,7 @@ class Host:
         "told_busy",
         "unlinked_round",
         "unready",
-        "unseen_1m",
-        "unseen_15s",
+        "unseen",
     )  # fmt: skip
 
     profile: Profile
@@ -97,7 +98,7 @@ class Host:
         self.gpus_foreign: tuple[int, ...] = ()
         self.cpus_used: set[int] = set()
         self.resources_used: Counter[str] = Counter()
-        self.unseen_15s, self.unseen_1m = Unseen(15.0), Unseen(60.0)
+        self.unseen = Unseen()
         self.rank: int | None = None
 
     def fit_out(self, profile: Profile) -> None:
@@ -136,7 +137,7 @@ class Host:
         return self.site.load.get("r1m", 0.0) * self.ncpus
 
     def projected_load(self, mono: float) -> float:
-        return self.load_average() + self.unseen_1m.slots(mono)
+        return self.load_average() + self.unseen.in_1m(mono)
 
     def reach_obstacle(self) -> Reason | None:
         if not self.in_reach:
@@ -169,8 +170,14 @@ class Host:
         profile = self.profile
         if profile.own_rules.can_refuse and (own := refusal(self.site, profile.own_rules, wall)):
             return [own]
-        found = [reason for rules in profile.refusing_rules if (reason := refusal(self.site, rules, wall))]
-        return list(dict.fromkeys(found)) if len(found) == len(profile.queues) else []
+        if len(profile.refusing_rules) < len(profile.queues):
+            return []
+        found = []
+        for rules in profile.refusing_rules:
+            if not (reason := refusal(self.site, rules, wall)):
+                return []
+            found.append(reason)
+        return list(dict.fromkeys(found))
 
     def status(self, wall: float) -> HostStatus:
         if self.reach == "unavail" or self.record.machine is None:
@@ -262,24 +269,24 @@ class OpenHosts:
 
     def __init__(self) -> None:
         self._by_rank: dict[int, dict[Host, None]] = {}
+        self._ranks: list[int] = []
         self._count = 0
 
     def __len__(self) -> int:
         return self._count
 
     def __iter__(self) -> Iterator[Host]:
-        for rank in sorted(self._by_rank):
-            yield from self._by_rank[rank]
+        return chain.from_iterable(map(self._by_rank.__getitem__, self._ranks))
 
     def update(self, host: Host, mono: float) -> None:
         rank = None
         if host.slots_used < host.slots_total and host.takes_jobs():
             load = host.site.load
-            unseen = (host.unseen_15s.slots(mono) + host.unseen_1m.slots(mono)) / host.ncpus
+            unseen = host.unseen.in_both(mono) / host.ncpus
             per_cpu = (load.get("r15s", 0.0) + load.get("r1m", 0.0) + unseen) / 2
             # Slots count a little, so that jobs which use no CPU are spread too.
             worth = (per_cpu + host.slots_used / host.slots_total / 4) * _RANKS_PER_UNIT_OF_LOAD
-            rank = int(min(max(worth, 0), _WORST_RANK))
+            rank = _WORST_RANK if worth > _WORST_RANK else int(worth) if worth > 0 else 0
         if rank == host.rank:
             return
         if host.rank is not None:
@@ -288,7 +295,11 @@ class OpenHosts:
             self._count -= 1
             if not peers:
                 del self._by_rank[host.rank]
+                self._ranks.remove(host.rank)
         if rank is not None:
-            self._by_rank.setdefault(rank, {})[host] = None
+            if rank not in self._by_rank:
+                self._by_rank[rank] = {}
+                insort(self._ranks, rank)
+            self._by_rank[rank][host] = None
             self._count += 1
         host.rank = rank

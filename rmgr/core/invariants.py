@@ -25,7 +25,7 @@ def check_invariants(state: State, within_limits: bool = True) -> None:
     placed = [job for job in live if job.record.parts]
     pools: Counter[Pool] = Counter()
     for job in placed:
-        pools.update(dict(ledger.draws(job.record)))
+        pools.update(dict(ledger.draws(job.record, sum(part.slots for part in job.record.parts))))
     _same("the pools", {pool: n for pool, n in state.pools.items() if n}, dict(+pools))
     for host in state.hosts:
         _check_host(state, host, within_limits)
@@ -77,7 +77,11 @@ def check_invariants(state: State, within_limits: bool = True) -> None:
             _same(
                 f"the active elements of {job.id}", job.array.active, sum(bool(e.subject) for e in elements)
             )
-            _same(f"the counts of {job.id}", +job.array.counts, Counter(e.record.state for e in elements))
+            _same(
+                f"the counts of {job.id}",
+                +Counter(job.array.counts),
+                Counter(e.record.state for e in elements),
+            )
 
 
 def _check_host(state: State, host: Host, within_limits: bool) -> None:

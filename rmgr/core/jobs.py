@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import defaultdict
 from hashlib import blake2b
 from typing import TYPE_CHECKING
 
@@ -14,7 +14,7 @@ from rmgr.model.views import JobState
 from rmgr.policy.seats import Subject
 
 if TYPE_CHECKING:
-    from rmgr.core.classes import JobClass
+    from rmgr.core.classes import JobClass, Pool
 
 # A job can end straight from `pending`: its agent's first word may be that it has ended.
 TRANSITIONS: dict[JobState, tuple[JobState, ...]] = {
@@ -54,24 +54,32 @@ class Array:
         "ended",
         "indices",
         "parked",
+        "skipped",
         "started",
         "unstarted",
     )
 
     def __init__(self, record: ArrayRecord) -> None:
         self.indices = ArrayIndices(record.indices)
-        # These two share their lists with the record, so that it is always current.
-        self.unstarted, self.dropped = RangeSet(), RangeSet()
+        # These three share their lists with the record, so that it is always current.
+        self.unstarted, self.dropped, self.skipped = RangeSet(), RangeSet(), RangeSet()
         self.unstarted.bounds, self.dropped.bounds = record.unstarted, record.dropped
-        self.started = self.everything() - self.unstarted - self.dropped
+        self.skipped.bounds = record.skipped
+        self.started = self.everything() - self.unstarted - self.dropped - self.skipped
         self.ended = self.everything() - self.unstarted
         self.done = RangeSet(record.done or ())
         self.elements: dict[int, Job] = {}
         # Of `elements`, by state; and how many of them hold slots.
-        self.counts: Counter[str] = Counter()
+        self.counts: defaultdict[str, int] = defaultdict(int)
         self.active = 0
         # Taken out of their class while the array is at its limit.
         self.parked: dict[str, Job] = {}
+
+    def liveliest_state(self) -> JobState:
+        for state in ("running", "unknown", "suspended"):
+            if self.counts[state]:
+                return state
+        return "pending"
 
     def everything(self) -> RangeSet:
         return RangeSet((0, self.indices.size))
@@ -79,8 +87,9 @@ class Array:
 
 class Job:
     __slots__ = (
-        "array", "barred", "begins_at", "booked_at", "counted_at", "env", "id", "klass", "lent", "lifted", "parent",
-        "position", "ready", "record", "script", "stopped_at", "subject", "ticket", "timeline_key",
+        "array", "barred", "begins_at", "booked_at", "counted_at", "draws", "env", "id", "klass", "lent",
+        "lifted", "parent", "position", "ready", "record", "script", "slots", "stopped_at", "subject", "ticket",
+        "timeline_key",
     )  # fmt: skip
 
     def __init__(self, record: JobRecord, env: Blob | None = None, script: Blob | None = None) -> None:
@@ -100,6 +109,8 @@ class Job:
         self.ticket = 0
         # While it has parts.
         self.subject: Subject | None = None
+        self.slots = 0
+        self.draws: tuple[tuple[Pool, int], ...] = ()
         self.lent = False
         # Who last lifted its reasons, and what they were, for the event of its resume.
         self.lifted: tuple[str, str] | None = None
@@ -109,10 +120,6 @@ class Job:
         self.booked_at = 0.0
         self.counted_at = 0.0
         self.stopped_at: float | None = None
-
-    @property
-    def slots(self) -> int:
-        return sum(part.slots for part in self.record.parts)
 
     def weight(self) -> int:
         """How many jobs it counts as in its queue."""

@@ -4,47 +4,54 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left, insort
+from functools import lru_cache
 
 from rmgr.core.classes import Pool
 from rmgr.core.hosts import Host
 from rmgr.core.jobs import Job
 from rmgr.core.state import State
-from rmgr.model.records import JobRecord, Part
+from rmgr.model.records import JobRecord, Needs, Part
 from rmgr.policy.jobcontrol import adopt_reasons
 from rmgr.policy.seats import Seat, Subject
 
 
-def draws(record: JobRecord) -> list[tuple[Pool, int]]:
+def draws(record: JobRecord, slots: int) -> tuple[tuple[Pool, int], ...]:
     """What a placed job takes from each pool, whether or not that pool has a limit today."""
-    needs, queue = record.needs, record.queue
-    slots = sum(part.slots for part in record.parts)
+    return _draws(record.queue, record.user, record.needs, record.pe, slots, len(record.parts))
+
+
+@lru_cache(maxsize=1024)
+def _draws(
+    queue: str, user: str, needs: Needs, pe: str | None, slots: int, hosts: int
+) -> tuple[tuple[Pool, int], ...]:
     drawn: list[tuple[Pool, int]] = [
         (("jobs", queue), 1),
-        (("jobs", queue, record.user), 1),
+        (("jobs", queue, user), 1),
         (("slots", queue), slots),
         (("mem", queue), needs.mem_for(slots)),
         (("time", queue), math.ceil(needs.time or 0)),
-        (("gpus", queue), needs.gpus * len(record.parts)),
+        (("gpus", queue), needs.gpus * hosts),
     ]
-    if record.pe:
-        drawn.append((("pe", record.pe), slots))
+    if pe:
+        drawn.append((("pe", pe), slots))
     drawn += [(("resource", name), count) for name, count in needs.use]
-    return drawn
+    return tuple((pool, amount) for pool, amount in drawn if amount)
 
 
 def draw_from_pools(state: State, job: Job, sign: int) -> None:
-    for pool, amount in draws(job.record):
-        if amount:
-            state.pools[pool] += sign * amount
+    if sign > 0:
+        job.draws = draws(job.record, job.slots)
+    for pool, amount in job.draws:
+        state.pools[pool] += sign * amount
 
 
 def hosts_of(state: State, job: Job) -> list[tuple[Host, Part]]:
     """A part that has ended may have no host any more."""
-    return [
-        (host, part)
-        for part in job.record.parts
-        if (host := state.hosts.exactly(part.host)) and host.parts.get(job.id) is part
-    ]
+    found = []
+    for part in job.record.parts:
+        if (host := state.hosts.exactly(part.host)) and host.parts.get(job.id) is part:
+            found.append((host, part))
+    return found
 
 
 def book(state: State, job: Job) -> None:
@@ -53,9 +60,11 @@ def book(state: State, job: Job) -> None:
     subject.urgent = record.urgent_by is not None
     subject.ending = record.ending is not None
     # After a restart, a job may be booked whose slots and CPUs another has borrowed.
-    if any(reason.code == "preempted" for reason in record.reasons):
+    if record.reasons and any(reason.code == "preempted" for reason in record.reasons):
         job.lent, state.lent[job.id] = True, job
+    job.slots = 0
     for part in record.parts:
+        job.slots += part.slots
         # After a restart. The host of a part that has ended may be a new one of the same name.
         if part.stage != "ended" and (host := state.hosts.exactly(part.host)):
             host.jobs[job.id], host.parts[job.id] = job, part
@@ -65,7 +74,9 @@ def book(state: State, job: Job) -> None:
             _hold(host, job, part, 1)
             if not job.lent:
                 _occupy(state, host, job, part, 1)
-    adopt_reasons(subject, record.reasons)
+                state.open_hosts.update(host, state.now.mono)
+    if record.reasons:
+        adopt_reasons(subject, record.reasons)
     draw_from_pools(state, job, 1)
     state.queues[record.queue].booked[job.id] = job
     if job.parent and job.parent.array:
@@ -114,24 +125,25 @@ def set_lent(state: State, job: Job, lent: bool) -> None:
         del state.lent[job.id]
     for host, part in hosts_of(state, job):
         _occupy(state, host, job, part, -1 if lent else 1)
+        state.open_hosts.update(host, state.now.mono)
 
 
 def _hold(host: Host, job: Job, part: Part, sign: int) -> None:
     host.mem_used += sign * part.mem
-    (host.gpus_used.update if sign > 0 else host.gpus_used.difference_update)(part.gpus)
+    if part.gpus:
+        (host.gpus_used.update if sign > 0 else host.gpus_used.difference_update)(part.gpus)
     for name, count in job.record.needs.use:
         host.resources_used[name] += sign * count
 
 
 def _occupy(state: State, host: Host, job: Job, part: Part, sign: int) -> None:
     host.slots_used += sign * part.slots
-    (host.cpus_used.update if sign > 0 else host.cpus_used.difference_update)(part.cpus)
-    host.unseen_15s.add(sign * part.slots, job.booked_at, state.now.mono)
-    host.unseen_1m.add(sign * part.slots, job.booked_at, state.now.mono)
+    if part.cpus:
+        (host.cpus_used.update if sign > 0 else host.cpus_used.difference_update)(part.cpus)
+    host.unseen.add(sign * part.slots, job.booked_at, state.now.mono)
     if host.profile.max_load is not None:
         # Its projected load has changed with no vector.
         host.admits = None
-    state.open_hosts.update(host, state.now.mono)
 
 
 def age(record: JobRecord) -> tuple[int, int]:

@@ -12,6 +12,8 @@ from rmgr.model.reasons import Reason
 from rmgr.model.records import FINAL_STATES, JobRecord, Result
 from rmgr.model.views import JobState
 
+_EVENT_TYPES = {name: f"job.{name}" for name in TRANSITIONS}
+
 
 def enter(state: State, job: Job) -> None:
     """Makes an unfinished job known. An element's parent must be set."""
@@ -24,6 +26,7 @@ def enter(state: State, job: Job) -> None:
         array.counts[record.state] += 1
         array.ended.discard(job.position)
         array.done.discard(job.position)
+        array.skipped.discard(job.position)
         if record.started_at is None:
             array.started.discard(job.position)
     else:
@@ -49,8 +52,10 @@ def count_in_queue(state: State, job: Job, sign: int) -> None:
 
 def tally(state: State, record: JobRecord, job_state: str, jobs: int) -> None:
     queue = state.queues[record.queue]
-    queue.tally(record.user, job_state, jobs)
-    idle = not any(queue.counts.values())
+    queue.counts[job_state] += jobs
+    if job_state == "pending":
+        queue.pending_by_user[record.user] += jobs
+    idle = not queue.counts[job_state] and not any(queue.counts.values())
     if idle != (queue.record.idle_since is not None):
         queue.record.idle_since = state.now.wall if idle else None
         state.effects.records["queue", queue.name] = queue.record
@@ -63,17 +68,17 @@ def set_state(state: State, job: Job, new: JobState, why: tuple[Reason, ...] = (
     if new not in TRANSITIONS[old]:
         raise InvalidTransition(f"job {job.id} cannot go from {old} to {new}")
     mono = state.now.mono
-    record.run_seconds, record.suspended_seconds = job.run_seconds(mono), job.suspended_seconds(mono)
+    if old in ("running", "suspended"):
+        record.run_seconds, record.suspended_seconds = job.run_seconds(mono), job.suspended_seconds(mono)
     job.counted_at = mono
     record.state = new
     state.save(job)
-    if (old, new) == ("suspended", "running"):
+    if old == "suspended" and new == "running":
         by, text = job.lifted or (None, "")
         state.tell("job.resumed", job.id, text, by)
     # An array of short jobs is pending for a moment between any two of them.
     elif not (job.array and job.array.ended and {old, new} == {"pending", "running"}):
-        author = next((reason.by for reason in why if reason.by and reason.code != "preempted"), None)
-        state.tell(f"job.{new}", job.id, why, author)
+        state.tell(_EVENT_TYPES[new], job.id, why, _author(why))
     if job.array:
         return
     if new not in FINAL_STATES:
@@ -84,6 +89,13 @@ def set_state(state: State, job: Job, new: JobState, why: tuple[Reason, ...] = (
         if new not in FINAL_STATES:
             array.counts[new] += 1
             follow_elements(state, job.parent)
+
+
+def _author(why: tuple[Reason, ...]) -> str | None:
+    for reason in why:
+        if reason.by and reason.code != "preempted":
+            return reason.by
+    return None
 
 
 def note_started(state: State, job: Job, wall: float) -> None:
@@ -121,7 +133,13 @@ def finish(state: State, job: Job, final: JobState, result: Result, ended_at: fl
     array.parked.pop(job.id, None)
     parent.record.run_seconds += record.run_seconds
     parent.record.suspended_seconds += record.suspended_seconds
-    _count_ended(state, parent, RangeSet.of(job.position), final, result)
+    array.ended.add(job.position)
+    if final == "done":
+        array.done.add(job.position)
+    if record.started_at is None:
+        array.started.discard(job.position)
+        array.skipped.add(job.position)
+    _count_ended(state, parent, job.position, 1, final, result)
 
 
 def drop_unstarted(state: State, parent: Job, positions: RangeSet, reason: Reason) -> None:
@@ -136,18 +154,18 @@ def drop_unstarted(state: State, parent: Job, positions: RangeSet, reason: Reaso
         pending.reconsider(state, parent)
         if parent.id in state.dependents:
             state.to_tell.append((parent, positions))
-        _count_ended(state, parent, positions, "cancelled", Result(reason, unstarted=True))
+        array.ended.update(positions)
+        _count_ended(
+            state, parent, positions.bounds[0], len(positions), "cancelled", Result(reason, unstarted=True)
+        )
 
 
-def _count_ended(state: State, parent: Job, positions: RangeSet, final: JobState, result: Result) -> None:
-    array, totals = parent.array, parent.record.array
-    assert array and totals
-    array.ended.update(positions)
-    totals.finished[final] = totals.finished.get(final, 0) + len(positions)
-    if final == "done":
-        array.done.update(positions)
-    elif totals.lowest_failure is None or positions.bounds[0] <= totals.lowest_failure[0]:
-        totals.lowest_failure = (positions.bounds[0], result)
+def _count_ended(state: State, parent: Job, lowest: int, count: int, final: JobState, result: Result) -> None:
+    totals = parent.record.array
+    assert totals
+    totals.finished[final] = totals.finished.get(final, 0) + count
+    if final != "done" and (totals.lowest_failure is None or lowest <= totals.lowest_failure[0]):
+        totals.lowest_failure = (lowest, result)
     state.save(parent)
     follow_elements(state, parent)
 
@@ -155,10 +173,11 @@ def _count_ended(state: State, parent: Job, positions: RangeSet, final: JobState
 def follow_elements(state: State, parent: Job) -> None:
     array, totals = parent.array, parent.record.array
     assert array and totals
-    if array.unstarted or array.elements:
-        liveliest: tuple[JobState, ...] = ("running", "unknown", "suspended")
-        set_state(state, parent, next((name for name in liveliest if array.counts[name]), "pending"))
-        pending.unpark(state, parent)
+    if array.elements or array.unstarted:
+        if (liveliest := array.liveliest_state()) != parent.record.state:
+            set_state(state, parent, liveliest)
+        if array.parked:
+            pending.unpark(state, parent)
         return
     totals.done = list(array.done.bounds)
     failures = array.indices.size - totals.finished.get("done", 0)
@@ -194,9 +213,11 @@ def split_off(state: State, parent: Job, position: int) -> Job:
     assert parent.array
     job = Job(element_record(parent, position), parent.env, parent.script)
     job.parent, job.position = parent, position
-    enter(state, job)
+    # It is in its queue's counts already, and in none of the array's other sets.
+    state.jobs[job.id] = parent.array.elements[position] = job
+    parent.array.counts["pending"] += 1
     parent.array.unstarted.discard(position)
-    tally(state, parent.record, "pending", -1)
+    pending.wait_for_begin(state, job)
     if pending.next_position(parent) is None:
         pending.withdraw(state, parent)
     state.save(parent)

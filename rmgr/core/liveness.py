@@ -19,6 +19,11 @@ MAX_PATIENCE_SECONDS = 120.0
 _CLOCK_STEP_SECONDS = 1.0
 
 
+def take_vectors(state: State, vectors: list[tuple[Host, Vector]]) -> None:
+    for host, vector in vectors:
+        take_vector(state, host, vector)
+
+
 def take_vector(state: State, host: Host, vector: Vector) -> None:
     if vector.sequence <= host.sequence:
         return
@@ -55,7 +60,8 @@ def _follow_load(state: State, host: Host) -> None:
     if host.reach == "live" and host.told_busy != bool(host.overloaded or host.unready or refusals):
         host.told_busy = not host.told_busy
         state.tell("host.busy" if host.told_busy else "host.ok", host.name, (*host.obstacles(), *refusals))
-    state.open_hosts.update(host, state.now.mono)
+    if host.rank is not None or host.slots_used < host.slots_total:
+        state.open_hosts.update(host, state.now.mono)
     if not state.classes or (host.rank is None and not state.plan.preempts):
         host.admits = None
         return

@@ -7,6 +7,7 @@ from rmgr.core.hosts import Host
 from rmgr.core.jobs import Job
 from rmgr.core.state import State
 from rmgr.model.config import PeConfig
+from rmgr.model.errors import Refusal
 from rmgr.model.records import JobRecord, Part
 from rmgr.wire.messages import Locks, Order, Settings, Share, Start, Want
 
@@ -47,16 +48,21 @@ def may_run_as_root(state: State) -> bool:
     return state.plan.cluster.allow_root_jobs or (state.seating.personal and state.seating.user == "root")
 
 
+def require_may_run(state: State, user: str) -> None:
+    if user == "root" and not may_run_as_root(state):
+        raise Refusal("forbidden", "root may not run jobs: allow_root_jobs in [cluster] is false")
+
+
 def outline_of(job: Job) -> Start:
     """As much as names the job's files."""
     record = job.record
-    most = {pick.name: pick.max_slots for pick in record.needs.hosts}
+    most = {pick.name: pick.max_slots for pick in record.needs.hosts} if record.needs.hosts else {}
     return Start(
         user=record.user,
         name=record.name,
         queue=record.queue,
         launch=record.launch,
-        allocation=tuple(Share(part.host, part.slots, most.get(part.host)) for part in record.parts),
+        allocation=tuple([Share(part.host, part.slots, most.get(part.host)) for part in record.parts]),
         age=ledger.age(record),
         pe=record.pe,
     )
@@ -71,7 +77,8 @@ def start_of(state: State, host: Host, job: Job, part: Part) -> Start:
     start.allow_root = may_run_as_root(state)
     start.exclusive = record.needs.exclusive
     start.mem = _memory_limit(record, part, queue.max.mem)
-    start.gpus = tuple(host.gpus[which] if which < len(host.gpus) else str(which) for which in part.gpus)
+    if part.gpus:
+        start.gpus = tuple(host.gpus[which] if which < len(host.gpus) else str(which) for which in part.gpus)
     start.cpus = part.cpus or state.plan.cpus.get(record.queue, ())
     start.nice = queue.nice
     start.orphan_after = record.orphan_after
@@ -90,8 +97,8 @@ def start_of(state: State, host: Host, job: Job, part: Part) -> Start:
 
 def _memory_limit(record: JobRecord, part: Part, queue_most: int | None) -> int | None:
     """This host's share of the job's limit."""
-    if record.needs.mem_limit is None and part.mem:
-        return part.mem
+    if record.needs.mem_limit is None and (part.mem or not queue_most):
+        return part.mem or None
     whole = min(filter(None, (record.needs.mem_limit, queue_most)), default=None)
     return whole and max(1, whole * part.slots // sum(each.slots for each in record.parts))
 

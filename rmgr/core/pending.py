@@ -22,7 +22,7 @@ def next_position(job: Job) -> int | None:
     """The array's first unstarted element whose dependency holds."""
     assert job.array
     startable = job.array.unstarted if job.ready is None else job.array.unstarted & job.ready
-    return startable.bounds[0] if startable else None
+    return startable.bounds[0] if startable.bounds else None
 
 
 def own_obstacles(state: State, job: Job) -> list[Reason]:

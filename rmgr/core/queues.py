@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import defaultdict
 
 from rmgr.core.hosts import Host
 from rmgr.core.jobs import Job
@@ -20,8 +20,8 @@ class Queue:
         self.record = record
         self.hosts: dict[Host, None] = {}
         # Unfinished jobs, in which each element of an array counts.
-        self.counts: Counter[str] = Counter()
-        self.pending_by_user: Counter[str] = Counter()
+        self.counts: defaultdict[str, int] = defaultdict(int)
+        self.pending_by_user: defaultdict[str, int] = defaultdict(int)
         self.booked: dict[str, Job] = {}
         self.told_open: bool | None = None
 
@@ -37,8 +37,3 @@ class Queue:
         """Whether its own windows let jobs start."""
         windows = book.windows(self.config.run_window, self.config.dispatch_window)
         return all(window.is_open(wall, book.zone) for window in windows)
-
-    def tally(self, user: str, state: str, jobs: int) -> None:
-        self.counts[state] += jobs
-        if state == "pending":
-            self.pending_by_user[user] += jobs

@@ -42,7 +42,9 @@ def take_report(state: State, host: Host, report: Report) -> None:
         part.stage = report.stage
         state.save(job)
         attempts.advance(state, job)
-    attempts.follow_parts(state, job)
+    # Most reports only bring a running job's usage.
+    if not (job.record.state == part.stage == "running"):
+        attempts.follow_parts(state, job)
 
 
 def _disown(state: State, host: Host, report: Report, superseded: bool) -> None:

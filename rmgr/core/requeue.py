@@ -73,8 +73,7 @@ def revive(
 def _check_still_valid(state: State, caller: Caller, job: Job) -> tuple[str, ...]:
     """Returns the parallel environments that it may use now."""
     record = job.record
-    if record.user == "root" and not orders.may_run_as_root(state):
-        raise Refusal("forbidden", "root may not run jobs: allow_root_jobs in [cluster] is false")
+    orders.require_may_run(state, record.user)
     if record.launch.attach:
         raise Refusal("conflict", f"job {job.id} belonged to an rmgr run that has ended; run it again")
     owner = caller if caller.user == record.user else Caller(record.user, "user")

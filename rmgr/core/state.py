@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections import Counter, OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
@@ -67,7 +67,7 @@ class State:
 
         self.classes: dict[ClassKey, JobClass] = {}
         self.open_hosts = OpenHosts()
-        self.pools: Counter[Pool] = Counter()
+        self.pools: defaultdict[Pool, int] = defaultdict(int)
         self.shares: dict[str, Share] = {}
         # Running jobs by the latest time at which they end.
         self.timeline: list[tuple[float, int, Job]] = []
@@ -138,5 +138,6 @@ class State:
         share = self.shares.get(user)
         if share is None:
             share = self.shares[user] = Share(0.0, self.now.mono)
-        share.advance(self.now.mono, self.plan.cluster.fair_share_half_life)
+        if self.now.mono > share.at:
+            share.advance(self.now.mono, self.plan.cluster.fair_share_half_life)
         return share

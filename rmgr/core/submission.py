@@ -32,8 +32,7 @@ def submit(
 ) -> Job:
     """`recalled` has the finished jobs that the dependency names."""
     access.require(caller, "submit jobs", "user")
-    if caller.user == "root" and not orders.may_run_as_root(state):
-        raise Refusal("forbidden", "root may not run jobs: allow_root_jobs in [cluster] is false")
+    orders.require_may_run(state, caller.user)
     queue = admission.find_queue(state, request.queue or state.plan.cluster.default_queue)
     array = _read_array(state, request.array) if request.array is not None else None
     size = array.size if array else 1

@@ -22,6 +22,7 @@ from rmgr.master.links import AgentConnection, Switchboard
 from rmgr.master.listeners import Listeners
 from rmgr.master.master import Master, Options
 from rmgr.master.porch import Porch
+from rmgr.master.receiver import Receiver
 from rmgr.model.errors import Refusal
 from rmgr.store.database import StoreError
 from rmgr.system import daemon
@@ -82,10 +83,10 @@ async def serving(options: Options, bind: Callable[[int | None], Listeners]) -> 
             Porch(listeners.agents, partial(AgentConnection, board), tls, master.dropped),
         ]
         local = daemon.listen_locally(options.directory)
-        servers: list[asyncio.Server | asyncio.BaseTransport | Porch] = [
+        servers: list[asyncio.Server | Receiver | Porch] = [
             *master.porches,
             await loop.create_unix_server(new_http, sock=local, backlog=socket.SOMAXCONN),
-            (await loop.create_datagram_endpoint(lambda: board, sock=listeners.datagrams))[0],
+            Receiver(listeners.datagrams, board),
         ]
         stack.callback(_remove_socket, options.directory)
         for server in servers:

@@ -1,4 +1,4 @@
-"""Agents' connections and datagrams. The protocol is described in rmgr.wire.messages."""
+"""Agents' connections. The protocol is described in rmgr.wire.messages."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import Any, cast
+from typing import cast
 
 import msgspec
 
@@ -22,7 +22,7 @@ from rmgr.master.term import Term
 from rmgr.model.errors import STATUS_BY_CODE, Refusal
 from rmgr.system.daemon import Throttle
 from rmgr.wire import messages as wire
-from rmgr.wire.datagrams import Dropped, Signer, unseal
+from rmgr.wire.datagrams import Signer
 from rmgr.wire.framing import (
     MAX_FIRST_FRAME_BYTES,
     MAX_FRAME_BYTES,
@@ -37,11 +37,13 @@ MAX_STRANGERS_BYTES = 64 * 2**20
 MAX_UNSENT_BYTES = 256 * 2**20
 
 _decoder: msgspec.msgpack.Decoder[wire.FromAgent] = msgspec.msgpack.Decoder(wire.FromAgent)
+# One for all connections, since each read is copied out at once.
+_read_buffer = memoryview(bytearray(256 * 2**10))
 log = logging.getLogger(__name__)
 
 
-class Switchboard(asyncio.DatagramProtocol):
-    """What all connections share, and the receiver of datagrams."""
+class Switchboard:
+    """What all connections and the receiver of datagrams share."""
 
     def __init__(
         self,
@@ -69,26 +71,6 @@ class Switchboard(asyncio.DatagramProtocol):
         if self.log_throttle.allows(what + cause):
             log.warning("dropped a %s from %s: %s", what, peer, cause)
 
-    def datagram_received(self, data: bytes, addr: tuple[str | Any, int]) -> None:
-        if self.checks and (checking := self.checks.get(data)):
-            checking.confirm_datagram()
-            return
-        try:
-            term = self.serving()
-            signer, vector = unseal(data, term.signers)
-            host = term.state.hosts.exactly(signer.host)
-            if host is None or host.record.key_digest != signer.key_digest:
-                raise Dropped("unsigned")
-            term.apply(liveness.take_vector, host, vector)
-        except Dropped as dropped:
-            self.drop("datagram", dropped.args[0], addr[0])
-            return
-        except Refusal:
-            return
-        if signer.number in self.by_tcp and (link := term.links.get(signer.number)):
-            self.by_tcp.discard(signer.number)
-            link.send([wire.DatagramsArrive()])
-
     def count_stranger(self, connection: AgentConnection, size: int | None) -> None:
         """None: it is a stranger no more."""
         self.strangers_bytes += (size or 0) - self.strangers.get(connection, 0)
@@ -101,7 +83,7 @@ class Switchboard(asyncio.DatagramProtocol):
             next(iter(self.strangers)).close()
 
 
-class AgentConnection(asyncio.Protocol):
+class AgentConnection(asyncio.BufferedProtocol):
     _transport: asyncio.Transport
 
     def __init__(self, board: Switchboard) -> None:
@@ -113,6 +95,7 @@ class AgentConnection(asyncio.Protocol):
         self._questions: dict[int, asyncio.Future[wire.Reply]] = {}
         self._asked = 0
         self._nonce = b""
+        self._unhurried = b""
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -144,9 +127,13 @@ class AgentConnection(asyncio.Protocol):
         if self._http:
             self._http.resume_writing()
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return _read_buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        data = _read_buffer[:nbytes]
         if self._http:
-            self._http.data_received(data)
+            self._http.data_received(bytes(data))
             return
         self._reader.feed(data)
         while not self._transport.is_closing() and not self._http:
@@ -166,9 +153,13 @@ class AgentConnection(asyncio.Protocol):
 
     def send(self, messages: Iterable[wire.Message]) -> None:
         if not self._transport.is_closing():
-            self._transport.write(frames(messages))
+            self._transport.write(self._unhurried + frames(messages))
+            self._unhurried = b""
             if self._transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
                 self.close()
+
+    def send_with_next(self, messages: Iterable[wire.Message]) -> None:
+        self._unhurried += frames(messages)
 
     def close(self) -> None:
         self._forget_stranger()

@@ -19,7 +19,7 @@ _OUT_OF_FILES_SECONDS = 0.1
 
 @dataclass
 class _Stranger:
-    handshake: asyncio.Task[tuple[asyncio.Transport, asyncio.Protocol]]
+    handshake: asyncio.Task[tuple[asyncio.Transport, asyncio.BaseProtocol]]
     deadline: asyncio.TimerHandle
 
 
@@ -27,7 +27,7 @@ class Porch:
     def __init__(
         self,
         listener: socket.socket,
-        new_protocol: Callable[[], asyncio.Protocol],
+        new_protocol: Callable[[], asyncio.BaseProtocol],
         tls: ssl.SSLContext | None,
         dropped: Counter[str],
     ) -> None:
@@ -71,7 +71,7 @@ class Porch:
                 self._turn_away(next(iter(self._strangers)))
             self._serve(connection, self._new_protocol())
 
-    def _serve(self, connection: socket.socket, protocol: asyncio.Protocol) -> None:
+    def _serve(self, connection: socket.socket, protocol: asyncio.BaseProtocol) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         handshake = asyncio.create_task(
             self._loop.connect_accepted_socket(lambda: protocol, connection, ssl=self._tls)

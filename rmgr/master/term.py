@@ -12,13 +12,14 @@ import asyncio
 import contextlib
 import logging
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable, Hashable, Iterable
 from functools import partial
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
 from rmgr.core import liveness
 from rmgr.core.cluster import Cluster
-from rmgr.core.effects import Effects
+from rmgr.core.effects import Effects, LinkWork
 from rmgr.core.state import State
 from rmgr.master.events import EventLog
 from rmgr.master.leadership import Turn
@@ -28,15 +29,18 @@ from rmgr.store.batch import Batch, encode_effects
 from rmgr.store.database import StoreError
 from rmgr.system.daemon import Throttle, system_now
 from rmgr.wire.datagrams import Signer
-from rmgr.wire.messages import Message, Ping, Question, Reply
+from rmgr.wire.messages import Forget, Message, Ping, Question, Reply
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_LINKS_PER_TURN = 50
 log = logging.getLogger(__name__)
 
 
 class Link(Protocol):
     def send(self, messages: Iterable[Message]) -> None: ...
+
+    def send_with_next(self, messages: Iterable[Message]) -> None: ...
 
     def close(self) -> None: ...
 
@@ -62,6 +66,7 @@ class Term:
         self.requeuing = asyncio.Lock()
         self._commit = commit
         self._loop = asyncio.get_running_loop()
+        self._link_work: deque[LinkWork] = deque()
         self._flush_due = False
         self._commit_began = 0.0
         # Those who wait for the commit under way, if there is one, and for the next.
@@ -159,15 +164,24 @@ class Term:
         self.end(str(error) if isinstance(error, StoreError) else repr(error))
 
     def _work_links(self) -> None:
+        idle = not self._link_work
+        self._link_work.extend(self.cluster.take_link_work())
+        if idle and self._link_work:
+            self._work_some_links()
+
+    def _work_some_links(self) -> None:
         cluster = self.state.plan.cluster
         patience = cluster.inactivity_limit * cluster.exchange_interval
         # While a commit hangs no order can leave, and agents that hear nothing protect their owners themselves.
         stuck = self._committing is not None and time.monotonic() - self._commit_began > patience
-        for number, message in self.cluster.take_link_work():
+        for _ in range(min(len(self._link_work), _LINKS_PER_TURN)):
+            number, message = self._link_work.popleft()
             if stuck and isinstance(message, Ping):
                 continue
             if not self.failure and (link := self.links.get(number)):
                 link.close() if message is None else link.send([message])
+        if self._link_work:
+            self._loop.call_soon(self._work_some_links)
 
     def _schedule_round(self, last: float) -> asyncio.TimerHandle:
         due = last + self.state.plan.cluster.exchange_interval
@@ -215,7 +229,9 @@ class Term:
     def _act(self, effects: Effects) -> None:
         for number, messages in effects.messages.items():
             if not self.failure and (link := self.links.get(number)):
-                link.send(messages)
+                # A write costs both ends more than all else about a Forget, and the next Ping is soon enough.
+                can_wait = isinstance(messages[-1], Forget) and all(isinstance(m, Forget) for m in messages)
+                link.send_with_next(messages) if can_wait else link.send(messages)
         waiters, self._committing = self._committing or [], None
         for waiter in waiters:
             if not waiter.done():

@@ -50,11 +50,19 @@ class RangeSet:
         low, high = bisect_left(self.bounds, start), bisect_right(self.bounds, stop)
         self.bounds[low:high] = [start] * (low % 2 != inside) + [stop] * (high % 2 != inside)
 
+    # Arrays mostly go in order, so these two mostly move one bound.
+
     def add(self, number: int) -> None:
-        self._paint(number, number + 1, True)
+        if self.bounds and self.bounds[-1] == number:
+            self.bounds[-1] += 1
+        else:
+            self._paint(number, number + 1, True)
 
     def discard(self, number: int) -> None:
-        self._paint(number, number + 1, False)
+        if self.bounds and self.bounds[0] == number < self.bounds[1] - 1:
+            self.bounds[0] += 1
+        else:
+            self._paint(number, number + 1, False)
 
     def update(self, other: RangeSet) -> None:
         for start, stop in other.spans():

@@ -138,6 +138,8 @@ class ArrayRecord(Struct, omit_defaults=True):
     # Filled in when the array finishes. Until then the elements' records say it.
     done: list[int] | None = None
     lowest_failure: tuple[int, Result] | None = None
+    # Bounds of the positions of elements that have a record, and finished without having started.
+    skipped: list[int] = field(default_factory=list)
 
 
 class JobRecord(Struct, omit_defaults=True):

@@ -53,9 +53,17 @@ def review(site: Site, now: Now, fresh_load: bool) -> Review:
 
 def needs_review(site: Site) -> bool:
     """False where a review could change nothing, which spares most load vectors one."""
-    return bool(site.locks) or any(
-        seat.rules.can_stop or seat.subject.reasons for seat in site.seats.values()
-    )
+    if site.locks:
+        return True
+    tested = None
+    for seat in site.seats.values():
+        rules = seat.rules
+        if seat.subject.reasons or seat.held_since or rules.run_windows:
+            return True
+        if rules.can_stop and rules is not tested and stop_matches(site, rules, site.load):
+            return True
+        tested = rules
+    return False
 
 
 def set_reasons(subject: Subject, reasons: Iterable[Reason]) -> None:

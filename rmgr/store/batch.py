@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from itertools import chain
 from typing import NamedTuple
 
 import msgspec
 
 from rmgr.core.effects import Effects
-from rmgr.model.records import AttemptRecord, JobRecord, split_job_id
+from rmgr.model.records import FINAL_STATES, AttemptRecord, JobRecord
 from rmgr.store.database import Connection, Row
 from rmgr.store.schema import WHOLE
 
@@ -41,7 +42,7 @@ class Batch(NamedTuple):
             for start in range(0, len(rows), _ROWS_PER_STATEMENT):
                 some = rows[start : start + _ROWS_PER_STATEMENT]
                 marks = ",".join([f"({','.join('?' * len(some[0]))})"] * len(some))
-                connection.execute(sql.format(marks), [value for row in some for value in row])
+                connection.execute(sql.format(marks), list(chain.from_iterable(some)))
         for kind in {kind for kind, _ in self.deleted}:
             keys = [key for of, key in self.deleted if of == kind]
             for start in range(0, len(keys), _ROWS_PER_STATEMENT):
@@ -69,7 +70,7 @@ def job_row(record: JobRecord) -> Row:
         record.name,
         record.state,
         "".join([f" {part.host.lower()} " for part in record.parts]),
-        record.ended_at if record.finished else None,
+        record.ended_at if record.state in FINAL_STATES else None,
         record.launch.env,
         record.launch.script,
         _encode(record),
@@ -77,10 +78,10 @@ def job_row(record: JobRecord) -> Row:
 
 
 def _attempt_row(attempt: AttemptRecord) -> Row:
-    number, index = split_job_id(attempt.job)
+    number, _, index = attempt.job.partition(".")
     return (
-        number,
-        WHOLE if index is None else index,
+        int(number),
+        int(index) if index else WHOLE,
         attempt.user,
         attempt.queue,
         attempt.ended_at,

@@ -41,7 +41,7 @@ class FrameReader(Generic[T]):
         self._buffer = bytearray()
         self.limit = limit
 
-    def feed(self, data: bytes) -> None:
+    def feed(self, data: bytes | memoryview) -> None:
         self._buffer += data
 
     def buffered(self) -> int:

@@ -52,6 +52,8 @@ class Simulated:
                 report = wire.Report(order.job, order.attempt, STAGES[order.want], started=True)
                 asyncio.get_running_loop().call_soon(self.term.apply, reports.take_report, self.host, report)
 
+    send_with_next = send
+
     def close(self):
         self.term.links.pop(self.number, None)
 

@@ -83,15 +83,20 @@ def _round_robin(offers: Iterable[tuple[Host, int]], most: int) -> Layout:
     return [(host, slots) for (host, _), slots in zip(offered, taken, strict=True)]
 
 
-def part_on(klass: JobClass, free: Free, slots: int, total: int) -> Part:
+def part_on(klass: JobClass, host: Host, slots: int, total: int, free: Free | None = None) -> Part:
+    """Of what is free there now, unless `free` says otherwise."""
     needs = klass.needs
     # Rounded down, so that the parts together never take more than the job asked for.
     mem = max(1, needs.mem * slots // total) if needs.mem else needs.mem_for(slots)
-    gpus = tuple(free_gpus(free.host)[: needs.gpus]) if needs.gpus else ()
-    cpus = tuple(free.cpus(klass)[:slots]) if klass.queue.config.bind else ()
-    return Part(free.host.name, slots, mem, gpus, cpus)
+    gpus = tuple(free_gpus(host)[: needs.gpus]) if needs.gpus else ()
+    cpus = tuple((free or Free(host, klass)).cpus(klass)[:slots]) if klass.queue.config.bind else ()
+    return Part(host.name, slots, mem, gpus, cpus)
 
 
 def parts_of(klass: JobClass, placement: Placement) -> tuple[Part, ...]:
+    layout = placement.layout
+    if len(layout) == 1:
+        host, slots = layout[0]
+        return (part_on(klass, host, slots, slots),)
     total = placement.slots
-    return tuple(part_on(klass, Free(host, klass), slots, total) for host, slots in placement.layout)
+    return tuple(part_on(klass, host, slots, total) for host, slots in layout)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Mapping
 
 from rmgr.core.classes import Cap, JobClass, Pool
 from rmgr.core.hosts import Host
@@ -177,13 +178,13 @@ def lasting_load_room(host: Host) -> int:
     return max(0, math.floor(limit - load + 1e-9))
 
 
-def hosts_within(klass: JobClass, used: Counter[Pool]) -> int | None:
+def hosts_within(klass: JobClass, used: Mapping[Pool, int]) -> int | None:
     """GPUs are asked for on each host, so the queue's total of them bounds a job's hosts."""
     total, each = klass.queue.config.total.gpus, klass.needs.gpus
     return None if total is None or not each else max(0, total - used["gpus", klass.queue.name]) // each
 
 
-def slots_within(caps: tuple[Cap, ...], used: Counter[Pool], least: int, most: int) -> int | Cap:
+def slots_within(caps: tuple[Cap, ...], used: Mapping[Pool, int], least: int, most: int) -> int | Cap:
     """The most slots that the pools allow one more job, or the cap that allows it too few."""
     for cap in caps:
         room = cap.limit - used[cap.pool] - cap.per_job

@@ -101,13 +101,13 @@ class _Pass:
         while line and (state.open_hosts or state.plan.preempts):
             was, which, klass = heapq.heappop(line)
             # Its user's share has grown if another of their jobs has just started.
-            if self.starts and (now := rank(state, klass)) > was:
+            if self.starts and line and (now := rank(state, klass)) > was:
                 heapq.heappush(line, (now, which, klass))
                 continue
             if self.lent:
                 self._return_slots(klass.queue.config.priority)
             if self._try_first(klass) and klass.size:
-                heapq.heappush(line, (rank(state, klass), which, klass))
+                heapq.heappush(line, (rank(state, klass) if line else was, which, klass))
             if self.starts >= MAX_STARTS_PER_PASS:
                 return True
             if self.reservations and self._all_is_promised():
@@ -146,7 +146,7 @@ class _Pass:
         placement = None if klass.stuck else place(state, klass)
         victims: list[Job] = []
         if placement:
-            if binding := self._reservations_against(klass):
+            if (self.blocked or self.reservations) and (binding := self._reservations_against(klass)):
                 placement = place(state, klass, binding)
         elif not klass.stuck:
             placement, victims = place_by_preemption(state, klass)
@@ -176,7 +176,8 @@ class _Pass:
             position = pending.next_position(job)
             assert position is not None
             job = lifecycle.split_off(state, job, position)
-        preempt.lend(state, victims, job)
+        if victims:
+            preempt.lend(state, victims, job)
         attempts.begin(state, job, parts_of(klass, placement), placement.shape.pe)
         self.starts += 1
         for reservation in self.reservations.values():

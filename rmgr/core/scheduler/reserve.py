@@ -43,7 +43,7 @@ class Reservation:
             for free in self.spare.values():
                 if free.host.name == part.host:
                     free.take(job.record.needs, part)
-        for pool, amount in ledger.draws(job.record):
+        for pool, amount in job.draws:
             self.pools[pool] += amount
 
 
@@ -100,7 +100,7 @@ class _LookAhead:
             for host, _ in ledger.hosts_of(state, job):
                 self._look_at(host, job)
             if self.pools:
-                self.pools.subtract({pool: n for pool, n in ledger.draws(job.record) if pool in self.pools})
+                self.pools.subtract({pool: n for pool, n in job.draws if pool in self.pools})
         return self._promise(start, min(self._most(), wanted))
 
     def _promise(self, start: float, slots: int) -> Reservation | None:
@@ -115,7 +115,7 @@ class _LookAhead:
         for host, taken in layout:
             free = self.free[host]
             assert free
-            free.take(klass.needs, part_on(klass, free, taken, slots))
+            free.take(klass.needs, part_on(klass, host, taken, slots, free))
             spare[host] = free
         for cap in self.shape.caps:
             self.pools[cap.pool] += math.ceil(cap.per_job + cap.per_slot * slots)

@@ -1,0 +1,61 @@
+"""Receives the agents' datagrams. The format is described in rmgr.wire.datagrams."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import socket
+
+from rmgr.core import liveness
+from rmgr.core.hosts import Host
+from rmgr.master.links import Switchboard
+from rmgr.master.term import Term
+from rmgr.model.errors import Refusal
+from rmgr.wire.datagrams import MAX_DATAGRAM_BYTES, Dropped, unseal
+from rmgr.wire.messages import DatagramsArrive, Vector
+
+# uvloop's own transport reads 32 in a turn of the loop, so a busy master would fall behind its hosts.
+_DATAGRAMS_PER_TURN = 400
+
+
+class Receiver:
+    def __init__(self, listener: socket.socket, board: Switchboard) -> None:
+        self._socket = listener
+        self._board = board
+        listener.setblocking(False)
+        asyncio.get_running_loop().add_reader(listener, self._read)
+
+    def close(self) -> None:
+        asyncio.get_running_loop().remove_reader(self._socket)
+        self._socket.close()
+
+    def _read(self) -> None:
+        checks, receive, arrived = self._board.checks, self._socket.recvfrom, []
+        with contextlib.suppress(OSError):
+            for _ in range(_DATAGRAMS_PER_TURN):
+                # One byte more, to tell one that is too large.
+                datagram = receive(MAX_DATAGRAM_BYTES + 1)
+                if checks and (checking := checks.get(datagram[0])):
+                    checking.confirm_datagram()
+                else:
+                    arrived.append(datagram)
+        with contextlib.suppress(Refusal):
+            term = self._board.serving()
+            term.apply(liveness.take_vectors, self._open(term, arrived))
+
+    def _open(self, term: Term, arrived: list[tuple[bytes, tuple[str, int]]]) -> list[tuple[Host, Vector]]:
+        board, vectors = self._board, []
+        for data, peer in arrived:
+            try:
+                signer, vector = unseal(data, term.signers)
+                host = term.state.hosts.exactly(signer.host)
+                if host is None or host.record.key_digest != signer.key_digest:
+                    raise Dropped("unsigned")
+            except Dropped as dropped:
+                board.drop("datagram", dropped.args[0], peer[0])
+                continue
+            vectors.append((host, vector))
+            if signer.number in board.by_tcp and (link := term.links.get(signer.number)):
+                board.by_tcp.discard(signer.number)
+                link.send([DatagramsArrive()])
+        return vectors
