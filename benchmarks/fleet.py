@@ -44,7 +44,7 @@ class Simulated:
         self.silent = False
         self._token, self._finishes, self._datagrams = token, finishes, datagrams
         self._load = {name: random.random() / 4 for name in BUILT_IN_INDICES if not name.startswith("gpu")}
-        self._sequence = random.randrange(_USAGE_EVERY_ROUNDS)
+        self._sequence = self._usage_due = 0
         self._link: Link | None = None
         self._signer: Signer | None = None
         self._reports: dict[str, wire.Report] = {}
@@ -81,8 +81,6 @@ class Simulated:
         if self._signer and not self.silent:
             with contextlib.suppress(OSError):
                 self._datagrams.send(self._signer.seal(self._vector()) or b"")
-            if self._link and self._sequence % _USAGE_EVERY_ROUNDS == 0:
-                self._link.send([report for report in self._reports.values() if not report.result])
 
     def _take(self, message: wire.FromMaster) -> None:
         if self.silent or self._link is None:
@@ -100,6 +98,9 @@ class Simulated:
                 self._link.send([report])
             case wire.Forget():
                 self._reports.pop(message.job, None)
+            case wire.Ping() if self._sequence >= self._usage_due:
+                self._usage_due = self._sequence + _USAGE_EVERY_ROUNDS
+                self._link.send([report for report in self._reports.values() if not report.result])
             case wire.AskLoad():
                 self._link.send([self._vector()])
             case wire.Session():

@@ -134,7 +134,8 @@ class Agent:
                     await self._new_interval.wait()
                     self._new_interval.clear()
                     due = time.monotonic()
-            limit = settings.silence_limit if settings else _FIRST_SILENCE_SECONDS
+            usual = settings.silence_limit if settings else _FIRST_SILENCE_SECONDS
+            limit = (self._link and self._link.silence_limit) or usual
             if self._link and time.monotonic() - self._link.heard_at > limit:
                 self._link.close(TimeoutError(f"the master has been silent for {limit:.0f}s"))
                 self._owner.take_over()
@@ -279,7 +280,9 @@ class Agent:
             case wire.Forget():
                 runner.forget(message)
             case wire.Ping():
+                link.silence_limit = message.silence_limit
                 runner.renew_leases(message.clock)
+                runner.report_usage()
             case wire.Locks():
                 self._owner.take_locks(message)
                 self._owner.review()
@@ -347,6 +350,7 @@ class Agent:
         before, link = self._owner.settings, self._link
         assert self._identity and link
         self._owner.take_settings(settings)
+        link.silence_limit = None
         self._meter.configure(settings)
         # The address that works stays first, whatever the master calls itself.
         self._remember(self._identity.epoch, tuple(dict.fromkeys((link.address, *settings.masters))))

@@ -40,6 +40,10 @@ def new_identity(name: str, ca: str, masters: tuple[str, ...]) -> Identity:
 @lru_cache(maxsize=2)
 def tls_context(ca: str | None) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    # The curve of the cluster's certificates. A system that prefers P-384 makes each handshake cost the master
+    # eight times as much. From 3.5 on the default also resists quantum computers, and is left alone.
+    if ssl.OPENSSL_VERSION_INFO[:2] < (3, 5):
+        context.set_ecdh_curve("prime256v1")
     if ca is None:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     else:

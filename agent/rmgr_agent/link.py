@@ -31,6 +31,7 @@ class Link(asyncio.Protocol):
         self.address = address
         self.closed: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         self.heard_at = time.monotonic()
+        self.silence_limit: float | None = None
         self.welcomed = False
         # The master has asked for the load, so the datagrams are not arriving.
         self.by_tcp = False

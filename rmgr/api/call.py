@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Sequence
 from hashlib import blake2b
-from typing import Annotated, TypeVar
+from typing import Annotated, TypeVar, get_args
 
 from aiohttp import web
 from msgspec import Meta, Struct
@@ -20,7 +22,7 @@ from rmgr.model.errors import Refusal, invalid, quoted
 from rmgr.model.limits import MAX_PAGE, MAX_WAIT_SECONDS
 from rmgr.model.reasons import word
 from rmgr.model.records import split_job_id
-from rmgr.model.views import Page
+from rmgr.model.views import HostStatus, Page
 from rmgr.store.history import History
 from rmgr.wire.messages import Question, Reply
 
@@ -28,6 +30,10 @@ T = TypeVar("T")
 Wait = Annotated[float, Meta(ge=0, le=MAX_WAIT_SECONDS)]
 ANSWER_SECONDS = 10.0
 MAX_KEY_CHARS = 255
+# Of looks at one host or job: about a millisecond, so that a lock's several turns are quick beside a listing.
+_LOOKS_PER_TURN = 250
+# A view costs as much as this many.
+VIEW_COST = 10
 
 
 class Query(Struct, forbid_unknown_fields=True):
@@ -134,6 +140,21 @@ class Call:
             reason = host.reach_obstacle()
             raise Refusal("host_unavailable", word(reason) if reason else f"{host.name} is not connected")
         return await link.ask(question, wait + ANSWER_SECONDS)
+
+    async def in_turns(self, items: Sequence[T], cost: int = 1) -> AsyncIterator[Sequence[T]]:
+        """Slices of a long list, with the event loop let go between them. Read `state` again for each."""
+        size = _LOOKS_PER_TURN // cost
+        for start in range(0, len(items), size):
+            if start:
+                await asyncio.sleep(0)
+            yield items[start : start + size]
+
+    async def statuses(self) -> Counter[str]:
+        counts: Counter[str] = Counter(dict.fromkeys(get_args(HostStatus), 0))
+        async for hosts in self.in_turns(self.state.hosts.in_order()):
+            wall = self.state.now.wall
+            counts.update([host.status(wall) for host in hosts])
+        return counts
 
     def page(self, items: list[T], next: str | None = None) -> Page[T]:
         return Page(items, next, self.term.events.id_of(self.term.events.last))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from bisect import bisect_right
 from collections.abc import Callable
 from functools import partial
@@ -11,7 +10,7 @@ from typing import Any, TypeVar, cast, get_args
 
 from msgspec import Struct
 
-from rmgr.api.call import Call, Paging, Query, Wait, bad_cursor, comma_list
+from rmgr.api.call import VIEW_COST, Call, Paging, Query, Wait, bad_cursor, comma_list
 from rmgr.api.hostviews import host_view, load_view, mode_view, still_moving
 from rmgr.api.routing import Routes
 from rmgr.core import locks, membership, modes
@@ -28,7 +27,6 @@ V = TypeVar("V", bound=Struct)
 routes = Routes()
 _STATUSES: tuple[str, ...] = get_args(views.HostStatus)
 _MAX_QUERY_NAMES = 256
-_VIEWS_PER_TURN = 200
 
 
 class HostsQuery(Paging):
@@ -69,28 +67,28 @@ class NamesQuery(Query):
     names: str
 
 
-def _in_order(state: State, hosts: list[Host], sort: str) -> list[Host]:
+async def _in_order(call: Call, hosts: list[Host], sort: str) -> list[Host]:
     """`hosts` come by name. Unknown values go last in either direction."""
     field, reverse = sort.removeprefix("-"), sort.startswith("-")
-    if field not in (keys := ["name", "status", *state.plan.book.indices]):
+    if field not in (keys := ["name", "status", *call.state.plan.book.indices]):
         raise invalid(f"{quoted(field)} is not something to sort by; give one of {', '.join(keys)}")
     if field == "name":
         return hosts[::-1] if reverse else hosts
-    if field == "status":
-        return sorted(hosts, key=lambda host: _STATUSES.index(host.status(state.now.wall)), reverse=reverse)
-    known = sorted(
-        (h for h in hosts if field in h.site.load), key=lambda h: h.site.load[field], reverse=reverse
-    )
-    return known + [host for host in hosts if field not in host.site.load]
+    values: dict[Host, float] = {}
+    async for some in call.in_turns(hosts):
+        if field == "status":
+            wall = call.state.now.wall
+            values |= {host: _STATUSES.index(host.status(wall)) for host in some}
+        else:
+            values |= {host: host.site.load[field] for host in some if field in host.site.load}
+    return sorted(values, key=values.__getitem__, reverse=reverse) + [h for h in hosts if h not in values]
 
 
 async def _views(call: Call, hosts: list[Host], view: Callable[[State, Host], V]) -> list[V]:
     shown: list[V] = []
-    for start in range(0, len(hosts), _VIEWS_PER_TURN):
-        if start:
-            await asyncio.sleep(0)
+    async for some in call.in_turns(hosts, VIEW_COST):
         state = call.state
-        shown += [view(state, host) for host in hosts[start : start + _VIEWS_PER_TURN]]
+        shown += [view(state, host) for host in some]
     return shown
 
 
@@ -99,10 +97,13 @@ async def _listing(call: Call, query: HostsQuery, kind: type[V], view: Callable[
     statuses = comma_list(query.status, _STATUSES, "a status")
     fields = comma_list(query.fields, kind.__struct_fields__, "a field")
     where = compile_expression(query.where, state.plan.book.kinds) if query.where else None
+    # Its `event_id` is from before the first look at a host, so a client that follows from it misses nothing.
+    page = call.page(cast(list[V], []))
     hosts = state.hosts.in_order()
     if query.hosts:
-        hosts = sorted(state.hosts.select(state.plan.selector(query.hosts)), key=lambda host: host.sort_key)
-    hosts = _in_order(state, hosts, query.sort)
+        selected = set(state.hosts.select(state.plan.selector(query.hosts)))
+        hosts = [host for host in hosts if host in selected]
+    hosts = await _in_order(call, hosts, query.sort)
     # By name a cursor is a name, so that hosts which come and go shift no page.
     by_name, cursor = query.sort == "name", query.cursor or ""
     if by_name:
@@ -111,18 +112,19 @@ async def _listing(call: Call, query: HostsQuery, kind: type[V], view: Callable[
         start = int(cursor or 0)
     else:
         raise bad_cursor(cursor)
-    matching = (
-        (position, host)
-        for position, host in enumerate(hosts[start:], start)
-        if (not statuses or host.status(state.now.wall) in statuses)
-        and (not where or where.evaluate(host.site.load, host.site.facts))
-    )
-    found = list(islice(matching, query.size + 1))
-    page = call.page(cast(list[V], []))
-    if len(found) > query.size:
-        position, _ = found.pop()
-        page.next = found[-1][1].name if by_name else str(position)
-    page.items = await _views(call, [host for _, host in found], view)
+    found: list[Host] = []
+    async for some in call.in_turns(hosts[start:]):
+        wall = call.state.now.wall
+        found += [
+            host
+            for host in some
+            if (not statuses or host.status(wall) in statuses)
+            and (not where or where.evaluate(host.site.load, host.site.facts))
+        ]
+        if len(found) > query.size:
+            page.next = found[query.size - 1].name if by_name else str(hosts.index(found[query.size], start))
+            break
+    page.items = await _views(call, found[: query.size], view)
     if fields:
         page.items = cast(Any, [{field: getattr(item, field) for field in fields} for item in page.items])
     return page

@@ -16,13 +16,13 @@ from rmgr.model.records import ModeRecord
 def _load(state: State, host: Host, only: Sequence[str] = ()) -> dict[str, float | None]:
     if host.reach == "unavail":
         return {}
-    load = host.site.load
-    return {
-        name: int(value) if value is not None and index.unit == "bytes" else value
-        for name, index in state.plan.book.indices.items()
-        if not only or name in only
-        for value in (load.get(name),)
-    }
+    book = state.plan.book
+    names = [name for name in book.indices if name in only] if only else book.indices
+    load: dict[str, float | None] = dict(zip(names, map(host.site.load.get, names), strict=True))
+    for name in book.in_bytes:
+        if (value := load.get(name)) is not None:
+            load[name] = int(value)
+    return load
 
 
 def load_view(state: State, host: Host, only: Sequence[str]) -> views.HostLoad:
@@ -41,7 +41,6 @@ def still_moving(host: Host) -> dict[str, list[str]]:
 def host_view(state: State, host: Host) -> views.Host:
     record, profile, wall = host.record, host.profile, state.now.wall
     settings, closed = profile.settings, record.closed
-    strictest = state.plan.book.strictest(*(rules.queue.stop for rules in profile.refusing_rules))
     return views.Host(
         name=host.name,
         status=host.status(wall),
@@ -64,7 +63,7 @@ def host_view(state: State, host: Host) -> views.Host:
         owners=list(settings.owners),
         sched=settings.sched,
         stop=settings.stop,
-        queue_stop={limit.index.name: limit.threshold for limit in strictest},
+        queue_stop=profile.queue_stop,
         jobs=list(host.jobs),
         stopping=list(still_moving(host)),
         agent_version=host.machine.version or None,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import re
 from collections.abc import Callable
 from typing import Annotated, Literal
@@ -10,7 +9,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
-from rmgr.api.call import Call, Paging, Query, Wait, bad_cursor, comma_list
+from rmgr.api.call import VIEW_COST, Call, Paging, Query, Wait, bad_cursor, comma_list
 from rmgr.api.hosts import ConfirmQuery, WaitQuery
 from rmgr.api.jobviews import JOB_STATES, job_view, why_view
 from rmgr.api.routing import Routes
@@ -124,13 +123,12 @@ async def list_jobs(call: Call, query: JobsQuery) -> Page[views.Job]:
     await call.term.committed()
     page: Page[views.Job] = call.page([])
     records, more = await call.master.read(History.jobs, wanted, (int(cursor[1]), int(cursor[2])), query.size)
-    for start in range(0, len(records), _JOBS_PER_TURN):
+    async for some in call.in_turns(records, VIEW_COST):
         state = call.state
-        for record in records[start : start + _JOBS_PER_TURN]:
+        for record in some:
             job = state.jobs.get(record.id) or Job(record)
             if not states or job.record.state in states:
                 page.items.append(job_view(state, job))
-        await asyncio.sleep(0)
     page.next = more and f"{more[0]}:{more[1]}"
     return page
 

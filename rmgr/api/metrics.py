@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import product
-from typing import Any, get_args
+from typing import Any
 
 from aiohttp import web
 from prometheus_client import PROCESS_COLLECTOR, CollectorRegistry, Metric, generate_latest
@@ -16,9 +16,9 @@ from rmgr.api.call import Call
 from rmgr.api.queues import LIVE_STATES
 from rmgr.api.routing import Routes
 from rmgr.api.watch import WATCH
+from rmgr.core.hosts import Host
 from rmgr.core.state import State
 from rmgr.master import timings
-from rmgr.model import views
 
 routes = Routes()
 # Counters that start at zero, because Prometheus sees no increase in a series' first sample.
@@ -27,6 +27,15 @@ _EXPECTED_EVENTS = [
     *(f"job.{kind}" for kind in ("submitted", "running", "suspended", "done", "failed", "cancelled")),
     "host.unavail",
 ]
+_HOST_SUMS: dict[str, tuple[str, Callable[[Host], int]]] = {
+    "hosts_with_stale_probes": ("Hosts with a silent probe.", lambda host: bool(host.stale)),
+    "slots": ("Slots of the hosts in reach.", lambda host: host.slots_total),
+    "slots_used": ("Slots that jobs hold there.", lambda host: host.slots_used),
+    "memory_bytes": ("Memory of the hosts in reach.", lambda host: host.mem_total),
+    "memory_used_bytes": ("Memory that jobs have booked there.", lambda host: host.mem_used),
+    "gpus": ("GPUs of the hosts in reach.", lambda host: len(host.gpus)),
+    "gpus_used": ("GPUs that jobs hold there.", lambda host: len(host.gpus_used)),
+}
 
 
 def _family(name: str, text: str, labels: str, values: Mapping[Any, float]) -> Metric:
@@ -41,18 +50,15 @@ def _gauge(name: str, text: str, value: float) -> Metric:
     return _family(name, text, "", {(): value})
 
 
-def _of_hosts(state: State) -> Iterator[Metric]:
-    statuses = Counter(dict.fromkeys(get_args(views.HostStatus), 0))
-    statuses.update(host.status(state.now.wall) for host in state.hosts)
-    yield _family("hosts", "Hosts by status.", "status", statuses)
-    hosts = [host for host in state.hosts if host.in_reach]
-    yield _gauge("hosts_with_stale_probes", "Hosts with a silent probe.", sum(bool(h.stale) for h in hosts))
-    yield _gauge("slots", "Slots of the hosts in reach.", sum(h.slots_total for h in hosts))
-    yield _gauge("slots_used", "Slots that jobs hold there.", sum(h.slots_used for h in hosts))
-    yield _gauge("memory_bytes", "Memory of the hosts in reach.", sum(h.mem_total for h in hosts))
-    yield _gauge("memory_used_bytes", "Memory that jobs have booked there.", sum(h.mem_used for h in hosts))
-    yield _gauge("gpus", "GPUs of the hosts in reach.", sum(len(h.gpus) for h in hosts))
-    yield _gauge("gpus_used", "GPUs that jobs hold there.", sum(len(h.gpus_used) for h in hosts))
+async def _of_hosts(call: Call) -> list[Metric]:
+    sums: Counter[str] = Counter()
+    async for some in call.in_turns(call.state.hosts.in_order()):
+        hosts = [host for host in some if host.in_reach]
+        sums.update({name: sum(map(amount, hosts)) for name, (_, amount) in _HOST_SUMS.items()})
+    return [
+        _family("hosts", "Hosts by status.", "status", await call.statuses()),
+        *(_gauge(name, text, sums[name]) for name, (text, _) in _HOST_SUMS.items()),
+    ]
 
 
 def _of_queues(state: State) -> Iterator[Metric]:
@@ -99,16 +105,17 @@ def _of_master(call: Call) -> Iterator[Metric]:
 
 
 class _Scrape(CollectorRegistry):
-    def __init__(self, call: Call) -> None:
+    def __init__(self, metrics: list[Metric]) -> None:
         super().__init__()
-        self._call = call
+        self._metrics = metrics
 
     def collect(self) -> Iterable[Metric]:
-        return [*_of_hosts(self._call.state), *_of_queues(self._call.state), *_of_master(self._call)]
+        return self._metrics
 
 
 @routes.add("GET", "/metrics", public=True, media="text/plain")
 async def metrics(call: Call) -> web.Response:
     """Metrics, in Prometheus's text format."""
     headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
-    return web.Response(body=generate_latest(_Scrape(call)), headers=headers)
+    scrape = _Scrape([*await _of_hosts(call), *_of_queues(call.state), *_of_master(call)])
+    return web.Response(body=generate_latest(scrape), headers=headers)

@@ -21,14 +21,19 @@ routes = Routes()
 LIVE_STATES = ("pending", "running", "suspended", "unknown")
 
 
-def _empty_by(state: State, queue: Queue) -> float | None:
+async def _empty_by(call: Call, queue: Queue) -> float | None:
     """If its pending jobs ran one after another, once the last running one has reached its limit."""
     if not any(queue.counts.values()) or queue.paused:
         return None
-    ends = [job.timeline_key[0] if job.timeline_key else math.inf for job in queue.booked.values()]
-    end = max([state.now.mono, *ends])
-    if queue.counts["pending"]:
-        for job in state.jobs.values():
+    state = call.state
+    end = state.now.mono
+    async for jobs in call.in_turns(list(queue.booked.values())):
+        ends = [job.timeline_key[0] if job.timeline_key else math.inf for job in jobs if job.subject]
+        end = max([end, *ends])
+        if end == math.inf:
+            return None
+    async for jobs in call.in_turns(list(state.jobs.values()) if queue.counts["pending"] else []):
+        for job in jobs:
             record = job.record
             if record.queue == queue.name and not record.parts and not record.finished and job.weight():
                 if record.needs.time is None or record.held_by or record.reasons:
@@ -38,8 +43,11 @@ def _empty_by(state: State, queue: Queue) -> float | None:
     return state.now.to_wall(end) if end - state.now.mono < 1e11 else None
 
 
-def queue_view(state: State, queue: Queue) -> views.Queue:
-    config = queue.config
+async def _queue_view(call: Call, queue: Queue) -> views.Queue:
+    empty_by, in_reach = await _empty_by(call, queue), 0
+    async for hosts in call.in_turns(list(queue.hosts)):
+        in_reach += sum([host.in_reach for host in hosts])
+    state, config = call.state, queue.config
     return views.Queue(
         name=queue.name,
         description=config.description,
@@ -52,9 +60,9 @@ def queue_view(state: State, queue: Queue) -> views.Queue:
         slots=state.pools["slots", queue.name],
         mem=state.pools["mem", queue.name],
         hosts=len(queue.hosts),
-        hosts_in_reach=sum(host.in_reach for host in queue.hosts),
+        hosts_in_reach=in_reach,
         idle_since=when(queue.record.idle_since),
-        empty_by=when(_empty_by(state, queue)),
+        empty_by=when(empty_by),
         max_running=config.max_running,
         max_running_per_user=config.max_running_per_user,
         limits={bound: asdict(getattr(config, bound)) for bound in ("min", "max", "default", "total")},
@@ -66,13 +74,15 @@ async def list_queues(call: Call, query: Paging) -> Page[views.Queue]:
     """List queues, by priority."""
     state = call.state
     page = call.page_of(sorted(state.queues.values(), key=lambda queue: -queue.config.priority), query)
-    return call.page([queue_view(state, queue) for queue in page.items], page.next)
+    shown: Page[views.Queue] = call.page([], page.next)
+    shown.items = [await _queue_view(call, queue) for queue in page.items]
+    return shown
 
 
 @routes.add("GET", "/v1/queues/{name}")
 async def get_queue(call: Call, name: str) -> views.Queue:
     """One queue."""
-    return queue_view(call.state, find_queue(call.state, name))
+    return await _queue_view(call, find_queue(call.state, name))
 
 
 @routes.add("PATCH", "/v1/queues/{name}")
@@ -83,7 +93,7 @@ async def switch_queue(call: Call, name: str, body: requests.QueueChanges) -> vi
     """
     queue = find_queue(call.state, name)
     call.once(lambda: call.term.apply(modify.switch_queue, call.caller, queue, body))
-    return queue_view(call.state, queue)
+    return await _queue_view(call, queue)
 
 
 def _pe_view(state: State, name: str, pe: PeConfig) -> views.Pe:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import hmac
 import secrets
-from collections import Counter
 from collections.abc import Callable
-from typing import Any, get_args
+from typing import Any
 
 import msgspec
 
@@ -34,8 +33,8 @@ _SECRET_SEED = secrets.token_bytes(32)
 @routes.add("GET", "/v1/cluster", public=True, dashboard=True)
 async def cluster(call: Call) -> views.Cluster:
     """The cluster's summary, its load indices, and who the caller is."""
+    statuses = await call.statuses()
     state, plan = call.state, call.state.plan
-    statuses = Counter(host.status(state.now.wall) for host in state.hosts)
     indices = []
     for name, index in plan.book.indices.items():
         value, reporter = state.shared.get(name, (None, None))
@@ -60,7 +59,7 @@ async def cluster(call: Call) -> views.Cluster:
         url=call.master.url,
         default_queue=plan.cluster.default_queue,
         exchange_interval=plan.cluster.exchange_interval,
-        hosts={status: statuses[status] for status in get_args(views.HostStatus)},
+        hosts=dict(statuses),
         jobs={name: sum(queue.counts[name] for queue in state.queues.values()) for name in LIVE_STATES},
         slots=views.Use(sum(h.slots_total for h in state.hosts), sum(h.slots_used for h in state.hosts)),
         resources={

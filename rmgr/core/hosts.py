@@ -36,6 +36,7 @@ class Host:
         "gpus_used",
         "heard_round",
         "jobs",
+        "leases",
         "link",
         "lock_deadlines",
         "lost_at",
@@ -52,6 +53,7 @@ class Host:
         "record",
         "resources_used",
         "sequence",
+        "session",
         "site",
         "slots_total",
         "slots_used",
@@ -78,6 +80,8 @@ class Host:
         self.reach: Reach = "unavail" if record.unavail else "reconnecting"
         # The control link's number, while there is one.
         self.link: int | None = None
+        # That of its last link, under whose key datagrams still count once the link has closed.
+        self.session: int | None = None
         self.heard_round = self.unlinked_round = round
         self.lost_at: float | None = None
         self.sequence = 0
@@ -93,6 +97,8 @@ class Host:
         # Of `jobs`, those that the system has suspended.
         self.stopped: dict[str, Job] = {}
         self.exclusive_job: str | None = None
+        # How many of `jobs` have an `orphan_after`.
+        self.leases = 0
         self.slots_used = self.mem_used = 0
         self.gpus_used: set[int] = set()
         self.gpus_foreign: tuple[int, ...] = ()
@@ -197,6 +203,8 @@ class HostTable:
     def __init__(self) -> None:
         self._by_name: dict[str, Host] = {}
         self._by_short_name: dict[str, list[Host]] = {}
+        self._ordered: list[Host] = []
+        # A copy, which never changes, so that a listing can keep it between turns.
         self._sorted: list[Host] | None = None
 
     def __len__(self) -> int:
@@ -213,7 +221,7 @@ class HostTable:
 
     def in_order(self) -> list[Host]:
         if self._sorted is None:
-            self._sorted = sorted(self, key=lambda host: host.sort_key)
+            self._sorted = list(self._ordered)
         return self._sorted
 
     def namesakes(self, name: str) -> list[Host]:
@@ -221,11 +229,13 @@ class HostTable:
 
     def add(self, host: Host) -> None:
         self._by_name[host.name.lower()] = host
+        insort(self._ordered, host, key=lambda each: each.sort_key)
         self._by_short_name.setdefault(short_name(host.name), []).append(host)
         self._renamed(host.name)
 
     def remove(self, host: Host) -> None:
         del self._by_name[host.name.lower()]
+        self._ordered.remove(host)
         self.namesakes(host.name).remove(host)
         self._renamed(host.name)
 

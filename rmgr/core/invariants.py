@@ -106,6 +106,8 @@ def _check_host(state: State, host: Host, within_limits: bool) -> None:
     _same(
         f"the resources of {host.name}", {k: n for k, n in host.resources_used.items() if n}, dict(resources)
     )
+    leased = sum(job.record.orphan_after is not None for job in host.jobs.values())
+    _same(f"the leases of {host.name}", host.leases, leased)
     _same(f"the seats of {host.name}", set(host.site.seats), set(host.jobs))
     _same(
         f"{host.name} open", host.rank is not None, host.takes_jobs() and host.slots_used < host.slots_total

@@ -130,6 +130,8 @@ def set_lent(state: State, job: Job, lent: bool) -> None:
 
 def _hold(host: Host, job: Job, part: Part, sign: int) -> None:
     host.mem_used += sign * part.mem
+    if job.record.orphan_after is not None:
+        host.leases += sign
     if part.gpus:
         (host.gpus_used.update if sign > 0 else host.gpus_used.difference_update)(part.gpus)
     for name, count in job.record.needs.use:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from functools import partial
 
 from rmgr.core import attempts, control, locks, modes, orders, reports
@@ -11,7 +12,7 @@ from rmgr.core.hosts import Host, Reach
 from rmgr.core.state import State
 from rmgr.model.reasons import Reason
 from rmgr.policy.seats import refusal
-from rmgr.wire.messages import AskLoad, Hello, Ping, Vector, Welcome
+from rmgr.wire.messages import AskLoad, Hello, Vector, Welcome
 
 # After a start or a stall, hosts with no link are not judged while others keep reconnecting.
 PATIENCE_SECONDS = 3.0
@@ -19,7 +20,7 @@ MAX_PATIENCE_SECONDS = 120.0
 _CLOCK_STEP_SECONDS = 1.0
 
 
-def take_vectors(state: State, vectors: list[tuple[Host, Vector]]) -> None:
+def take_vectors(state: State, vectors: Iterable[tuple[Host, Vector]]) -> None:
     for host, vector in vectors:
         take_vector(state, host, vector)
 
@@ -133,7 +134,7 @@ def open_link(state: State, host: Host, link: int, hello: Hello) -> None:
     # Changes come before the link, so that the agent's first word of its locks already has them.
     for change in hello.lock_changes:
         locks.adopt_change(state, host, change)
-    host.link, host.heard_round = link, state.round
+    host.link, host.session, host.heard_round = link, link, state.round
     host.sequence, host.clock = hello.vector.sequence, hello.vector.clock
     state.send(host, Welcome(state.stamp(), orders.settings_of(state, host), orders.locks_of(host)))
     was, host.reach, host.site.live = host.reach, "live", True
@@ -241,6 +242,7 @@ def run_round(state: State, late_seconds: float = 0.0) -> None:
             state.tell("queue.opened" if queue.told_open else "queue.closed", queue.name, "by its window")
     patient = state.now.mono < state.patient_until
     awaited = False
+    rounds_between_pings = orders.rounds_between_pings(state)
     for host in state.hosts:
         if host.reach == "unavail":
             continue
@@ -253,7 +255,9 @@ def run_round(state: State, late_seconds: float = 0.0) -> None:
         elif host.link is not None:
             if silent > cluster.inactivity_limit:
                 state.link_work.append(LinkWork(host.link, AskLoad()))
-            if (state.round + host.link) % cluster.inactivity_limit == 0:
-                state.link_work.append(LinkWork(host.link, Ping(host.clock)))
+            if (state.round + host.link) % (
+                cluster.inactivity_limit if host.leases else rounds_between_pings
+            ) == 0:
+                state.link_work.append(LinkWork(host.link, orders.ping(state, host)))
     if not awaited:
         state.patient_until = state.now.mono

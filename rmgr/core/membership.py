@@ -124,6 +124,7 @@ def remove(state: State, caller: Caller, hosts: list[Host]) -> None:
 
 def _abandon(state: State, host: Host, detail: str) -> None:
     liveness.close_link(state, host)
+    host.session = None
     liveness.withdraw_shared(state, host)
     for job in list(host.jobs.values()):
         attempts.lose_part(state, job, host, Reason("host_lost", host.name, detail=detail))

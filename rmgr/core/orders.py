@@ -9,7 +9,7 @@ from rmgr.core.state import State
 from rmgr.model.config import PeConfig
 from rmgr.model.errors import Refusal
 from rmgr.model.records import JobRecord, Part
-from rmgr.wire.messages import Locks, Order, Settings, Share, Start, Want
+from rmgr.wire.messages import Locks, Order, Ping, Settings, Share, Start, Want
 
 # A stall of the master that is shorter than the handshakes it would cause should break no link.
 _SILENCE_SECONDS_PER_HOST = 0.003
@@ -29,6 +29,9 @@ def send_order(state: State, host: Host, job: Job, part: Part) -> None:
     if host.link is None or part.stage in ("booked", "ended"):
         return
     record = job.record
+    if record.orphan_after is not None and part.stage == "sent":
+        # Its lease counts from the last Ping, which may be long ago on a host that had no lease.
+        state.send(host, ping(state, host))
     want: Want = "gone" if record.ending else "suspended" if record.reasons else "running"
     order = Order(
         state.stamp(),
@@ -108,8 +111,22 @@ def handshake_seconds(state: State) -> float:
     return len(state.hosts) * _SILENCE_SECONDS_PER_HOST
 
 
+def rounds_between_pings(state: State) -> int:
+    """For a host with no lease. It doubles as a growing cluster's silence limit allows, so no gap is longer."""
+    cluster = state.plan.cluster
+    rounds = cluster.inactivity_limit
+    most = rounds + handshake_seconds(state) / 2 / cluster.exchange_interval
+    while 2 * rounds <= most:
+        rounds *= 2
+    return rounds
+
+
+def ping(state: State, host: Host) -> Ping:
+    return Ping(host.clock, silence_limit(state))
+
+
 def silence_limit(state: State) -> float:
-    """Three rounds more than lie between two pings."""
+    """At least three rounds more than lie between two pings."""
     cluster = state.plan.cluster
     rounds = (cluster.inactivity_limit + 3) * cluster.exchange_interval
     return max(rounds, _LEAST_SILENCE_SECONDS) + handshake_seconds(state)

@@ -35,6 +35,8 @@ class Profile:
         self.rules = {name: Rules(plan.book, queue, settings) for name, queue in plan.config.queues.items()}
         self.own_rules = Rules(plan.book, QueueConfig(), settings)
         self.refusing_rules = [self.rules[name] for name in queues if self.rules[name].can_refuse]
+        strictest = plan.book.strictest(*(rules.queue.stop for rules in self.refusing_rules))
+        self.queue_stop = {limit.index.name: limit.threshold for limit in strictest}
         self.max_load = settings.ideal_load if settings.max_load is None else settings.max_load
         self.ideal_load = self.max_load if settings.ideal_load is None else settings.ideal_load
 

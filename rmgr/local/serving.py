@@ -9,6 +9,7 @@ import logging
 import os
 import socket
 import sys
+import time
 from collections.abc import AsyncIterator, Callable, Coroutine
 from functools import partial
 from typing import Any
@@ -28,6 +29,7 @@ from rmgr.store.database import StoreError
 from rmgr.system import daemon
 from rmgr.system.sockets import SOCKET_NAME
 
+_COLLECT_EVERY_SECONDS, _LOOK_EVERY_SECONDS = 6 * 3600.0, 5.0
 log = logging.getLogger(__name__)
 
 
@@ -35,8 +37,8 @@ def run_master(main: Coroutine[Any, Any, int]) -> int:
     daemon.become_daemon("master", "master")
     # A commit waits this long, at each of its steps, for a busy event loop to let it run.
     sys.setswitchinterval(0.0005)
-    # A full collection walks every host and job, and there are few cycles to find.
-    gc.set_threshold(10_000, 10, 100)
+    # Young objects are collected in small batches. The old are left to `_collect_now_and_then`.
+    gc.set_threshold(5000, 3, 2**31 - 1)
     try:
         return uvloop.run(main)
     except StoreError as error:
@@ -92,9 +94,19 @@ async def serving(options: Options, bind: Callable[[int | None], Listeners]) -> 
         for server in servers:
             stack.callback(server.close)
         stack.callback(asyncio.create_task(master.keep_leading()).cancel)
-        # What exists by now stays, so the collector need never look at it again.
-        gc.freeze()
+        stack.callback(asyncio.create_task(_collect_now_and_then(master)).cancel)
         yield master
+
+
+async def _collect_now_and_then(master: Master) -> None:
+    """A full collection walks every host and job, and finds little unless a term's state has been thrown away."""
+    epoch, collected_at = None, time.monotonic()
+    while True:
+        last, epoch = epoch, master.term.state.epoch if master.term else None
+        if last not in (None, epoch) or time.monotonic() - collected_at > _COLLECT_EVERY_SECONDS:
+            gc.collect()
+            collected_at = time.monotonic()
+        await asyncio.sleep(_LOOK_EVERY_SECONDS)
 
 
 async def _name_the_masters(master: Master, _: web.Request, response: web.StreamResponse) -> None:

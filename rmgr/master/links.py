@@ -18,11 +18,10 @@ from rmgr import __version__
 from rmgr.core import liveness, membership, modes, reports, tokens
 from rmgr.core.hosts import Host
 from rmgr.master.relay import Relayed, RelayedTransport
-from rmgr.master.term import Term
+from rmgr.master.term import Session, Term
 from rmgr.model.errors import STATUS_BY_CODE, Refusal
 from rmgr.system.daemon import Throttle
 from rmgr.wire import messages as wire
-from rmgr.wire.datagrams import Signer
 from rmgr.wire.framing import (
     MAX_FIRST_FRAME_BYTES,
     MAX_FRAME_BYTES,
@@ -262,9 +261,8 @@ class AgentConnection(asyncio.BufferedProtocol):
         self._reader.limit = MAX_FRAME_BYTES
         # Random, so that a datagram from before a restart names no session.
         number, key = secrets.randbits(62), os.urandom(32)
-        term.signers.pop(term.sessions.get(host.name, 0), None)
-        term.sessions[host.name] = number
-        term.signers[number] = Signer(number, key, host.name, host.record.key_digest)
+        term.sessions.pop(host.session or 0, None)
+        term.sessions[number] = Session(number, key, host)
         term.links[number] = self
         self._link = term, host, number
         self.send([wire.Session(wire.WIRE_VERSION, term.state.epoch, number, key)])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import socket
+from collections.abc import Iterator
 
 from rmgr.core import liveness
 from rmgr.core.hosts import Host
@@ -43,19 +44,20 @@ class Receiver:
             term = self._board.serving()
             term.apply(liveness.take_vectors, self._open(term, arrived))
 
-    def _open(self, term: Term, arrived: list[tuple[bytes, tuple[str, int]]]) -> list[tuple[Host, Vector]]:
-        board, vectors = self._board, []
+    def _open(
+        self, term: Term, arrived: list[tuple[bytes, tuple[str, int]]]
+    ) -> Iterator[tuple[Host, Vector]]:
+        """One at a time, so that each is decoded into memory that the last has just freed."""
+        board = self._board
         for data, peer in arrived:
             try:
-                signer, vector = unseal(data, term.signers)
-                host = term.state.hosts.exactly(signer.host)
-                if host is None or host.record.key_digest != signer.key_digest:
+                session, vector = unseal(data, term.sessions)
+                if session.host.session != session.number:
                     raise Dropped("unsigned")
             except Dropped as dropped:
                 board.drop("datagram", dropped.args[0], peer[0])
                 continue
-            vectors.append((host, vector))
-            if signer.number in board.by_tcp and (link := term.links.get(signer.number)):
-                board.by_tcp.discard(signer.number)
+            yield session.host, vector
+            if board.by_tcp and session.number in board.by_tcp and (link := term.links.get(session.number)):
+                board.by_tcp.discard(session.number)
                 link.send([DatagramsArrive()])
-        return vectors

@@ -20,6 +20,7 @@ from typing import Concatenate, ParamSpec, Protocol, TypeVar
 from rmgr.core import liveness
 from rmgr.core.cluster import Cluster
 from rmgr.core.effects import Effects, LinkWork
+from rmgr.core.hosts import Host
 from rmgr.core.state import State
 from rmgr.master.events import EventLog
 from rmgr.master.leadership import Turn
@@ -47,6 +48,14 @@ class Link(Protocol):
     async def ask(self, question: Question, seconds: float) -> Reply: ...
 
 
+class Session(Signer):
+    __slots__ = ("host",)
+
+    def __init__(self, number: int, key: bytes, host: Host) -> None:
+        super().__init__(number, key)
+        self.host = host
+
+
 class Term:
     def __init__(
         self, cluster: Cluster, commit: Callable[[Batch], Awaitable[None]], turn: Turn | None = None
@@ -55,9 +64,7 @@ class Term:
         self.state = cluster.state
         self.events = EventLog(self.state.epoch)
         self.links: dict[int, Link] = {}
-        self.signers: dict[int, Signer] = {}
-        # The number of each host's newest session.
-        self.sessions: dict[str, int] = {}
+        self.sessions: dict[int, Session] = {}
         self._failure: str | None = None
         self._turn = turn
         # It ended because the core met what it could not handle.

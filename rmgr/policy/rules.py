@@ -39,6 +39,7 @@ class Rulebook:
         self.zone = zone
         self.control_interval = control_interval
         self.required = tuple(name for name, index in indices.items() if index.required)
+        self.in_bytes = tuple(name for name, index in indices.items() if index.unit == "bytes")
         self.order = {name: position for position, name in enumerate(indices)}
         self._expressions: dict[str, Expression] = {}
         self._windows: dict[str, Window] = {}

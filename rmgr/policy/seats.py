@@ -13,6 +13,7 @@ from rmgr.policy.rules import Rules
 
 LOAD_CODES = ("load", "stop_condition")
 SOMEONE_THERE_SECONDS = 60.0
+_NONE_HELD: Mapping[str | None, float] = {}
 
 
 class Subject:
@@ -79,7 +80,7 @@ class Seat:
         self.site = site
         self.rules = rules
         # By index, or None for the condition.
-        self.held_since: dict[str | None, float] = {}
+        self.held_since: Mapping[str | None, float] = _NONE_HELD
         self.clear_since: float | None = None
         subject.seats.append(self)
         site.seats[subject.id] = self

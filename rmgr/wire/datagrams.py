@@ -6,6 +6,7 @@ import struct
 from collections.abc import Mapping
 from hashlib import blake2b
 from hmac import compare_digest
+from typing import TypeVar
 
 import msgspec
 
@@ -26,20 +27,15 @@ class Dropped(Exception):
 class Signer:
     """One end of a session. The key is agreed on a connection and holds until the next."""
 
-    __slots__ = ("_keyed", "host", "key_digest", "last_sequence", "number")
+    __slots__ = ("_key", "last_sequence", "number")
 
-    def __init__(self, number: int, key: bytes, host: str = "", key_digest: str = "") -> None:
+    def __init__(self, number: int, key: bytes) -> None:
         self.number = number
-        # At the master: whose session it is, and which key that host had.
-        self.host = host
-        self.key_digest = key_digest
         self.last_sequence = 0
-        self._keyed = blake2b(key=key, digest_size=_MAC_BYTES)
+        self._key = key
 
     def mac(self, signed: bytes) -> bytes:
-        state = self._keyed.copy()
-        state.update(signed)
-        return state.digest()
+        return blake2b(signed, key=self._key, digest_size=_MAC_BYTES).digest()
 
     def seal(self, vector: Vector) -> bytes | None:
         """None where the vector is too large for a datagram."""
@@ -47,7 +43,10 @@ class Signer:
         return signed + self.mac(signed) if len(signed) + _MAC_BYTES <= MAX_DATAGRAM_BYTES else None
 
 
-def unseal(data: bytes, signers: Mapping[int, Signer]) -> tuple[Signer, Vector]:
+S = TypeVar("S", bound=Signer)
+
+
+def unseal(data: bytes, signers: Mapping[int, S]) -> tuple[S, Vector]:
     """Nothing is decoded before the MAC has been checked."""
     if len(data) > MAX_DATAGRAM_BYTES:
         raise Dropped("oversized")

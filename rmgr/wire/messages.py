@@ -317,6 +317,8 @@ class DatagramsArrive(Message):
 class Ping(Message):
     # From the newest vector that the master has. Leases count from it, so a late Ping extends none.
     clock: float
+    # Replaces that of the Settings, since it grows with the cluster.
+    silence_limit: float | None = None
 
 
 class Question(Message, kw_only=True):

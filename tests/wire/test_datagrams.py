@@ -13,7 +13,7 @@ AGENT = Signer(7, KEY)
 
 @pytest.fixture
 def signers():
-    return {7: Signer(7, KEY, "a"), 8: Signer(8, b"o" * 32, "b")}
+    return {7: Signer(7, KEY), 8: Signer(8, b"o" * 32)}
 
 
 def vector(sequence):
@@ -29,7 +29,7 @@ def cause(data, signers):
 def test_a_sealed_vector_is_read_as_its_hosts(signers):
     data = AGENT.seal(vector(1))
     signer, read = unseal(data, signers)
-    assert (signer.host, read) == ("a", vector(1))
+    assert (signer.number, read) == (7, vector(1))
     assert msgpack.unpackb(data[16:-16])["load"]["ut"] == 0.1
 
 

@@ -47,6 +47,7 @@ class Runner:
         self._timers: dict[str, tuple[float, asyncio.TimerHandle]] = {}
         self._preparing: set[asyncio.Task[None]] = set()
         self._measured_at: dict[str, float] = {}
+        self._unreported: set[str] = set()
         self._early_events: list[tuple[Line, list[int]]] = []
         self._cgroup_root: str | None = None
         # This host's CLOCK_BOOTTIME in the newest vector that the master is known to have.
@@ -212,7 +213,7 @@ class Runner:
 
     def tick(self) -> None:
         """Each round: usage, memory limits, and processes whose end no keeper will tell of."""
-        now, reports = time.monotonic(), []
+        now = time.monotonic()
         for attempt in self.attempts.values():
             progress, workplace = attempt.progress, self.workplaces[attempt.name]
             if progress.result or not (attempt.ready or attempt.processes):
@@ -234,9 +235,14 @@ class Runner:
             if due:
                 self._measured_at[attempt.name] = now
                 progress.cpu_seconds = max(progress.cpu_seconds, workplace.cpu_seconds())
-                reports.append(attempt.report(now))
-        self._send(reports)
+                self._unreported.add(attempt.name)
         self.tasks.drop_stale()
+
+    def report_usage(self) -> None:
+        """In answer to a Ping, so that the master sets the pace."""
+        names, self._unreported, now = self._unreported, set(), time.monotonic()
+        live = [a for name in names if (a := self.attempts.get(name)) and not a.progress.result]
+        self._send([attempt.report(now) for attempt in live])
 
     # From the keeper.
 
