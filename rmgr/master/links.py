@@ -152,7 +152,7 @@ class AgentConnection(asyncio.BufferedProtocol):
 
     def send(self, messages: Iterable[wire.Message]) -> None:
         if not self._transport.is_closing():
-            self._transport.write(self._unhurried + frames(messages))
+            self._transport.write(frames(messages) + self._unhurried)
             self._unhurried = b""
             if self._transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
                 self.close()

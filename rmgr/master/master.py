@@ -27,6 +27,7 @@ from rmgr.master.listeners import Listeners
 from rmgr.master.loading import load_cluster
 from rmgr.master.porch import Porch
 from rmgr.master.term import Term
+from rmgr.master.writer import Writer
 from rmgr.model.addresses import is_loopback, join_address
 from rmgr.model.configfile import redact, sets_only_store
 from rmgr.model.errors import Refusal
@@ -89,7 +90,7 @@ class Master:
         self._leadership: Leadership | None = None
         self._standing_by = False
         self._history = History(database)
-        self._writer = ThreadPoolExecutor(1, "store-writer")
+        self._writer = Writer()
         self._reader = ThreadPoolExecutor(1, "store-reader")
         self._reporter = ThreadPoolExecutor(1, "store-reporter")
         self._trouble = "it is starting"
@@ -198,7 +199,7 @@ class Master:
         return f"http://{join_address(self.listeners.host, self.listeners.port)}"
 
     def _write(self, action: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> asyncio.Future[R]:
-        return asyncio.get_running_loop().run_in_executor(self._writer, partial(action, *args, **kwargs))
+        return self._writer.run(partial(action, *args, **kwargs))
 
     async def read(
         self, search: Callable[Concatenate[History, P], R], *args: P.args, **kwargs: P.kwargs

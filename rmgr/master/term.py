@@ -24,7 +24,7 @@ from rmgr.core.hosts import Host
 from rmgr.core.state import State
 from rmgr.master.events import EventLog
 from rmgr.master.leadership import Turn
-from rmgr.master.timings import commit_timer
+from rmgr.master.timings import COMMITS
 from rmgr.model.errors import Refusal
 from rmgr.store.batch import Batch, encode_effects
 from rmgr.store.database import StoreError
@@ -138,7 +138,10 @@ class Term:
             change: asyncio.Future[None] = self._loop.create_future()
             self._watchers.setdefault(keys[0], set()).add(change)
             try:
-                await asyncio.wait([change], timeout=deadline - self._loop.time())
+                async with asyncio.timeout_at(deadline):
+                    await change
+            except TimeoutError:
+                break
             finally:
                 self._watchers[keys[0]].discard(change)
                 if not self._watchers[keys[0]]:
@@ -218,7 +221,7 @@ class Term:
             self._work_links()
             if effects.needs_commit():
                 commit = asyncio.ensure_future(self._commit(encode_effects(effects)))
-                commit.add_done_callback(commit_timer())
+                self._commit_began = time.monotonic()
                 commit.add_done_callback(partial(self._after_commit, effects))
             else:
                 self._act(effects)
@@ -227,9 +230,11 @@ class Term:
 
     def _after_commit(self, effects: Effects, commit: asyncio.Future[None]) -> None:
         try:
+            took = time.monotonic() - self._commit_began
             commit.result()
             if not self.failure:
                 self._act(effects)
+            COMMITS.observe(took)
         except Exception as error:
             self._fault(error)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable
 
 from prometheus_client import Histogram
 
@@ -24,11 +23,6 @@ LOOP_LAG = Histogram(
     buckets=_BUCKETS,
     registry=None,
 )
-
-
-def commit_timer() -> Callable[[object], None]:
-    began = time.monotonic()
-    return lambda _: COMMITS.observe(time.monotonic() - began)
 
 
 async def measure_loop_lag() -> None:

@@ -62,6 +62,12 @@ class Accounts:
     def __init__(self) -> None:
         self._known: dict[str | int, tuple[float, asyncio.Future[Account | None]]] = {}
 
+    def remembered(self, who: str | int) -> Account | None:
+        """What `get` would give without waiting, if that is an account."""
+        asked_at, answer = self._known.get(who, (0.0, None))
+        fresh = answer and answer.done() and time.monotonic() - asked_at <= _FRESH_SECONDS and _found(answer)
+        return answer.result() if answer and fresh else None
+
     async def get(self, who: str | int) -> Account | None:
         asked_at, answer = self._known.get(who, (0.0, None))
         age = time.monotonic() - asked_at

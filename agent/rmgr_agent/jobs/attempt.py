@@ -89,7 +89,10 @@ class Attempt:
         if event["event"] == "orphaned":
             self.end(Reason("orphaned"), event["at"], 0.0)
         else:
-            self.processes.setdefault(event["process"], Process(event["process"])).take(event)
+            name = event["process"]
+            if name not in self.processes:
+                self.processes[name] = Process(name)
+            self.processes[name].take(event)
 
     def end(self, reason: Reason, now: float, grace: float) -> None:
         progress = self.progress
@@ -124,7 +127,7 @@ class Attempt:
 
     @property
     def finishing(self) -> bool:
-        return any(name in self.processes for name in ("pe_stop", "post"))
+        return "pe_stop" in self.processes or "post" in self.processes
 
     def live_tasks(self) -> int:
         names = {*self.queued_tasks, *self.asked, *self.processes}
@@ -134,8 +137,10 @@ class Attempt:
         return name in self.processes and self.processes[name].ended
 
     def _began_at(self) -> float | None:
-        steps = (self.processes.get(name) for name in ("pre", "pe_start", MAIN))
-        return next((step.began_at for step in steps if step and step.ran), None)
+        for name in ("pre", "pe_start", MAIN):
+            if (step := self.processes.get(name)) and step.ran:
+                return step.began_at
+        return None
 
     def _seconds(self, now: float) -> tuple[float, float]:
         """Run, and suspended."""
@@ -360,8 +365,10 @@ class Attempt:
             self._conclude(now)
 
     def _failed_step(self) -> Process | None:
-        steps = (self.processes.get(name) for name in ("pre", "pe_start"))
-        return next((step for step in steps if step and step.ended and step.status != 0), None)
+        for name in ("pre", "pe_start"):
+            if (step := self.processes.get(name)) and step.ended and step.status != 0:
+                return step
+        return None
 
     def _last_exit(self) -> float | None:
         steps = (self.processes.get(name) for name in ("pre", "pe_start", MAIN, "pe_stop", "post"))

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import shlex
 import shutil
 import stat
 import sys
 import tempfile
+import time
 from hashlib import blake2b
+
+_LAUNCHER = f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -I -m rmgr exec "$@"\n'.encode()
+# A burst of jobs looks at their shared files once.
+_BELIEVED_SECONDS = 0.01
 
 
 class JobFiles:
@@ -18,6 +24,8 @@ class JobFiles:
         self._link = os.path.join(agent_directory, "files")
         self._private = os.geteuid() == 0 and not _open_to_all(agent_directory)
         self._directory: str | None = None
+        # By kind and content: when it was last seen to be there, and its path.
+        self._shared: dict[tuple[str, bytes], tuple[float, str]] = {}
 
     def _home(self) -> str:
         """In the temporary directory, where other users could not reach the agent's.
@@ -58,15 +66,18 @@ class JobFiles:
 
     def shared(self, kind: str, content: bytes, mode: int = 0o444) -> str:
         """For the few contents that many jobs have. It stays."""
-        name = f"{kind}-{blake2b(content, digest_size=6).hexdigest()}"
-        path = os.path.join(self._home(), name)
-        return path if os.path.exists(path) else self.put(name, content, mode)
+        checked_at, path = self._shared.get((kind, content), (-math.inf, ""))
+        if time.monotonic() - checked_at > _BELIEVED_SECONDS:
+            name = f"{kind}-{blake2b(content, digest_size=6).hexdigest()}"
+            path = os.path.join(self._home(), name)
+            if not os.path.exists(path):
+                self.put(name, content, mode)
+            self._shared[kind, content] = time.monotonic(), path
+        return path
 
     def launcher(self) -> str:
         """`rmgr exec` as one program, which is all that MPICH can be given."""
-        return self.shared(
-            "exec", f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -I -m rmgr exec "$@"\n'.encode(), 0o555
-        )
+        return self.shared("exec", _LAUNCHER, 0o555)
 
     def remove_all(self) -> None:
         """When no attempt is left."""

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import logging
 import os
 import socket
 import subprocess
 from collections.abc import Callable
 
+import msgspec
+
 from rmgr.model.errors import Refusal
 from rmgr.system.sockets import ShortPath
 from rmgr_agent.keeper import main as keeper_main
-from rmgr_agent.keeper.channel import KEEPER_SOCKET, KEEPER_VERSION, Channel, Line
+from rmgr_agent.keeper.channel import KEEPER_SOCKET, KEEPER_VERSION, Channel, Line, encode_line
 
 _CONNECT_POLL_SECONDS = 0.005
 _RESTART_SECONDS = 1.0
@@ -21,13 +24,30 @@ _LOG_FILE = "keeper.log"
 log = logging.getLogger(__name__)
 
 
+# msgspec is several times quicker, but refuses the lone surrogates that stand for bytes of paths that are not UTF-8.
+
+
+def _encode(line: Line) -> bytes:
+    try:
+        return msgspec.json.encode(line) + b"\n"
+    except UnicodeError:
+        return encode_line(line)
+
+
+def _decode(text: bytearray) -> Line:
+    try:
+        return msgspec.json.decode(text, type=dict)
+    except msgspec.DecodeError:
+        return dict(json.loads(text))
+
+
 class KeeperLink:
     def __init__(self, directory: str, cgroup: str | None) -> None:
         """With `cgroup` None the keeper is a service of its own, and is only waited for."""
         self._directory = directory
         self._cgroup_setting = cgroup
         self._channel: Channel | None = None
-        self._flush_due = False
+        self._flush_due = self._awaiting_room = False
         self._started: subprocess.Popen[bytes] | None = None
         # The present keeper's greeting.
         self.hello: Line | None = None
@@ -44,18 +64,19 @@ class KeeperLink:
         return True
 
     def _flush(self) -> None:
-        if self._channel:
-            loop = asyncio.get_running_loop()
-            self._flush_due = not self._channel.flush()
-            loop.add_writer(self._channel.socket, self._flush) if self._flush_due else loop.remove_writer(
-                self._channel.socket
-            )
+        if channel := self._channel:
+            self._flush_due = not channel.flush()
+            if self._flush_due != self._awaiting_room:
+                self._awaiting_room, loop = self._flush_due, asyncio.get_running_loop()
+                loop.add_writer(channel.socket, self._flush) if self._flush_due else loop.remove_writer(
+                    channel.socket
+                )
 
     async def run(self, on_event: Callable[[Line, list[int]], None], on_change: Callable[[], None]) -> None:
         """`on_change` is called when a keeper has greeted us, and when it has gone."""
         loop = asyncio.get_running_loop()
         while True:
-            self._channel = channel = Channel(await self._connect())
+            self._channel = channel = Channel(await self._connect(), _encode, _decode)
             readable = asyncio.Event()
             loop.add_reader(channel.socket, readable.set)
             try:
@@ -72,7 +93,8 @@ class KeeperLink:
                 loop.remove_writer(channel.socket)
                 channel.flush()
                 channel.close()
-                greeted, self._channel, self.hello, self._flush_due = self.hello, None, None, False
+                greeted, self._channel, self.hello = self.hello, None, None
+                self._flush_due = self._awaiting_room = False
             # A connection can also reach the socket of one that is on its way out.
             if greeted:
                 log.warning("the keeper, the parent of this host's jobs, has gone")

@@ -61,7 +61,9 @@ class Runner:
         return None if self.premises.keeper.hello else "the keeper, the parent of its jobs, is not running"
 
     async def account_of(self, user: str, allow_root: bool) -> Account:
-        account = await self._accounts.get(user)
+        return self._allowed(await self._accounts.get(user), user, allow_root)
+
+    def _allowed(self, account: Account | None, user: str, allow_root: bool) -> Account:
         if account is None:
             raise Refusal("conflict", f"there is no user {user} on {self.premises.host}")
         if os.geteuid() not in (0, account.uid):
@@ -124,7 +126,10 @@ class Runner:
             detail = f"cannot write to {self.premises.spool.directory}: {error.strerror}"
             attempt.give_up(Result(Reason("host_fault", detail=detail), unstarted=True), time.monotonic())
         else:
-            self._begin_preparing(attempt)
+            if order.want != "gone" and (account := self._accounts.remembered(order.start.user)):
+                self._prepare(attempt, account)
+            else:
+                self._begin_preparing(attempt)
         return attempt
 
     def _is_first(self, host: str) -> bool:
@@ -146,23 +151,28 @@ class Runner:
 
     def _begin_preparing(self, attempt: Attempt) -> None:
         self.workplaces[attempt.name].preparing = True
-        task = asyncio.create_task(self._prepare(attempt))
+        task = asyncio.create_task(self._look_up_and_prepare(attempt))
         self._preparing.add(task)
         task.add_done_callback(self._preparing.discard)
 
-    async def _prepare(self, attempt: Attempt) -> None:
+    async def _look_up_and_prepare(self, attempt: Attempt) -> None:
+        try:
+            account = await self._accounts.get(attempt.start.user)
+        except OSError:
+            account = None
+        if not attempt.progress.result:
+            self._prepare(attempt, account)
+            self._step(attempt)
+
+    def _prepare(self, attempt: Attempt, account: Account | None) -> None:
         workplace, failure = self.workplaces[attempt.name], None
         try:
-            account = await self.account_of(attempt.start.user, attempt.start.allow_root)
-            if not attempt.progress.result:
-                workplace.prepare(account)
+            workplace.prepare(self._allowed(account, attempt.start.user, attempt.start.allow_root))
         except Refusal as refusal:
             failure = Reason("cannot_start", detail=refusal.message)
         except OSError as error:
             failure = Reason("host_fault", detail=f"cannot make {error.filename}: {error.strerror}")
         workplace.preparing = False
-        if attempt.progress.result:
-            return
         if failure and not attempt.processes:
             workplace.clean_up()
             attempt.give_up(Result(failure, unstarted=True), time.monotonic())
@@ -171,7 +181,6 @@ class Runner:
             log.warning("job %s can start no further process: %s", attempt.job, failure.detail)
         attempt.ready = True
         self._renew_lease(attempt)
-        self._step(attempt)
 
     # Steps.
 

@@ -7,13 +7,14 @@ import json
 import os
 import socket
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 Line = dict[str, Any]
 KEEPER_SOCKET = "keeper.sock"
 KEEPER_VERSION = 1
-_READ_BYTES = 256 * 1024
+# Under the size from which malloc maps and unmaps memory for each read.
+_READ_BYTES = 64 * 1024
 _MOST_DESCRIPTORS = 16
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
@@ -23,7 +24,13 @@ def encode_line(line: Line) -> bytes:
 
 
 class Channel:
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(
+        self,
+        connection: socket.socket,
+        encode: Callable[[Line], bytes] = encode_line,
+        decode: Callable[[bytearray], Line] = json.loads,
+    ) -> None:
+        self._encode, self._decode = encode, decode
         connection.setblocking(False)
         self.socket = connection
         self._received = bytearray()
@@ -34,7 +41,10 @@ class Channel:
         """It is only queued, with copies of the descriptors. Call `flush`."""
         if descriptors:
             line = {**line, "descriptors": len(descriptors)}
-        self._unsent.append((encode_line(line), [os.dup(fd) for fd in descriptors]))
+        self._unsent.append((self._encode(line), [os.dup(fd) for fd in descriptors]))
+
+    def send_encoded(self, line: bytes) -> None:
+        self._unsent.append((line, []))
 
     def flush(self) -> bool:
         """Whether all has gone. A peer that has died shows at the next `receive`."""
@@ -73,7 +83,7 @@ class Channel:
             self._descriptors.extend(array.array("i", packed))
         self._received += data
         end = self._received.rfind(b"\n") + 1
-        lines = [json.loads(text) for text in self._received[:end].splitlines()]
+        lines = [self._decode(text) for text in self._received[:end].splitlines()]
         del self._received[:end]
         return [(line, self._take(line.get("descriptors", 0))) for line in lines]
 

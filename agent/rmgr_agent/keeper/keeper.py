@@ -9,15 +9,19 @@ import select
 import signal
 import socket
 import time
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 
-from rmgr_agent.keeper import cgroups, child, processes, shepherd
+from rmgr_agent.keeper import cgroups, kernel, logs, processes, recipe, shepherd
 from rmgr_agent.keeper.channel import KEEPER_VERSION, Channel, Line, encode_line
+from rmgr_agent.keeper.forkerlink import ForkerDied, ForkerLink
 from rmgr_agent.keeper.streams import open_streams
 
 _AGENT_WAIT_SECONDS = 60.0
 _LEASE_POLL_SECONDS = 0.25
+# Then the agent hears which jobs have ended, and asks for more while the next are being forked.
+_SPAWNS_PER_TURN = 6
 
 
 class _Attempt:
@@ -25,7 +29,7 @@ class _Attempt:
         self.name = name
         self.journal: int | None = None
         # Told to each new agent, in case the disk could not take them.
-        self.events: list[Line] = []
+        self.events: list[bytes] = []
         # By process. While these are open, a job that writes to a pipe outlives the agent.
         self.streams: dict[str, dict[str, int]] = {}
         # By process: how far the agent has got with those streams.
@@ -37,14 +41,18 @@ class _Attempt:
 
 
 class Keeper:
-    def __init__(self, listener: socket.socket, spool: str, hello: Line, stays: bool) -> None:
+    def __init__(
+        self, listener: socket.socket, spool: str, forker: ForkerLink, hello: Line, stays: bool
+    ) -> None:
         self._listener = listener
         self._spool = spool
+        self._forker = forker
         self._hello = {**hello, "event": "hello", "version": KEEPER_VERSION, "pid": os.getpid()}
         self._identity = self._hello["keeper"] = f"{os.getpid()}:{processes.start_time(os.getpid())}"
         self._stays = stays
         self._patient_until = time.monotonic() + _AGENT_WAIT_SECONDS
         self._agent: Channel | None = None
+        self._requests: deque[Line] = deque()
         self._attempts: dict[str, _Attempt] = {}
         # By process id: the attempt, the process, and whether this is only its shepherd.
         self._children: dict[int, tuple[_Attempt, str, bool]] = {}
@@ -72,16 +80,20 @@ class Keeper:
         while (
             self._stays
             or self._agent
+            or self._requests
             or self._children
             or self._leases
             or time.monotonic() < self._patient_until
         ):
-            timeout = _LEASE_POLL_SECONDS if self._leases else -1 if self._agent or self._children else 1.0
-            for fd, _ in self._poller.poll(timeout):
+            awaits_events = (self._agent or self._children) and not self._forker.running
+            timeout = _LEASE_POLL_SECONDS if self._leases else -1 if awaits_events else 1.0
+            for fd, _ in self._poller.poll(0 if self._requests else timeout):
                 if reader := self._readers.get(fd):
                     reader()
+            self._work(spawns=_SPAWNS_PER_TURN)
             if self._leases:
                 self._end_orphans()
+            self._forker.stop_if_idle()
             if self._agent:
                 self._flush(self._agent)
 
@@ -106,13 +118,14 @@ class Keeper:
                 self._agent.socket.shutdown(socket.SHUT_RD)
         while self._agent:
             self._read_agent()
+        self._work(spawns=len(self._requests))
         self._agent, self._awaiting_room, self._patient_until = Channel(connection), False, 0.0
         self._watch(connection.fileno(), self._read_agent)
         for attempt in self._attempts.values():
             for process in attempt.streams:
                 self._offer_streams(attempt, process)
-            for event in attempt.events:
-                self._agent.send(event)
+            for line in attempt.events:
+                self._agent.send_encoded(line)
         self._agent.send(self._hello)
 
     def _drop_agent(self) -> None:
@@ -126,9 +139,14 @@ class Keeper:
         lines = self._agent.receive()
         if lines is None:
             self._drop_agent()
-        for request, _ in lines or ():
+        self._requests.extend(request for request, _ in lines or ())
+
+    def _work(self, spawns: int) -> None:
+        while self._requests and spawns:
+            request = self._requests.popleft()
             if handle := getattr(self, f"_do_{request['do']}", None):
                 handle(request)
+            spawns -= request["do"] == "spawn"
 
     def _attempt(self, name: str) -> _Attempt:
         if name not in self._attempts:
@@ -141,13 +159,16 @@ class Keeper:
         return attempt.journal
 
     def _tell(self, attempt: _Attempt, process: str, event: Line, write: bool = True) -> None:
-        event = {"attempt": attempt.name, "process": process, **event}
+        line = encode_line({"attempt": attempt.name, "process": process, **event})
         if write:
             with contextlib.suppress(OSError):
-                os.write(self._journal(attempt), encode_line(event))
-        attempt.events.append(event)
+                os.write(self._journal(attempt), line)
+        self._pass_on(attempt, line)
+
+    def _pass_on(self, attempt: _Attempt, line: bytes) -> None:
+        attempt.events.append(line)
         if self._agent:
-            self._agent.send(event)
+            self._agent.send_encoded(line)
 
     def _offer_streams(self, attempt: _Attempt, process: str) -> None:
         ends = attempt.streams[process]
@@ -171,18 +192,20 @@ class Keeper:
         theirs: dict[int, int] = {}
         outcome = inlet = -1
         try:
-            intent = {
+            intent: Line = {
                 "attempt": attempt.name,
                 "process": process,
                 "event": "forking",
                 "keeper": self._identity,
+                "at": time.monotonic(),
             }
-            line = encode_line({**intent, "at": time.monotonic()})
+            line = encode_line(intent)
             if os.write(self._journal(attempt), line) < len(line):
                 raise OSError(0, "the spool is full")
-            self._tell(attempt, process, json.loads(line), write=False)
+            self._pass_on(attempt, line)
             open_streams(request, ours, theirs)
             outcome, inlet = os.pipe()
+            ticks = processes.ticks_now()
             pid = self._fork(request, self._journal(attempt), theirs, inlet, first)
         except OSError as error:
             self._tell(
@@ -192,9 +215,13 @@ class Keeper:
             )
             _close_all([*ours.values(), outcome])
             return
+        except ForkerDied:
+            self._tell(attempt, process, {"event": "unshepherded"})
+            _close_all([outcome])
+            return
         finally:
             _close_all([*theirs.values(), inlet])
-        shepherded, started = attempt.cgroup is None, processes.start_time(pid)
+        shepherded, started = attempt.cgroup is None, processes.start_time_of_child(pid, ticks)
         self._children[pid] = (attempt, process, shepherded)
         attempt.roots.append((pid, started, not shepherded))
         if ours:
@@ -215,16 +242,24 @@ class Keeper:
     def _fork(self, request: Line, journal: int, streams: dict[int, int], outcome: int, first: bool) -> int:
         cgroup = request["cgroup"]
         # Some kernels kill whatever is born into a cgroup that has once been killed.
-        pid = child.fork_into(cgroup) if cgroup and first else None
-        join = cgroup if pid is None else None
-        if pid is None:
+        pid = -1
+        if cgroup and first:
+            directory = os.open(cgroup, os.O_RDONLY | os.O_DIRECTORY)
+            try:
+                pid = -1 if streams else self._forker.fork(request, directory, journal, outcome)
+                if pid < 0:
+                    pid = kernel.fork_into(directory, signal.SIGCHLD)()
+            finally:
+                os.close(directory)
+        join = cgroup if pid < 0 else None
+        if pid < 0:
             pid = os.fork()
         if not pid:
             if cgroup is None:
                 shepherd.run(request, streams, journal, outcome, self._news_inlet)
             # Should it hang or be frozen before its exec, it must not keep other jobs' pipes open.
             shepherd.close_all_but([journal, outcome, *streams.values()])
-            child.run(request, streams, join, [journal, outcome])
+            recipe.run_here(request, streams, join, [journal, outcome])
         return pid
 
     def _read_outcome(self, attempt: _Attempt, process: str, ended: bool = False) -> None:
@@ -289,7 +324,7 @@ class Keeper:
             if not (pid := os.fork()):
                 shepherd.close_all_but([ends[1]])
                 signal.alarm(request["seconds"])
-                child.copy_log(request, ends[1])
+                logs.copy_log(request, ends[1])
             if self._agent:
                 self._agent.send({**answer, "pid": pid}, ends[:1])
         except OSError:

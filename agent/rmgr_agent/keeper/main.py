@@ -9,36 +9,31 @@ import signal
 import socket
 import sys
 
-from rmgr_agent.keeper import cgroups, child, warden
+from rmgr_agent.keeper import cgroups, kernel, warden
 from rmgr_agent.keeper.channel import KEEPER_SOCKET
+from rmgr_agent.keeper.forkerlink import ForkerLink
 from rmgr_agent.keeper.keeper import Keeper
 
 SPOOL = "spool"
 ALREADY_RUNNING = 3
 
 
-def command(directory: str, cgroup: str, service: bool) -> list[str]:
+def _bare_python(module: str) -> list[str]:
     """With no site packages and no settings from the environment, so that it is small and forks quickly."""
     root = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-    code = "import sys; sys.path.append(sys.argv.pop(1)); from rmgr_agent.keeper.main import main; main()"
-    return [
-        sys.executable,
-        "-I",
-        "-S",
-        "-X",
-        "utf8",
-        "-c",
-        code,
-        root,
-        directory,
-        cgroup,
-        "service" if service else "helper",
-    ]
+    code = (
+        f"import sys; sys.path.append(sys.argv.pop(1)); from rmgr_agent.keeper.{module} import main; main()"
+    )
+    return [sys.executable, "-I", "-S", "-X", "utf8", "-c", code, root]
+
+
+def command(directory: str, cgroup: str, service: bool) -> list[str]:
+    return [*_bare_python("main"), directory, cgroup, "service" if service else "helper"]
 
 
 def main() -> None:
     directory, cgroup, role = sys.argv[1:]
-    child.become_subreaper(b"rmgr-keeper")
+    kernel.become_subreaper(b"rmgr-keeper")
     os.umask(0o077)
     os.chdir(directory)
     lock = os.open("keeper.lock", os.O_RDWR | os.O_CREAT, 0o600)
@@ -73,14 +68,16 @@ def main() -> None:
     listener.bind(KEEPER_SOCKET)
     listener.listen()
     hello = {"cgroup": root, "why_no_cgroup": None if root else why_not}
+    spool, forker = os.path.join(directory, SPOOL), ForkerLink(_bare_python("forker"))
     if role == "service":
         # The lock is the keeper's, which may outlive its warden.
         fcntl.lockf(lock, fcntl.LOCK_UN)
         warden.fork_keepers(root)
         fcntl.lockf(lock, fcntl.LOCK_EX)
-        Keeper(listener, os.path.join(directory, SPOOL), hello, stays=True).run()
+        Keeper(listener, spool, forker, hello, stays=True).run()
     try:
-        Keeper(listener, os.path.join(directory, SPOOL), hello, stays=False).run()
+        Keeper(listener, spool, forker, hello, stays=False).run()
     finally:
+        forker.stop()
         if root and origin:
             cgroups.move_out(root, origin)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
+import time
 from collections.abc import Iterable
 
 # Process id, start time in ticks, and whether the process is itself a part of the job.
 Root = tuple[int, int, bool]
+_TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 
 
@@ -36,6 +38,15 @@ def stat_of(pid: int | str) -> list[bytes]:
 def start_time(pid: int) -> int:
     fields = stat_of(pid)
     return int(fields[19]) if fields else 0
+
+
+def ticks_now() -> int:
+    return time.clock_gettime_ns(time.CLOCK_BOOTTIME) * _TICKS_PER_SECOND // 10**9
+
+
+def start_time_of_child(pid: int, ticks_before_fork: int) -> int:
+    """Most forks begin and end within one tick, which spares the costly look at /proc."""
+    return ticks_before_fork if ticks_now() == ticks_before_fork else start_time(pid)
 
 
 def is_alive(pid: int, started: int) -> bool:

@@ -9,7 +9,7 @@ import signal
 import time
 from typing import NoReturn
 
-from rmgr_agent.keeper import child
+from rmgr_agent.keeper import kernel, recipe
 from rmgr_agent.keeper.channel import Line, encode_line
 from rmgr_agent.keeper.processes import start_time
 
@@ -41,14 +41,14 @@ def run(request: Line, streams: dict[int, int], journal: int, outcome: int, news
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         close_all_but([journal, outcome, news, *streams.values()])
-        child.become_subreaper(b"rmgr-job")
+        kernel.become_subreaper(b"rmgr-job")
         try:
             pid = os.fork()
         except OSError as error:
             tell({"event": "failed", "error": f"cannot fork: {error.strerror}", "fault": True})
             os._exit(1)
         if not pid:
-            child.run(request, streams, None, [journal, outcome])
+            recipe.run_here(request, streams, None, [journal, outcome])
         tell({"event": "shepherded", "pid": pid, "started": start_time(pid)})
         close_all_but([journal, news])
         with contextlib.suppress(ChildProcessError):

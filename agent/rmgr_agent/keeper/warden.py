@@ -12,7 +12,7 @@ import signal
 import sys
 import time
 
-from rmgr_agent.keeper import cgroups, child, processes
+from rmgr_agent.keeper import cgroups, kernel, processes
 
 _AWAITED = {signal.SIGCHLD, signal.SIGTERM, signal.SIGINT}
 _REST_SECONDS = 1.0
@@ -21,7 +21,7 @@ _POLL_SECONDS = 0.1
 
 def fork_keepers(root: str | None) -> None:
     """Returns only in a new keeper. `root` is the cgroup of the keeper and the jobs."""
-    child.become_subreaper(b"rmgr-warden")
+    kernel.become_subreaper(b"rmgr-warden")
     signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
     while True:
         try:
@@ -31,7 +31,7 @@ def fork_keepers(root: str | None) -> None:
         else:
             if not keeper:
                 signal.pthread_sigmask(signal.SIG_SETMASK, ())
-                child.become_subreaper(b"rmgr-keeper")
+                kernel.become_subreaper(b"rmgr-keeper")
                 return
             status = _watch(keeper, root)
             print(f"the keeper ended with status {status}; starting another", file=sys.stderr, flush=True)
