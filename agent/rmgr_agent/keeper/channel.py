@@ -46,6 +46,9 @@ class Channel:
     def send_encoded(self, line: bytes) -> None:
         self._unsent.append((line, []))
 
+    def is_idle(self) -> bool:
+        return not self._unsent
+
     def flush(self) -> bool:
         """Whether all has gone. A peer that has died shows at the next `receive`."""
         while self._unsent:

@@ -20,6 +20,8 @@ from rmgr_agent.keeper.streams import open_streams
 
 _AGENT_WAIT_SECONDS = 60.0
 _LEASE_POLL_SECONDS = 0.25
+# The news of a fork waits this long, or the agent and the master would take the CPU from the job as it starts.
+_HEAD_START_SECONDS = 0.005
 # Then the agent hears which jobs have ended, and asks for more while the next are being forked.
 _SPAWNS_PER_TURN = 6
 
@@ -64,6 +66,7 @@ class Keeper:
         self._readers: dict[int, Callable[[], None]] = {}
         self._awaiting_room = False
         self._news_buffer = b""
+        self._quiet_until = 0.0
 
         self._news, self._news_inlet = os.pipe()
         self._wakeups, wakeup_inlet = os.pipe()
@@ -85,17 +88,25 @@ class Keeper:
             or self._leases
             or time.monotonic() < self._patient_until
         ):
-            awaits_events = (self._agent or self._children) and not self._forker.running
-            timeout = _LEASE_POLL_SECONDS if self._leases else -1 if awaits_events else 1.0
-            for fd, _ in self._poller.poll(0 if self._requests else timeout):
+            for fd, _ in self._poller.poll(self._timeout()):
                 if reader := self._readers.get(fd):
                     reader()
             self._work(spawns=_SPAWNS_PER_TURN)
             if self._leases:
                 self._end_orphans()
             self._forker.stop_if_idle()
-            if self._agent:
+            if self._agent and time.monotonic() >= self._quiet_until:
+                self._quiet_until = 0.0
                 self._flush(self._agent)
+
+    def _timeout(self) -> float:
+        if self._requests:
+            return 0
+        if self._quiet_until and self._agent:
+            return max(0.0, self._quiet_until - time.monotonic())
+        if self._leases:
+            return _LEASE_POLL_SECONDS
+        return -1 if (self._agent or self._children) and not self._forker.running else 1.0
 
     def _flush(self, agent: Channel) -> None:
         if (unsent := not agent.flush()) != self._awaiting_room:
@@ -181,6 +192,8 @@ class Keeper:
         if process in attempt.spawned:
             return
         first = not attempt.spawned and request["first"]
+        if self._agent and self._agent.is_idle() and not request["attach"]:
+            self._quiet_until = time.monotonic() + _HEAD_START_SECONDS
         attempt.spawned.add(process)
         attempt.cgroup = request["cgroup"]
         if attempt.orphaned:
@@ -308,6 +321,7 @@ class Keeper:
                 if pid not in self._children or self._children[pid][2]:
                     self._read_news()
                 if known := self._children.pop(pid, None):
+                    self._quiet_until = 0.0
                     attempt, process, shepherded = known
                     if attempt.streams and not self._agent:
                         # What it wrote to its pipes last would go with the keeper.
