@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import gc
 import random
 import socket
 import sys
@@ -141,6 +142,8 @@ async def main(token: JoinToken, first: int, count: int, finishes: bool) -> None
 
 if __name__ == "__main__":
     allow_many_files()
+    # A collection would stop thousands of hosts at once, and take a core from the master.
+    gc.disable()
     uvloop.run(
         main(decode_join_token(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), sys.argv[4] == "finish")
     )

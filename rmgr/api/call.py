@@ -6,8 +6,9 @@ import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from hashlib import blake2b
-from typing import Annotated, TypeVar, get_args
+from typing import Annotated, Any, TypeVar, get_args
 
+import msgspec
 from aiohttp import web
 from msgspec import Meta, Struct
 
@@ -27,13 +28,14 @@ from rmgr.store.history import History
 from rmgr.wire.messages import Question, Reply
 
 T = TypeVar("T")
+V = TypeVar("V")
 Wait = Annotated[float, Meta(ge=0, le=MAX_WAIT_SECONDS)]
 ANSWER_SECONDS = 10.0
 MAX_KEY_CHARS = 255
 # Of looks at one host or job: about a millisecond, so that a lock's several turns are quick beside a listing.
 _LOOKS_PER_TURN = 250
-# A view costs as much as this many.
-VIEW_COST = 10
+_LOOKS_PER_VIEW = 10
+_encode = msgspec.json.Encoder().encode
 
 
 class Query(Struct, forbid_unknown_fields=True):
@@ -146,8 +148,20 @@ class Call:
         size = _LOOKS_PER_TURN // cost
         for start in range(0, len(items), size):
             if start:
+                # The thread that commits would have to win the interpreter from us at each of its steps.
+                await self.term.committed()
                 await asyncio.sleep(0)
             yield items[start : start + size]
+
+    async def views(self, items: Sequence[T], view: Callable[[State, T], V | None]) -> list[V]:
+        """Each is encoded at once, or a whole page would be in one turn. So the list is only good for a reply."""
+        shown: list[Any] = []
+        async for some in self.in_turns(items, _LOOKS_PER_VIEW):
+            state = self.state
+            shown += [
+                msgspec.Raw(_encode(found)) for item in some if (found := view(state, item)) is not None
+            ]
+        return shown
 
     async def statuses(self) -> Counter[str]:
         counts: Counter[str] = Counter(dict.fromkeys(get_args(HostStatus), 0))

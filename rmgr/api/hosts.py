@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast, get_args
 
 from msgspec import Struct
 
-from rmgr.api.call import VIEW_COST, Call, Paging, Query, Wait, bad_cursor, comma_list
+from rmgr.api.call import Call, Paging, Query, Wait, bad_cursor, comma_list
 from rmgr.api.hostviews import host_view, load_view, mode_view, still_moving
 from rmgr.api.routing import Routes
 from rmgr.core import locks, membership, modes
@@ -84,14 +84,6 @@ async def _in_order(call: Call, hosts: list[Host], sort: str) -> list[Host]:
     return sorted(values, key=values.__getitem__, reverse=reverse) + [h for h in hosts if h not in values]
 
 
-async def _views(call: Call, hosts: list[Host], view: Callable[[State, Host], V]) -> list[V]:
-    shown: list[V] = []
-    async for some in call.in_turns(hosts, VIEW_COST):
-        state = call.state
-        shown += [view(state, host) for host in some]
-    return shown
-
-
 async def _listing(call: Call, query: HostsQuery, kind: type[V], view: Callable[[State, Host], V]) -> Page[V]:
     state = call.state
     statuses = comma_list(query.status, _STATUSES, "a status")
@@ -124,9 +116,12 @@ async def _listing(call: Call, query: HostsQuery, kind: type[V], view: Callable[
         if len(found) > query.size:
             page.next = found[query.size - 1].name if by_name else str(hosts.index(found[query.size], start))
             break
-    page.items = await _views(call, found[: query.size], view)
-    if fields:
-        page.items = cast(Any, [{field: getattr(item, field) for field in fields} for item in page.items])
+
+    def some_fields(state: State, host: Host) -> Any:
+        whole = view(state, host)
+        return {field: getattr(whole, field) for field in fields}
+
+    page.items = await call.views(found[: query.size], some_fields if fields else view)
     return page
 
 
@@ -184,7 +179,7 @@ def _selected(call: Call, body: requests.HostsRequest) -> list[Host]:
 
 
 async def _result(call: Call, hosts: list[Host], unconfirmed: list[str] | None = None) -> views.HostsResult:
-    return views.HostsResult(await _views(call, hosts, host_view), unconfirmed or [])
+    return views.HostsResult(await call.views(hosts, host_view), unconfirmed or [])
 
 
 async def _lock(call: Call, hosts: list[Host], request: requests.LockRequest, wait: float) -> list[str]:

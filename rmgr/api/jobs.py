@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
-from rmgr.api.call import VIEW_COST, Call, Paging, Query, Wait, bad_cursor, comma_list
+from rmgr.api.call import Call, Paging, Query, Wait, bad_cursor, comma_list
 from rmgr.api.hosts import ConfirmQuery, WaitQuery
 from rmgr.api.jobviews import JOB_STATES, job_view, why_view
 from rmgr.api.routing import Routes
@@ -22,7 +22,7 @@ from rmgr.model import requests, views
 from rmgr.model.conditions import is_job_id, parse_condition
 from rmgr.model.errors import Refusal, invalid
 from rmgr.model.ranges import RangeSet
-from rmgr.model.records import FINAL_STATES, split_job_id
+from rmgr.model.records import FINAL_STATES, JobRecord, split_job_id
 from rmgr.model.views import Page
 from rmgr.store.history import History, JobFilter
 
@@ -123,12 +123,12 @@ async def list_jobs(call: Call, query: JobsQuery) -> Page[views.Job]:
     await call.term.committed()
     page: Page[views.Job] = call.page([])
     records, more = await call.master.read(History.jobs, wanted, (int(cursor[1]), int(cursor[2])), query.size)
-    async for some in call.in_turns(records, VIEW_COST):
-        state = call.state
-        for record in some:
-            job = state.jobs.get(record.id) or Job(record)
-            if not states or job.record.state in states:
-                page.items.append(job_view(state, job))
+
+    def view(state: State, record: JobRecord) -> views.Job | None:
+        job = state.jobs.get(record.id) or Job(record)
+        return job_view(state, job) if not states or job.record.state in states else None
+
+    page.items = await call.views(records, view)
     page.next = more and f"{more[0]}:{more[1]}"
     return page
 

@@ -28,6 +28,7 @@ class Host:
     __slots__ = (
         "admits",
         "aliases",
+        "calm",
         "clock",
         "cpus_used",
         "exclusive_job",
@@ -38,6 +39,7 @@ class Host:
         "jobs",
         "leases",
         "link",
+        "link_phase",
         "lock_deadlines",
         "lost_at",
         "machine",
@@ -80,6 +82,8 @@ class Host:
         self.reach: Reach = "unavail" if record.unavail else "reconnecting"
         # The control link's number, while there is one.
         self.link: int | None = None
+        # Spreads the pings over the rounds.
+        self.link_phase = 0
         # That of its last link, under whose key datagrams still count once the link has closed.
         self.session: int | None = None
         self.heard_round = self.unlinked_round = round
@@ -110,6 +114,8 @@ class Host:
     def fit_out(self, profile: Profile) -> None:
         """Takes its sizes and facts from the configuration, and else from its agent."""
         self.profile, self.admits = profile, None
+        # No rule had anything to say about its last load.
+        self.calm = False
         self.machine = machine = self.record.machine or _NO_MACHINE
         settings = profile.settings
 
@@ -171,7 +177,7 @@ class Host:
 
     def refusals(self, wall: float) -> list[Reason]:
         """Why load or a window keeps jobs away: the host's own settings, or else those of all its queues."""
-        if self.reach != "live":
+        if self.calm or self.reach != "live":
             return []
         profile = self.profile
         if profile.own_rules.can_refuse and (own := refusal(self.site, profile.own_rules, wall)):

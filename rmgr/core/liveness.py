@@ -35,8 +35,9 @@ def take_vector(state: State, host: Host, vector: Vector) -> None:
         waited = state.round - host.unlinked_round >= state.plan.cluster.inactivity_limit
         if waited or host.reach == "unavail":
             _set_reach(state, host, "unreach")
+    was_calm = host.calm
     _take_load(state, host, vector)
-    if host.site.seats:
+    if host.stopped or host.site.locks or not (was_calm and host.calm):
         control.review_host(state, host, fresh_load=True)
 
 
@@ -53,11 +54,12 @@ def _take_load(state: State, host: Host, vector: Vector) -> None:
 
 def _follow_load(state: State, host: Host) -> None:
     profile = host.profile
+    host.calm = profile.calm.holds(host.site.load, host.site.facts)
     if profile.max_load is None or profile.ideal_load is None:
         host.overloaded = False
     elif "r1m" in host.site.load:
         host.overloaded = host.load_average() >= (profile.ideal_load if host.overloaded else profile.max_load)
-    refusals = host.refusals(state.now.wall) if profile.refusing_rules else ()
+    refusals = host.refusals(state.now.wall) if not host.calm else ()
     if host.reach == "live" and host.told_busy != bool(host.overloaded or host.unready or refusals):
         host.told_busy = not host.told_busy
         state.tell("host.busy" if host.told_busy else "host.ok", host.name, (*host.obstacles(), *refusals))
@@ -71,7 +73,7 @@ def _follow_load(state: State, host: Host) -> None:
         host.takes_jobs(),
         host.gpus_foreign,
         profile.max_load is not None and host.projected_load(state.now.mono) < profile.max_load,
-        *[refusal(host.site, rules, state.now.wall) is None for rules in profile.refusing_rules],
+        host.calm or [refusal(host.site, rules, state.now.wall) is None for rules in profile.refusing_rules],
     )
     if admits != host.admits:
         host.admits = admits
@@ -134,7 +136,7 @@ def open_link(state: State, host: Host, link: int, hello: Hello) -> None:
     # Changes come before the link, so that the agent's first word of its locks already has them.
     for change in hello.lock_changes:
         locks.adopt_change(state, host, change)
-    host.link, host.session, host.heard_round = link, link, state.round
+    host.link, host.session, host.link_phase, host.heard_round = link, link, link % 240, state.round
     host.sequence, host.clock = hello.vector.sequence, hello.vector.clock
     state.send(host, Welcome(state.stamp(), orders.settings_of(state, host), orders.locks_of(host)))
     was, host.reach, host.site.live = host.reach, "live", True
@@ -168,7 +170,7 @@ def _set_reach(state: State, host: Host, reach: Reach) -> None:
     host.reach, host.site.live = reach, False
     close_link(state, host)
     if reach == "unavail":
-        host.site.load, host.stale, host.overloaded = {}, (), False
+        host.site.load, host.stale, host.overloaded, host.calm = {}, (), False, False
         withdraw_shared(state, host)
     _follow_reach(state, host, announce=True)
 
@@ -240,24 +242,29 @@ def run_round(state: State, late_seconds: float = 0.0) -> None:
         was, queue.told_open = queue.told_open, queue.is_open(state.plan.book, state.now.wall)
         if was not in (None, queue.told_open):
             state.tell("queue.opened" if queue.told_open else "queue.closed", queue.name, "by its window")
-    patient = state.now.mono < state.patient_until
-    awaited = False
-    rounds_between_pings = orders.rounds_between_pings(state)
-    for host in state.hosts:
-        if host.reach == "unavail":
-            continue
-        if host.link is None and patient:
-            awaited = True
-            host.heard_round = host.unlinked_round = state.round
-        silent = state.round - host.heard_round
-        if silent > cluster.inactivity_limit + cluster.retry_limit:
-            _set_reach(state, host, "unavail")
-        elif host.link is not None:
-            if silent > cluster.inactivity_limit:
-                state.link_work.append(LinkWork(host.link, AskLoad()))
-            if (state.round + host.link) % (
-                cluster.inactivity_limit if host.leases else rounds_between_pings
-            ) == 0:
-                state.link_work.append(LinkWork(host.link, orders.ping(state, host)))
+    if state.now.mono < state.patient_until:
+        _wait_for_links(state)
+    _sweep(state)
+
+
+def _wait_for_links(state: State) -> None:
+    awaited = [host for host in state.hosts if host.reach != "unavail" and host.link is None]
+    for host in awaited:
+        host.heard_round = host.unlinked_round = state.round
     if not awaited:
         state.patient_until = state.now.mono
+
+
+def _sweep(state: State) -> None:
+    """It looks at as little of a host as it can, since few of 10,000 are in the processor's cache."""
+    cluster, round = state.plan.cluster, state.round
+    limit, rounds_between_pings = cluster.inactivity_limit, orders.rounds_between_pings(state)
+    for host in state.hosts:
+        if (silent := round - host.heard_round) > limit:
+            if silent > limit + cluster.retry_limit:
+                _set_reach(state, host, "unavail")
+            elif host.link is not None:
+                state.link_work.append(LinkWork(host.link, AskLoad()))
+        due = (round + host.link_phase) % (limit if host.leases else rounds_between_pings) == 0
+        if due and host.link is not None:
+            state.link_work.append(LinkWork(host.link, orders.ping(state, host)))

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from rmgr.model.config import Config, HostConfig, QueueConfig, index_table, vocabulary
 from rmgr.model.configfile import parse_cpus
 from rmgr.model.hostnames import Selector
-from rmgr.policy.rules import Rulebook, Rules
+from rmgr.policy.rules import Calm, Rulebook, Rules
 
 OrderHosts = Callable[[dict[str, Any], list[dict[str, Any]]], Any]
 
@@ -35,6 +35,7 @@ class Profile:
         self.rules = {name: Rules(plan.book, queue, settings) for name, queue in plan.config.queues.items()}
         self.own_rules = Rules(plan.book, QueueConfig(), settings)
         self.refusing_rules = [self.rules[name] for name in queues if self.rules[name].can_refuse]
+        self.calm = Calm([self.own_rules, *self.rules.values()])
         strictest = plan.book.strictest(*(rules.queue.stop for rules in self.refusing_rules))
         self.queue_stop = {limit.index.name: limit.threshold for limit in strictest}
         self.max_load = settings.ideal_load if settings.max_load is None else settings.max_load

@@ -41,6 +41,19 @@ _read_buffer = memoryview(bytearray(256 * 2**10))
 log = logging.getLogger(__name__)
 
 
+class _Closed(asyncio.Transport):
+    def is_closing(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        pass
+
+    abort = close
+
+
+_CLOSED = _Closed()
+
+
 class Switchboard:
     """What all connections and the receiver of datagrams share."""
 
@@ -103,9 +116,12 @@ class AgentConnection(asyncio.BufferedProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._forget_stranger()
+        # The TLS layer keeps our methods, and the master seldom looks for cycles.
+        self._transport = _CLOSED
         self._board.checks.pop(self._nonce, None)
         if self._http:
             self._http.connection_lost(exc)
+            self._http = None
         if self._link:
             term, host, number = self._link
             self._link = None

@@ -16,19 +16,26 @@ from rmgr.wire.datagrams import MAX_DATAGRAM_BYTES, Dropped, unseal
 from rmgr.wire.messages import DatagramsArrive, Vector
 
 # uvloop's own transport reads 32 in a turn of the loop, so a busy master would fall behind its hosts.
-_DATAGRAMS_PER_TURN = 400
+_DATAGRAMS_PER_TURN = 200
+# Waking for a datagram costs more than taking it, so with this many hosts they are left to gather.
+_MANY_HOSTS, _GATHER_SECONDS = 2000, 0.005
 
 
 class Receiver:
     def __init__(self, listener: socket.socket, board: Switchboard) -> None:
         self._socket = listener
         self._board = board
+        self._loop = asyncio.get_running_loop()
         listener.setblocking(False)
-        asyncio.get_running_loop().add_reader(listener, self._read)
+        self._listen()
 
     def close(self) -> None:
-        asyncio.get_running_loop().remove_reader(self._socket)
+        self._loop.remove_reader(self._socket)
         self._socket.close()
+
+    def _listen(self) -> None:
+        if self._socket.fileno() >= 0:
+            self._loop.add_reader(self._socket, self._read)
 
     def _read(self) -> None:
         checks, receive, arrived = self._board.checks, self._socket.recvfrom, []
@@ -43,6 +50,9 @@ class Receiver:
         with contextlib.suppress(Refusal):
             term = self._board.serving()
             term.apply(liveness.take_vectors, self._open(term, arrived))
+            if len(term.sessions) >= _MANY_HOSTS and len(arrived) < _DATAGRAMS_PER_TURN:
+                self._loop.remove_reader(self._socket)
+                self._loop.call_later(_GATHER_SECONDS, self._listen)
 
     def _open(
         self, term: Term, arrived: list[tuple[bytes, tuple[str, int]]]

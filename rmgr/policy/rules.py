@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Mapping
 from datetime import tzinfo
 
 from msgspec import Struct
 
 from rmgr.model.config import HostConfig, QueueConfig
-from rmgr.model.indices import Index, Kind
+from rmgr.model.indices import Fact, Index, Kind
 from rmgr.model.reasons import Reason
 from rmgr.policy.expression import Expression, compile_expression
 from rmgr.policy.windows import Window, parse_window
@@ -90,3 +91,28 @@ class Rules:
             if not window.is_open(wall, self.book.zone):
                 return window
         return None
+
+
+class Calm:
+    """One quick test that none of several rules has anything to say about a load. Most vectors pass it."""
+
+    def __init__(self, every: Collection[Rules]) -> None:
+        self._can_tell = not any(rules.start_windows or rules.book.required for rules in every)
+        self._conditions = tuple({rules.stop_when: None for rules in every if rules.stop_when})
+        bounds: dict[str, tuple[float, float]] = {}
+        for limit in (limit for rules in every for limit in (*rules.stop, *rules.sched)):
+            low, high = bounds.get(limit.index.name, (-math.inf, math.inf))
+            if limit.index.worse == "higher":
+                bounds[limit.index.name] = low, min(high, limit.threshold)
+            else:
+                bounds[limit.index.name] = max(low, limit.threshold), high
+        self._bounds = tuple((name, low, high) for name, (low, high) in bounds.items())
+
+    def holds(self, load: Mapping[str, float], facts: Mapping[str, Fact]) -> bool:
+        for name, low, high in self._bounds:
+            if name in load and not low < load[name] < high:
+                return False
+        for condition in self._conditions:
+            if condition.evaluate(load, facts):
+                return False
+        return self._can_tell

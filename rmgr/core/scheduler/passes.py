@@ -30,7 +30,7 @@ from rmgr.core.scheduler.reserve import Reservation, reserve
 from rmgr.core.state import State
 
 # So that a pass never holds up the event loop for long. The next one carries on.
-MAX_STARTS_PER_PASS = 200
+MAX_STARTS_PER_PASS = 100
 
 Rank = tuple[float, ...]
 
