@@ -17,6 +17,7 @@ from rmgr.core.access import Caller
 from rmgr.core.hosts import Host
 from rmgr.core.jobs import Job
 from rmgr.core.state import State
+from rmgr.core.work import Task, Work
 from rmgr.master.master import Master
 from rmgr.master.term import Term
 from rmgr.model.errors import Refusal, invalid, quoted
@@ -148,9 +149,7 @@ class Call:
         size = _LOOKS_PER_TURN // cost
         for start in range(0, len(items), size):
             if start:
-                # The thread that commits would have to win the interpreter from us at each of its steps.
-                await self.term.committed()
-                await asyncio.sleep(0)
+                await self._let_go()
             yield items[start : start + size]
 
     async def views(self, items: Sequence[T], view: Callable[[State, T], V | None]) -> list[V]:
@@ -162,6 +161,21 @@ class Call:
                 msgspec.Raw(_encode(found)) for item in some if (found := view(state, item)) is not None
             ]
         return shown
+
+    async def work(self, work: Work[T], wanted: Callable[[], object]) -> T | None:
+        """None if it was given up, being no longer `wanted`."""
+        task = Task(work)
+        while self.state and wanted():
+            task.advance(_LOOKS_PER_TURN)
+            if task.done:
+                return task.result
+            await self._let_go()
+        return None
+
+    async def _let_go(self) -> None:
+        # The thread that commits would have to win the interpreter from us at each of its steps.
+        await self.term.committed()
+        await asyncio.sleep(0)
 
     async def statuses(self) -> Counter[str]:
         counts: Counter[str] = Counter(dict.fromkeys(get_args(HostStatus), 0))

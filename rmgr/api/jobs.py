@@ -11,7 +11,7 @@ from msgspec import Meta
 
 from rmgr.api.call import Call, Paging, Query, Wait, bad_cursor, comma_list
 from rmgr.api.hosts import ConfirmQuery, WaitQuery
-from rmgr.api.jobviews import JOB_STATES, job_view, why_view
+from rmgr.api.jobviews import JOB_STATES, job_view, learn_fits, why_view
 from rmgr.api.routing import Routes
 from rmgr.core import access, actions, dependencies, lookup, modify, requeue, submission
 from rmgr.core.access import Caller
@@ -63,6 +63,7 @@ class JobQuery(Query):
 async def _shown(call: Call, job: Job) -> views.Job:
     """After the scheduler has had its turn."""
     await call.term.committed()
+    await learn_fits(call, [job])
     return job_view(call.state, _latest(call, job))
 
 
@@ -128,6 +129,7 @@ async def list_jobs(call: Call, query: JobsQuery) -> Page[views.Job]:
         job = state.jobs.get(record.id) or Job(record)
         return job_view(state, job) if not states or job.record.state in states else None
 
+    await learn_fits(call, map(call.state.jobs.get, [record.id for record in records]))
     page.items = await call.views(records, view)
     page.next = more and f"{more[0]}:{more[1]}"
     return page
@@ -156,6 +158,7 @@ async def get_job(call: Call, id: str, query: JobQuery) -> views.Job:
     """
     if not query.wait:
         job = await call.job(id)
+        await learn_fits(call, [job])
         return job_view(call.state, job)
     started = query.until == "started"
     return await _wait_while(
@@ -168,7 +171,7 @@ async def why(call: Call, id: str) -> views.Why:
     """Why a job waits, stands still or ended."""
     await call.term.committed()
     job = await call.job(id)
-    return why_view(call.state, job)
+    return await why_view(call, job)
 
 
 @routes.add("GET", "/v1/jobs/{id}/environment")

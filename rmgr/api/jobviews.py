@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from datetime import datetime
+from functools import partial
 from typing import get_args
 
+from rmgr.api.call import Call
 from rmgr.core import modes, pending
 from rmgr.core.classes import JobClass
 from rmgr.core.jobs import Job
-from rmgr.core.scheduler.explain import HostTest, brief_reason, explain
+from rmgr.core.scheduler.explain import HostTest, brief_reason, explain, learn_fit
 from rmgr.core.state import State
 from rmgr.model import views
 from rmgr.model.clock import instant
@@ -153,8 +156,18 @@ def _in_between(state: State, job: Job) -> list[Reason]:
     return reasons
 
 
-def why_view(state: State, job: Job) -> views.Why:
-    record, subject = job.record, job.subject
+async def learn_fits(call: Call, jobs: Iterable[Job | None]) -> None:
+    """So that views can say which of them no host could ever take."""
+    for klass in {klass for job in jobs if job and (klass := _class_of(job)) and not klass.has_few_hosts()}:
+        await call.work(learn_fit(call.state, klass), partial(getattr, klass, "size"))
+
+
+async def why_view(call: Call, job: Job) -> views.Why:
+    klass, explanation = _class_of(job), None
+    if klass and not pending.own_obstacles(call.state, job) and not pending.array_limit(job):
+        work = explain(call.state, klass, first=klass.first() is job)
+        explanation = await call.work(work, lambda: _class_of(job) is klass)
+    state, record, subject = call.state, job.record, job.subject
     reasons, needed = _reasons(state, job), []
     tests: list[HostTest] = []
     start = None
@@ -176,9 +189,8 @@ def why_view(state: State, job: Job) -> views.Why:
         )
         reasons.insert(0, Reason("elements", detail=f"of its elements, {counts}{first}"))
     elif not record.finished:
-        klass = _class_of(job)
-        if klass and not pending.own_obstacles(state, job) and not pending.array_limit(job):
-            reason, tests, start = explain(state, klass, first=klass.first() is job)
+        if explanation:
+            reason, tests, start = explanation
             reasons = [reason]
         if record.requeued:
             reasons.append(Reason("requeued", detail=word(record.requeued)))

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import heapq
 import math
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from rmgr.core import work
 from rmgr.core.jobs import Job
 from rmgr.core.plan import Plan
 from rmgr.core.queues import Queue
@@ -13,6 +14,10 @@ from rmgr.model.config import OPEN_SLOTS
 from rmgr.model.reasons import Reason
 from rmgr.model.records import Needs
 from rmgr.policy.expression import compile_expression
+
+if TYPE_CHECKING:
+    from rmgr.core.scheduler.reserve import Foreseen
+    from rmgr.core.scheduler.shortlist import Shortlist
 
 # Something counted over the whole cluster: its kind, then whose it is.
 Pool = tuple[str, ...]
@@ -75,6 +80,7 @@ class JobClass:
         self.user = key.user
         self.needs = key.needs
         self.picks = {pick.name: pick for pick in key.needs.hosts}
+        self.pick_order = {name: position for position, name in enumerate(self.picks)}
         self.barred = {reason.host: reason for reason in key.barred}
         # Negated priority, number, index, ticket. A job whose ticket has changed has left.
         self._waiting: list[tuple[int, int, float, int, Job]] = []
@@ -93,9 +99,11 @@ class JobClass:
             most = min(most, config.max.mem // needs.mem_per_slot)
         self.most_slots = max(most, needs.slots)
         self.shapes = tuple(self._shape(plan, pe) for pe in self.key.pes or (None,))
-        self.watches_load = (
-            self.where_reads_load or config.load_balance or any(pe in plan.hooks for pe in self.key.pes)
-        )
+        self.on_one_host = all(shape.rule == "pe_slots" for shape in self.shapes)
+        self.is_hooked = any(pe in plan.hooks for pe in self.key.pes)
+        self.watches_load = self.where_reads_load or config.load_balance or self.is_hooked
+        self.shortlist: Shortlist | None = None
+        self.foreseen: Foreseen | None = None
         # It takes a fixed number of slots on whichever host comes first.
         self.is_plain = not (self.key.pes or needs.gpus or config.load_balance or most > needs.slots)
         # No host had room at the last try, so only one that has changed since can.
@@ -104,6 +112,8 @@ class JobClass:
         self.hopeless = False
         self._standing: tuple[int, ...] | None = None
         self.explained: tuple[int, Reason] | None = None
+        # The state's `hardware` for which it holds, and why no host could ever take the class, if none could.
+        self.never_fits: tuple[int, str | None] | None = None
 
     def _shape(self, plan: Plan, pe: str | None) -> Shape:
         needs, config, queue = self.needs, self.queue.config, self.queue.name
@@ -137,6 +147,12 @@ class JobClass:
         named: dict[str | int, int] = {"min": least, "max": most, "avg": (least + most) // 2}
         urgency = named.get(environment.urgency_slots) or int(environment.urgency_slots)
         return Shape(pe, rule, tuple(caps), least, min(max(urgency, least), most))
+
+    def host_count(self) -> int:
+        return len(self.picks or self.queue.hosts)
+
+    def has_few_hosts(self) -> bool:
+        return self.host_count() <= work.FEW_HOSTS
 
     def add(self, job: Job, ticket: int) -> None:
         record = job.record

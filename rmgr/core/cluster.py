@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Callable
+from itertools import islice
 from typing import Concatenate, ParamSpec, TypeVar
 
 from rmgr.core import control, dependencies, modes, orders
@@ -26,6 +27,7 @@ from rmgr.model.records import ShareRecord
 
 P = ParamSpec("P")
 R = TypeVar("R")
+_CHORES_PER_TURN = 100
 
 
 class Cluster:
@@ -53,6 +55,7 @@ class Cluster:
         state = self.state
         return (
             bool(state.pass_due or state.to_review or state.to_switch or state.to_order or state.to_tell)
+            or bool(state.chores or state.unfinished_pass)
             or not state.effects.is_empty()
         )
 
@@ -69,8 +72,12 @@ class Cluster:
         state.now, state.actor = now, SYSTEM
         while state.timers and state.timers[0][0] <= now.mono:
             heapq.heappop(state.timers)[2](state)
+        for chore, host in list(islice(state.chores, _CHORES_PER_TURN)) if state.chores else ():
+            del state.chores[chore, host]
+            if state.hosts.exactly(host.name) is host:
+                chore(state, host)
         self._follow_up()
-        if state.pass_due:
+        if state.pass_due or state.unfinished_pass:
             run_pass(state)
         while state.to_switch:
             modes.switch_as_needed(state, state.to_switch.popitem()[0])

@@ -76,7 +76,7 @@ def reload(state: State, plan: Plan, by: str = SYSTEM) -> None:
         membership.configure(state, host)
     for klass in state.classes.values():
         klass.compile(plan)
-    state.pass_due = True
+    state.pass_due, state.unfinished_pass = True, None
     state.effects.records["meta", "config"] = plan.text
     state.tell("config.reloaded", plan.cluster.name, by=by)
 

@@ -65,11 +65,14 @@ def _follow_load(state: State, host: Host) -> None:
         state.tell("host.busy" if host.told_busy else "host.ok", host.name, (*host.obstacles(), *refusals))
     if host.rank is not None or host.slots_used < host.slots_total:
         state.open_hosts.update(host, state.now.mono)
-    if not state.classes or (host.rank is None and not state.plan.preempts):
-        host.admits = None
-        return
     # Blocked classes look at this host again only if the vector changes what it would admit.
-    admits = (
+    admits: object = None
+    if host.rank is not None and host.calm and profile.max_load is None and not host.gpus_foreign:
+        admits = "all"
+    if not state.classes or (host.rank is None and not state.plan.preempts):
+        host.admits = admits
+        return
+    admits = admits or (
         host.takes_jobs(),
         host.gpus_foreign,
         profile.max_load is not None and host.projected_load(state.now.mono) < profile.max_load,
@@ -108,9 +111,15 @@ def _set_shared(state: State, name: str, value: float | None, reporter: Host) ->
                 host.site.load.pop(name, None)
             else:
                 host.site.load[name] = value
+            host.calm = False
             if host.profile.refusing_rules or state.watching_load:
-                state.to_review[host] = None
-                _follow_load(state, host)
+                state.put_off(_follow_shared, host)
+
+
+def _follow_shared(state: State, host: Host) -> None:
+    if host.site.load:
+        state.to_review[host] = None
+        _follow_load(state, host)
 
 
 def withdraw_shared(state: State, host: Host) -> None:
@@ -127,6 +136,7 @@ def open_link(state: State, host: Host, link: int, hello: Hello) -> None:
     if hello.machine != before:
         host.record.machine = hello.machine
         host.fit_out(host.profile)
+        state.hardware += 1
         state.save_host(host)
     if state.now.mono < state.patient_until:
         state.patient_until = max(
@@ -262,9 +272,16 @@ def _sweep(state: State) -> None:
     for host in state.hosts:
         if (silent := round - host.heard_round) > limit:
             if silent > limit + cluster.retry_limit:
-                _set_reach(state, host, "unavail")
+                if host.reach != "unavail":
+                    state.put_off(_lose_if_silent, host)
             elif host.link is not None:
                 state.link_work.append(LinkWork(host.link, AskLoad()))
         due = (round + host.link_phase) % (limit if host.leases else rounds_between_pings) == 0
         if due and host.link is not None:
             state.link_work.append(LinkWork(host.link, orders.ping(state, host)))
+
+
+def _lose_if_silent(state: State, host: Host) -> None:
+    cluster = state.plan.cluster
+    if state.round - host.heard_round > cluster.inactivity_limit + cluster.retry_limit:
+        _set_reach(state, host, "unavail")

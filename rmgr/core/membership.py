@@ -88,6 +88,7 @@ def add(state: State, host: Host) -> None:
 
 def configure(state: State, host: Host) -> None:
     host.fit_out(state.plan.profile(host.aliases))
+    state.hardware += 1
     for name, queue in state.queues.items():
         if name in host.profile.queues:
             queue.hosts[host] = None
@@ -113,6 +114,7 @@ def remove(state: State, caller: Caller, hosts: list[Host]) -> None:
     for host in hosts:
         _abandon(state, host, f"it was removed by {caller.user}")
         state.hosts.remove(host)
+        state.hardware += 1
         for queue in state.queues.values():
             queue.hosts.pop(host, None)
         for namesake in state.hosts.namesakes(host.name):

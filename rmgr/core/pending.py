@@ -58,6 +58,7 @@ def withdraw(state: State, job: Job) -> None:
         klass.remove(job)
         if not klass.size:
             del state.classes[klass.key]
+            klass.shortlist = klass.foreseen = None
         # It may have held the reservation.
         state.pass_due = True
 

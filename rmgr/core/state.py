@@ -6,6 +6,7 @@ import heapq
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 from rmgr.core.classes import ClassKey, JobClass, Pool
@@ -20,6 +21,9 @@ from rmgr.model.ranges import RangeSet
 from rmgr.model.reasons import Reason
 from rmgr.model.records import ReplyRecord, TokenRecord
 from rmgr.wire.messages import Message, Stamp
+
+if TYPE_CHECKING:
+    from rmgr.core.scheduler.passes import Learnt
 
 # The author of what no user did.
 SYSTEM = "rmgr"
@@ -79,7 +83,12 @@ class State:
         # Rises with whatever could change why a job waits.
         self.version = 0
 
+        # Rises with each booking, and with each change to which hosts there are or what they have.
+        self.starts = self.hardware = 0
+
         self.pass_due = False
+        self.unfinished_pass: Learnt | None = None
+        self.chores: dict[tuple[Callable[[State, Host], None], Host], None] = {}
         self.improved_hosts: dict[Host, None] = {}
         self.resampled_hosts: dict[Host, None] = {}
         self.watching_load = False
@@ -125,6 +134,10 @@ class State:
         if self.classes or self.lent:
             self.improved_hosts[host] = None
             self.pass_due = True
+
+    def put_off(self, chore: Callable[[State, Host], None], host: Host) -> None:
+        """For what may be due on every host at once. `Cluster.settle` does a few at a time."""
+        self.chores[chore, host] = None
 
     def intern(self, data: bytes) -> Blob:
         blob = Blob(data)

@@ -28,6 +28,7 @@ from rmgr.core.cluster import Cluster
 from rmgr.core.invariants import check_invariants
 from rmgr.core.plan import Plan
 from rmgr.core.scheduler.explain import explain
+from rmgr.core.work import at_once
 from rmgr.model.clock import Now
 from rmgr.model.conditions import parse_condition
 from rmgr.model.configfile import parse_config
@@ -248,7 +249,7 @@ class Lab:
 
     def explain(self, id):
         job = self.job(id)
-        return explain(self.state, job.klass, job.klass.first() is job)
+        return at_once(explain(self.state, job.klass, job.klass.first() is job))
 
     def why(self, id):
         """The first reason for which the job is pending."""

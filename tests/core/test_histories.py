@@ -6,9 +6,9 @@ from functools import partial
 
 import pytest
 
-from rmgr.core import actions, membership, modes, modify, pending, requeue
+from rmgr.core import actions, membership, modes, modify, pending, requeue, work
 from rmgr.core.classes import JobClass
-from rmgr.core.scheduler.place import place, place_by_preemption
+from rmgr.core.scheduler.place import open_hosts, place, place_by_preemption, possible_hosts
 from rmgr.core.scheduler.reserve import reserve
 from rmgr.core.scheduler.urgent import start_urgent
 from rmgr.model.errors import Refusal
@@ -199,7 +199,8 @@ def check_no_two_attempts_run(lab):
 
 
 def could_start(state, klass):
-    return place(state, klass) or place_by_preemption(state, klass)[0]
+    hosts = list(possible_hosts(state, klass))
+    return place(state, klass, open_hosts(state, klass)) or place_by_preemption(state, klass, hosts)[0]
 
 
 def check_nothing_waits_needlessly(lab):
@@ -217,11 +218,15 @@ def check_nothing_waits_needlessly(lab):
     assert not startable or len(startable) < len(fresh)
     for klass, anew in fresh.items():
         if klass.hopeless and klass.stuck:
-            assert reserve(state, anew, state.open_hosts) is None
+            assert work.at_once(reserve(state, anew)) is None
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_random_history(seed):
+def test_a_random_history(seed, monkeypatch):
+    if seed % 2:
+        # As in a large cluster: classes keep shortlists, and a pass takes several turns.
+        monkeypatch.setattr(work, "FEW_HOSTS", 2)
+        monkeypatch.setattr(work, "LOOKS_PER_TURN", 2)
     history = History(seed)
     lab = history.lab
     for _ in range(STEPS):

@@ -236,6 +236,16 @@ def test_requeueing_an_arrays_failed_elements():
     assert (lab.states(array), lab.starts("1.1")) == ("done", 1)
 
 
+def test_an_element_that_was_killed_before_it_started_has_not_started_after_a_restart():
+    lab = Lab()
+    array = lab.submit(array="1-2", hold=True)
+    lab.act(actions.kill, f"{array}.1")
+    lab.restart()
+    follower = lab.submit(array="1-2", depend=f"started({array}[*])")
+    assert lab.job(follower).record.array.finished == {"cancelled": 1}
+    assert not lab.starts(f"{follower}.1")
+
+
 def test_requeueing_elements_that_were_cancelled_before_they_started():
     lab = Lab()
     array = lab.submit(array="1-3", hold=True)

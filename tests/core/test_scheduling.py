@@ -180,7 +180,7 @@ def test_a_pass_is_bounded_and_the_next_carries_on():
     lab = Lab(cpus=500)
     lab.enqueue(array="1-500")
     lab.store.commit(effects := lab.cluster.settle(lab.now))
-    assert sum(map(len, effects.messages.values())) == 200 and lab.cluster.has_work()
+    assert sum(map(len, effects.messages.values())) == 100 and lab.cluster.has_work()
     lab.connect("a")
     assert len(lab.agents["a"].spawned) == 500
 

@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 from rmgr.core.classes import JobClass, Shape
 from rmgr.core.hosts import Host
-from rmgr.core.scheduler.allocate import lay_out, usable_slots
+from rmgr.core.scheduler.allocate import usable_slots
 from rmgr.core.scheduler.fit import Free, capacity, lasting_obstacle, load_room, obstacle, shortage
 from rmgr.core.scheduler.passes import rank
 from rmgr.core.scheduler.place import cap_in_the_way, open_hosts, place, possible_hosts, queue_obstacle
 from rmgr.core.scheduler.reserve import reserve
 from rmgr.core.state import State
+from rmgr.core.work import Work, at_once
 from rmgr.model.reasons import Reason, word
 from rmgr.model.units import format_value
 
@@ -34,42 +35,45 @@ class Explanation(NamedTuple):
 
 
 def brief_reason(state: State, klass: JobClass) -> Reason:
+    """Where the class has many hosts, `learn_fit` comes first."""
     if klass.explained is None or klass.explained[0] != state.version:
+        if klass.has_few_hosts():
+            at_once(learn_fit(state, klass))
         reason = _in_the_way(state, klass)
-        if reason is None and len(klass.picks or klass.queue.hosts) <= _BRIEF_HOSTS:
-            reason = _for_want_of_hosts(state, klass, _host_tests(state, klass))
+        if reason is None and klass.host_count() <= _BRIEF_HOSTS:
+            reason = at_once(_test_hosts(state, klass))[1]
         klass.explained = (state.version, reason or Reason("queued"))
     return klass.explained[1]
 
 
-def explain(state: State, klass: JobClass, first: bool) -> Explanation:
-    """`first`: of the job at the head of its class."""
-    tests = _host_tests(state, klass)
-    reason = _in_the_way(state, klass) or _for_want_of_hosts(state, klass, tests)
+def learn_fit(state: State, klass: JobClass) -> Work[None]:
+    """Whether any host could ever take the class."""
+    hardware = state.hardware
+    if klass.never_fits is None or klass.never_fits[0] != hardware:
+        klass.never_fits, klass.explained = (hardware, (yield from _never_fits(state, klass))), None
+
+
+def explain(state: State, klass: JobClass, first: bool) -> Work[Explanation]:
+    """`first`: of the job at the head of its class. Give it up if the class empties."""
     own = rank(state, klass)
-    ahead = sorted(
-        (rank(state, k), n, k) for n, k in enumerate(state.classes.values()) if rank(state, k) < own
-    )
-    reserved = next(
-        (
-            reservation
-            for _, _, other in ahead
-            if not other.queue.paused
-            and not (other.hopeless and other.stuck)
+    ranked = ((rank(state, k), n, k) for n, k in enumerate(state.classes.values()))
+    ahead = sorted(entry for entry in ranked if entry[0] < own)
+    yield from learn_fit(state, klass)
+    tests, for_want_of_hosts = yield from _test_hosts(state, klass)
+    reason = _in_the_way(state, klass) or for_want_of_hosts
+    reserved = None
+    for _, _, other in ahead:
+        may_reserve = other.size and not other.queue.paused and not (other.hopeless and other.stuck)
+        if (
+            may_reserve
             and (reason is None or other.queue is klass.queue)
-            and (reservation := reserve(state, other, open_hosts(state, other)))
-        ),
-        None,
-    )
+            and (reserved := (yield from reserve(state, other)))
+        ):
+            break
     if reason is None and reserved:
         reason = Reason("reserved" if state.plan.cluster.backfill else "behind", by=reserved.job.id)
     start = None
-    if (
-        first
-        and not reserved
-        and not klass.queue.paused
-        and (ours := reserve(state, klass, open_hosts(state, klass)))
-    ):
+    if first and not reserved and not klass.queue.paused and (ours := (yield from reserve(state, klass))):
         start = ours.start if ours.start < math.inf else None
     return Explanation(reason or Reason("queued"), tests, start)
 
@@ -77,7 +81,7 @@ def explain(state: State, klass: JobClass, first: bool) -> Explanation:
 def _in_the_way(state: State, klass: JobClass) -> Reason | None:
     if not state.hosts:
         return Reason("no_hosts")
-    if never := _never_fits(state, klass):
+    if klass.never_fits and (never := klass.never_fits[1]):
         return Reason("never_fits", detail=never)
     if paused := queue_obstacle(state, klass):
         return paused
@@ -91,41 +95,39 @@ def _least_per_host(klass: JobClass, shape: Shape) -> int:
     return klass.needs.slots if shape.rule == "pe_slots" else shape.rule if isinstance(shape.rule, int) else 1
 
 
-def _never_fits(state: State, klass: JobClass) -> str | None:
-    least, hosts = klass.needs.slots, possible_hosts(state, klass)
+def _never_fits(state: State, klass: JobClass) -> Work[str | None]:
+    least, hosts = klass.needs.slots, list(possible_hosts(state, klass))
     for cap in klass.shapes[0].caps:
         if cap.pool[0] == "resource" and cap.per_job > cap.limit:
             return f"{cap.setting} is {cap.limit:g}, and it needs {cap.per_job:g}"
+    totals = []
     for shape in klass.shapes:
-        one_host = shape.rule == "pe_slots"
-        offers = (
-            (h, capacity(klass, Free(h, None), one_host)) for h in hosts if not lasting_obstacle(klass, h)
+        one_host, total = shape.rule == "pe_slots", 0
+        for host in hosts:
+            if not lasting_obstacle(klass, host):
+                slots = usable_slots(shape.rule, capacity(klass, Free(host, None), one_host))
+                total = max(total, slots) if one_host else total + slots
+                if total >= shape.least:
+                    return None
+            yield
+        totals.append(total)
+    shape, best = klass.shapes[0], None
+    for host in hosts:
+        miss = lasting_obstacle(klass, host) or shortage(
+            klass, Free(host, None), _least_per_host(klass, shape), shape.rule == "pe_slots"
         )
-        if lay_out(shape.rule, offers, shape.least, shape.least):
-            return None
-    shape = klass.shapes[0]
-    one_host = shape.rule == "pe_slots"
-    misses = [
-        lasting_obstacle(klass, host)
-        or shortage(klass, Free(host, None), _least_per_host(klass, shape), one_host)
-        for host in hosts
-    ]
-    if not misses:
+        if miss is None:
+            return f"it needs {least} slots, and its hosts can give it {totals[0]}"
+        best = min(best or miss, miss, key=_distance)
+        yield
+    if best is None:
         return f"queue {klass.queue.name} has none of its hosts"
-    if not all(misses):
-        total = sum(
-            usable_slots(shape.rule, capacity(klass, Free(h, None), False))
-            for h, m in zip(hosts, misses, strict=True)
-            if not m
-        )
-        return f"it needs {least} slots, and its hosts can give it {total}"
-    best = min(filter(None, misses), key=_distance)
     if best.code != "host_short":
         return word(best)
     needed, there = (format_value(amount or 0, best.unit) for amount in (best.threshold, best.value))
     hint = (
         "; with --pe a job can span hosts"
-        if best.detail == "slots" and not shape.pe and len(misses) > 1
+        if best.detail == "slots" and not shape.pe and len(hosts) > 1
         else ""
     )
     return f"it needs {needed} {best.detail} on one host, and the most is {there}, on {best.host}{hint}"
@@ -149,26 +151,33 @@ def _miss(state: State, klass: JobClass, host: Host) -> Reason | None:
     return found
 
 
-def _host_tests(state: State, klass: JobClass) -> list[HostTest]:
-    """Each host counts under the first test that it fails."""
-    failed: dict[tuple[str, str | None], list[Reason]] = {}
-    for host in possible_hosts(state, klass):
+def _test_hosts(state: State, klass: JobClass) -> Work[tuple[list[HostTest], Reason | None]]:
+    """Each host counts under the first test that it fails. With them, the reason if it is for want of hosts."""
+    failed: dict[tuple[str, str | None], HostTest] = {}
+    shape, passing, free = klass.shapes[0], 0, 0
+    for host in list(possible_hosts(state, klass)):
         if miss := _miss(state, klass, host):
-            which = miss.detail if miss.code == "host_short" else miss.index
-            failed.setdefault((miss.code, which), []).append(miss)
-    tests = [HostTest(code, len(misses), min(misses, key=_distance)) for (code, _), misses in failed.items()]
-    return sorted(tests, key=lambda test: (test.code != "mode_failed", _distance(test.nearest), -test.hosts))
+            key = miss.code, miss.detail if miss.code == "host_short" else miss.index
+            _, count, nearest = failed.get(key) or HostTest(miss.code, 0, miss)
+            failed[key] = HostTest(miss.code, count + 1, min(nearest, miss, key=_distance))
+        else:
+            passing += 1
+            free += usable_slots(shape.rule, capacity(klass, Free(host, klass), False))
+        yield
+    tests = sorted(
+        failed.values(), key=lambda test: (test.code != "mode_failed", _distance(test.nearest), -test.hosts)
+    )
+    if not passing:
+        return tests, tests[0].nearest if tests else None
+    if shape.rule == "pe_slots" or free >= klass.needs.slots or _fits_another_way(state, klass):
+        return tests, None
+    return tests, Reason("too_few_slots", value=free, threshold=klass.needs.slots)
 
 
-def _for_want_of_hosts(state: State, klass: JobClass, tests: list[HostTest]) -> Reason | None:
-    hosts = list(possible_hosts(state, klass))
-    if sum(test.hosts for test in tests) == len(hosts):
-        return tests[0].nearest
-    shape = klass.shapes[0]
-    if shape.rule == "pe_slots" or (shape.pe not in state.plan.hooks and place(state, klass)):
-        return None
-    passing = (host for host in hosts if not _miss(state, klass, host))
-    free = sum(usable_slots(shape.rule, capacity(klass, Free(host, klass), False)) for host in passing)
+def _fits_another_way(state: State, klass: JobClass) -> bool:
     return (
-        Reason("too_few_slots", value=free, threshold=klass.needs.slots) if free < klass.needs.slots else None
+        klass.has_few_hosts()
+        and len(klass.shapes) > 1
+        and not klass.is_hooked
+        and bool(place(state, klass, open_hosts(state, klass)))
     )

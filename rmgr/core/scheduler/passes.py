@@ -3,31 +3,30 @@
 Classes are taken by queue priority, then fair share, then job priority, then age. A class that found
 no room is `stuck`, and is afterwards tried only against the hosts that have changed, so a backlog that
 cannot run costs next to nothing. A reservation is worked out only when some later job has found room.
+
+A pass that has used up a turn's looks at hosts stops, and begins again in the next turn with what it has learnt.
 """
 
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterable
-from itertools import chain
+from dataclasses import dataclass, field
 
 from rmgr.core import attempts, ledger, lifecycle, pending
 from rmgr.core.classes import JobClass
-from rmgr.core.hosts import Host
 from rmgr.core.jobs import Job
 from rmgr.core.scheduler import preempt
 from rmgr.core.scheduler.allocate import Placement, parts_of
-from rmgr.core.scheduler.fit import Free, capacity, obstacle
+from rmgr.core.scheduler.changes import look_again
+from rmgr.core.scheduler.finder import Finder, OutOfLooks
 from rmgr.core.scheduler.place import (
     cap_in_the_way,
     limits_may_be_the_cause,
-    open_hosts,
-    place,
-    place_by_preemption,
     queue_obstacle,
 )
-from rmgr.core.scheduler.reserve import Reservation, reserve
+from rmgr.core.scheduler.reserve import Foreseen, Reservation, reserve
 from rmgr.core.state import State
+from rmgr.core.work import Task
 
 # So that a pass never holds up the event loop for long. The next one carries on.
 MAX_STARTS_PER_PASS = 100
@@ -44,15 +43,32 @@ def rank(state: State, klass: JobClass) -> Rank:
     return (-klass.queue.config.priority, share, *klass.standing())
 
 
+@dataclass(slots=True)
+class Learnt:
+    """What a pass that needs several turns keeps between them."""
+
+    looking: Task[None] | None = None
+    reserving: dict[JobClass, Task[Reservation | None]] = field(default_factory=dict)
+    # Tried in vain, though not stuck.
+    passed_over: set[JobClass] = field(default_factory=set)
+    # Something has changed between its turns, so another pass must follow.
+    outdated: bool = False
+
+
 def run_pass(state: State) -> None:
     _Pass(state).run()
+
+
+def _pass_again(state: State) -> None:
+    state.pass_due = True
 
 
 class _Pass:
     def __init__(self, state: State) -> None:
         self.state = state
-        self.improved, state.improved_hosts = state.improved_hosts, {}
-        self.resampled, state.resampled_hosts = state.resampled_hosts, {}
+        self.learnt = state.unfinished_pass or Learnt()
+        # Two allowances, or finding room for a later job could leave none for the reservation before it.
+        self.finder, self.foresight = Finder(state), Finder(state)
         self.lent = sorted(state.lent.values(), key=self._seniority, reverse=True)
         self.blocked: list[JobClass] = []
         self.reservations: dict[str, Reservation] = {}
@@ -62,34 +78,30 @@ class _Pass:
         return (-self.state.queues[job.record.queue].config.priority, *ledger.age(job.record))
 
     def run(self) -> None:
-        state = self.state
-        # A host that has no free slot can still change what a blocked class may hope for.
-        for klass in state.classes.values() if self.improved or self.resampled else ():
-            if klass.stuck:
-                self._look_again(klass)
-        more = self._start_jobs() if state.open_hosts or state.plan.preempts else False
+        state, learnt = self.state, self.learnt
+        if state.unfinished_pass and state.pass_due:
+            learnt.outdated = True
+        try:
+            self._look_again()
+            more = self._start_jobs() if state.open_hosts or state.plan.preempts else False
+        except OutOfLooks:
+            state.unfinished_pass, state.pass_due = learnt, False
+            return
         if not more:
             self._return_slots(None)
+        for klass, task in learnt.reserving.items():
+            klass.hopeless &= task.done
         state.watching_load = any(klass.watches_load for klass in state.classes.values())
-        state.pass_due = more or bool(state.improved_hosts)
+        state.unfinished_pass, state.pass_due = None, more or learnt.outdated or bool(state.improved_hosts)
 
-    def _look_again(self, klass: JobClass) -> None:
-        state = self.state
-        hosts: Iterable[Host] = chain(self.improved, self.resampled) if klass.watches_load else self.improved
-        one_host = all(shape.rule == "pe_slots" for shape in klass.shapes)
-        least = klass.needs.slots if one_host else 1
-        preempts = klass.queue.config.preempts
-        for host in hosts:
-            if not (preempts or klass.hopeless) and host.slots_total - host.slots_used < least:
-                continue
-            if (klass.picks and host.name not in klass.picks) or obstacle(state, klass, host):
-                continue
-            if klass.hopeless and capacity(klass, Free(host, None), one_host) >= least:
-                klass.hopeless = False
-            lenders = preempt.lenders_on(state, host, preempts) if preempts else ()
-            if preempt.capacity_with(klass, host, lenders, one_host) >= least:
-                klass.stuck = klass.hopeless = False
-                return
+    def _look_again(self) -> None:
+        state, learnt = self.state, self.learnt
+        if learnt.looking is None and (state.improved_hosts or state.resampled_hosts):
+            learnt.looking = Task(look_again(state))
+        if learnt.looking:
+            # With an allowance of its own, so that jobs start however often hosts change.
+            Finder(state).complete(learnt.looking)
+            learnt.looking = None
 
     def _start_jobs(self) -> bool:
         """Whether it stopped with work left."""
@@ -143,32 +155,61 @@ class _Pass:
             if state.pools[cap.pool] < cap.limit:
                 self.blocked.append(klass)
             return False
-        placement = None if klass.stuck else place(state, klass)
-        victims: list[Job] = []
-        if placement:
-            if (self.blocked or self.reservations) and (binding := self._reservations_against(klass)):
-                placement = place(state, klass, binding)
-        elif not klass.stuck:
-            placement, victims = place_by_preemption(state, klass)
-            # What limits allow can change with no host changing.
-            klass.stuck = placement is None and not limits_may_be_the_cause(state, klass)
+        placement, victims = (
+            (None, []) if klass.stuck or klass in self.learnt.passed_over else self._room_for(klass)
+        )
         if placement is None:
             self.blocked.append(klass)
             return False
         self._start(klass, job, placement, victims)
         return True
 
+    def _room_for(self, klass: JobClass) -> tuple[Placement | None, list[Job]]:
+        finder = self.finder
+        if finder.looks <= 0:
+            raise OutOfLooks
+        victims: list[Job] = []
+        placement = finder.free_room(klass)
+        if not placement:
+            placement, victims = finder.borrowed_room(klass)
+            # What limits allow can change with no host changing.
+            klass.stuck = placement is None and not limits_may_be_the_cause(self.state, klass)
+        elif (self.blocked or self.reservations) and (binding := self._reservations_against(klass)):
+            placement = finder.free_room(klass, binding)
+        if not (placement or klass.stuck):
+            self.learnt.passed_over.add(klass)
+        return placement, victims
+
     def _reservations_against(self, klass: JobClass) -> list[Reservation]:
         state = self.state
         for blocked in self.blocked:
-            if blocked.queue.name in self.reservations or (blocked.hopeless and blocked.stuck):
-                continue
-            if reservation := reserve(state, blocked, open_hosts(state, blocked)):
+            if blocked.queue.name not in self.reservations and (reservation := self._reserve(blocked)):
                 self.reservations[blocked.queue.name] = reservation
-            else:
-                blocked.hopeless = blocked.stuck and not blocked.queue.config.load_balance
+                blocked.hopeless = False
         self.blocked.clear()
         return [reservation for reservation in self.reservations.values() if reservation.binds(state, klass)]
+
+    def _reserve(self, klass: JobClass) -> Reservation | None:
+        state, reserving = self.state, self.learnt.reserving
+        if klass not in reserving:
+            if klass.hopeless and klass.stuck:
+                return None
+            if klass.foreseen and state.now.mono < klass.foreseen.until:
+                reserving[klass] = klass.foreseen.task
+                if not klass.foreseen.used:
+                    # What it holds back may be free to start by then.
+                    state.at(klass.foreseen.until, _pass_again)
+                    klass.foreseen.used = True
+        task = reserving.get(klass)
+        if task is None or (task.done and task.result and task.result.job is not klass.first()):
+            task = reserving[klass] = Task(reserve(state, klass))
+            # Until it is shown otherwise: by the task, or by a host that improves between its turns.
+            klass.hopeless = klass.stuck and not klass.queue.config.load_balance
+        if not task.done:
+            self.foresight.complete(task)
+            until = state.now.mono + state.plan.cluster.exchange_interval
+            klass.foreseen = Foreseen(task, until) if task.turns > 1 else None
+        return task.result
 
     def _start(self, klass: JobClass, job: Job, placement: Placement, victims: list[Job]) -> None:
         state = self.state
@@ -179,7 +220,8 @@ class _Pass:
         if victims:
             preempt.lend(state, victims, job)
         attempts.begin(state, job, parts_of(klass, placement), placement.shape.pe)
+        self.finder.note_placed(klass, placement)
         self.starts += 1
         for reservation in self.reservations.values():
             if reservation.binds(state, klass):
-                reservation.give_away(job)
+                reservation.give_away(state, job)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from itertools import chain, islice
+from typing import TYPE_CHECKING
 
 from rmgr.core.classes import FREE_SLOTS, Cap, JobClass, Shape
 from rmgr.core.hosts import Host
@@ -13,12 +13,12 @@ from rmgr.core.jobs import Job
 from rmgr.core.scheduler.allocate import Placement, lay_out
 from rmgr.core.scheduler.fit import Free, capacity, hosts_within, load_room, obstacle, slots_within
 from rmgr.core.scheduler.preempt import plan_preemption
-from rmgr.core.scheduler.reserve import Reservation
 from rmgr.core.state import State
 from rmgr.model.reasons import Reason
 
-# Of the least loaded hosts, a queue that balances load sorts this many exactly.
-_BALANCED_HOSTS = 256
+if TYPE_CHECKING:
+    from rmgr.core.scheduler.reserve import Reservation
+
 _CPU_INDICES = ("r15s", "r1m", "r15m", "ut")
 
 
@@ -57,10 +57,22 @@ def possible_hosts(state: State, klass: JobClass) -> Iterable[Host]:
 
 def open_hosts(state: State, klass: JobClass) -> Iterable[Host]:
     """Best first: by the job's `order`, then in the order of its own list, or else least loaded."""
-    hosts = _in_usual_order(state, klass)
-    for name, sign in klass.order[::-1]:
-        hosts = sorted(hosts, key=partial(_badness, name, sign, state.now.mono))
-    return hosts
+    hosts: Iterable[Host] = state.open_hosts
+    if klass.picks or len(klass.queue.hosts) * 8 < len(state.open_hosts):
+        hosts = [host for host in possible_hosts(state, klass) if host.rank is not None]
+    elif not (klass.order or klass.queue.config.load_balance):
+        return hosts
+    return sorted(hosts, key=partial(preference, state, klass))
+
+
+def preference(state: State, klass: JobClass, host: Host) -> tuple[float, ...]:
+    """The key by which `open_hosts` are in order."""
+    mono = state.now.mono
+    if klass.picks:
+        usual: float = klass.pick_order[host.name]
+    else:
+        usual = host.projected_load(mono) / host.ncpus if klass.queue.config.load_balance else host.rank or 0
+    return (*[_badness(name, sign, mono, host) for name, sign in klass.order], usual)
 
 
 def _badness(name: str, sign: int, mono: float, host: Host) -> float:
@@ -73,41 +85,26 @@ def _badness(name: str, sign: int, mono: float, host: Host) -> float:
     return sign * value
 
 
-def _in_usual_order(state: State, klass: JobClass) -> Iterable[Host]:
-    if klass.picks:
-        return [host for host in possible_hosts(state, klass) if host.rank is not None]
-    hosts: Iterable[Host] = state.open_hosts
-    if len(klass.queue.hosts) * 8 < len(state.open_hosts):
-        hosts = sorted(
-            (host for host in klass.queue.hosts if host.rank is not None), key=lambda host: host.rank or 0
-        )
-    if not klass.queue.config.load_balance:
-        return hosts
-    rest = iter(hosts)
-    best = sorted(
-        islice(rest, _BALANCED_HOSTS), key=lambda host: host.projected_load(state.now.mono) / host.ncpus
-    )
-    return chain(best, rest)
-
-
-def place(state: State, klass: JobClass, reservations: Sequence[Reservation] = ()) -> Placement | None:
-    """Of the job's shapes, the one that gives it the most."""
+def place(
+    state: State, klass: JobClass, hosts: Iterable[Host], reservations: Sequence[Reservation] = ()
+) -> Placement | None:
+    """Of the job's shapes, the one that gives it the most. `hosts` may be read more than once."""
     if klass.is_plain and not reservations:
-        return _on_first_host(state, klass)
+        return _on_first_host(state, klass, hosts)
     best = None
     for shape in klass.shapes:
-        found = _place_shape(state, klass, shape, reservations)
+        found = _place_shape(state, klass, shape, hosts, reservations)
         if found and (best is None or found.slots > best.slots):
             best = found
     return best
 
 
-def _on_first_host(state: State, klass: JobClass) -> Placement | None:
+def _on_first_host(state: State, klass: JobClass, hosts: Iterable[Host]) -> Placement | None:
     """What `_place_shape` comes to for most jobs, in a third of its time."""
     shape, slots = klass.shapes[0], klass.needs.slots
     if shape.caps and cap_in_the_way(state, klass):
         return None
-    for host in open_hosts(state, klass):
+    for host in hosts:
         if (
             host.slots_total - host.slots_used >= slots
             and not obstacle(state, klass, host)
@@ -117,12 +114,14 @@ def _on_first_host(state: State, klass: JobClass) -> Placement | None:
     return None
 
 
-def place_by_preemption(state: State, klass: JobClass) -> tuple[Placement | None, list[Job]]:
+def place_by_preemption(
+    state: State, klass: JobClass, hosts: Iterable[Host]
+) -> tuple[Placement | None, list[Job]]:
     """With the jobs that must lend their slots."""
     config = klass.queue.config
     for shape in klass.shapes if config.preempts else ():
         if isinstance(slots_within(shape.caps, state.pools, shape.least, klass.most_slots), int):
-            hosts, in_the_way = possible_hosts(state, klass), partial(obstacle, state, klass)
+            in_the_way = partial(obstacle, state, klass)
             found = plan_preemption(state, klass, shape, hosts, config.preempts, in_the_way, limited=True)
             if found and found[1]:
                 return found
@@ -130,7 +129,7 @@ def place_by_preemption(state: State, klass: JobClass) -> tuple[Placement | None
 
 
 def _place_shape(
-    state: State, klass: JobClass, shape: Shape, reservations: Sequence[Reservation]
+    state: State, klass: JobClass, shape: Shape, hosts: Iterable[Host], reservations: Sequence[Reservation]
 ) -> Placement | None:
     least = shape.least
     most = slots_within(shape.caps, state.pools, least, klass.most_slots)
@@ -141,7 +140,7 @@ def _place_shape(
     if not isinstance(most, int):
         return None
     for ideal in (True, False) if klass.queue.config.load_balance else (None,):
-        offers: Iterable[tuple[Host, int]] = _offers(state, klass, shape, reservations, ideal)
+        offers: Iterable[tuple[Host, int]] = _offers(state, klass, shape, hosts, reservations, ideal)
         if shape.pe in state.plan.hooks and not klass.picks:
             offers = list(offers)
             if lay_out(shape.rule, offers, least, most):
@@ -152,11 +151,16 @@ def _place_shape(
 
 
 def _offers(
-    state: State, klass: JobClass, shape: Shape, reservations: Sequence[Reservation], ideal: bool | None
+    state: State,
+    klass: JobClass,
+    shape: Shape,
+    hosts: Iterable[Host],
+    reservations: Sequence[Reservation],
+    ideal: bool | None,
 ) -> Iterator[tuple[Host, int]]:
     one_host = shape.rule == "pe_slots"
     least = klass.needs.slots if one_host else 1
-    for host in open_hosts(state, klass):
+    for host in hosts:
         if host.slots_total - host.slots_used < least or obstacle(state, klass, host):
             continue
         slots = capacity(klass, Free(host, klass), one_host)

@@ -34,6 +34,10 @@ def capacity_with(klass: JobClass, host: Host, lenders: Iterable[Job], one_host:
     return capacity(klass, free, one_host)
 
 
+def slots_running(host: Host, jobs: Iterable[Job]) -> int:
+    return sum(host.parts[job.id].slots for job in jobs if not job.record.reasons)
+
+
 def plan_preemption(
     state: State,
     klass: JobClass,
@@ -52,8 +56,7 @@ def plan_preemption(
         slots = capacity_with(klass, host, jobs, shape.rule == "pe_slots")
         if not (limited and klass.queue.config.load_balance):
             return slots
-        stopping = sum(host.parts[job.id].slots for job in jobs if not job.record.reasons)
-        return min(slots, load_room(state, host, ideal=False, stopping=stopping))
+        return min(slots, load_room(state, host, ideal=False, stopping=slots_running(host, jobs)))
 
     lenders = {host: lenders_on(state, host, queues) for host in hosts if not obstacle(host)}
     order = (

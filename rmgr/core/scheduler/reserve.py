@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from dataclasses import dataclass
 
 from rmgr.core import ledger
 from rmgr.core.classes import JobClass, Pool, Shape
@@ -17,7 +17,9 @@ from rmgr.core.hosts import Host
 from rmgr.core.jobs import Job
 from rmgr.core.scheduler.allocate import lay_out, part_on, usable_slots
 from rmgr.core.scheduler.fit import Free, capacity, hosts_within, lasting_load_room, obstacle, slots_within
+from rmgr.core.scheduler.place import open_hosts
 from rmgr.core.state import State
+from rmgr.core.work import Task, Work
 
 
 class Reservation:
@@ -37,29 +39,45 @@ class Reservation:
             return True
         return state.now.mono + klass.needs.time > self.start
 
-    def give_away(self, job: Job) -> None:
+    def leaves_room_on(self, host: Host) -> bool:
+        return host not in self.spare or self.spare[host].slots > 0
+
+    def give_away(self, state: State, job: Job) -> None:
         """That job has started, and will still be running then."""
-        for part in job.record.parts:
-            for free in self.spare.values():
-                if free.host.name == part.host:
-                    free.take(job.record.needs, part)
+        for host, part in ledger.hosts_of(state, job):
+            if free := self.spare.get(host):
+                free.take(job.record.needs, part)
         for pool, amount in job.draws:
             self.pools[pool] += amount
 
 
-def reserve(state: State, klass: JobClass, open_hosts: Iterable[Host]) -> Reservation | None:
+@dataclass(slots=True)
+class Foreseen:
+    """A reservation that took several turns to work out, and so serves later passes too."""
+
+    task: Task[Reservation | None]
+    until: float
+    used: bool = False
+
+
+def reserve(state: State, klass: JobClass) -> Work[Reservation | None]:
     """None where the end of every running job would not be enough."""
     # A job on one host that lacks only room there needs some job to end.
     lacks_room = all(shape.rule == "pe_slots" and not shape.caps for shape in klass.shapes)
-    hosts = [] if lacks_room and not klass.queue.config.load_balance else list(open_hosts)
-    found = [r for shape in klass.shapes if (r := _LookAhead(state, klass, shape, hosts).run())]
+    hosts: list[Host] = []
+    if not lacks_room or klass.queue.config.load_balance:
+        hosts = list(open_hosts(state, klass) if klass.has_few_hosts() else state.open_hosts)
+    job, found = klass.first(), []
+    for shape in klass.shapes:
+        if reservation := (yield from _LookAhead(state, klass, shape).run(job, hosts)):
+            found.append(reservation)
     return min(found, key=lambda reservation: reservation.start, default=None)
 
 
 class _LookAhead:
     """Ends the running jobs one by one, on paper, until the class fits."""
 
-    def __init__(self, state: State, klass: JobClass, shape: Shape, open_hosts: list[Host]) -> None:
+    def __init__(self, state: State, klass: JobClass, shape: Shape) -> None:
         self.state, self.klass, self.shape = state, klass, shape
         self.one_host = shape.rule == "pe_slots"
         self.pools = Counter({cap.pool: state.pools[cap.pool] for cap in shape.caps})
@@ -67,8 +85,6 @@ class _LookAhead:
         self.offers: dict[Host, int] = {}
         # The best offer for a job on one host, and else the sum.
         self.slots = 0
-        for host in open_hosts:
-            self._look_at(host, None)
 
     def _look_at(self, host: Host, ended: Job | None) -> None:
         if host not in self.free:
@@ -89,21 +105,26 @@ class _LookAhead:
         most = slots_within(self.shape.caps, self.pools, self.shape.least, self.klass.most_slots)
         return min(most, self.slots) if isinstance(most, int) else 0
 
-    def run(self) -> Reservation | None:
+    def run(self, first: Job, hosts: list[Host]) -> Work[Reservation | None]:
+        """A job that ends or starts between two turns is left out, which can only make the promise later."""
         state, wanted = self.state, self.shape.urgency
-        start = state.now.mono
-        for ends_at, _, job in state.timeline:
+        start, timeline = state.now.mono, list(state.timeline)
+        for host in hosts:
+            self._look_at(host, None)
+            yield
+        for ends_at, serial, job in timeline:
             # All that end at the same known moment count, since they leave more over for others.
             if (ends_at > start or ends_at == math.inf) and self._most() >= wanted:
                 break
             start = max(start, ends_at)
-            for host, _ in ledger.hosts_of(state, job):
+            for host, _ in ledger.hosts_of(state, job) if job.timeline_key == (ends_at, serial) else ():
                 self._look_at(host, job)
+            yield
             if self.pools:
                 self.pools.subtract({pool: n for pool, n in job.draws if pool in self.pools})
-        return self._promise(start, min(self._most(), wanted))
+        return (yield from self._promise(first, start, min(self._most(), wanted)))
 
-    def _promise(self, start: float, slots: int) -> Reservation | None:
+    def _promise(self, first: Job, start: float, slots: int) -> Work[Reservation | None]:
         klass, rule = self.klass, self.shape.rule
         if slots < self.shape.least:
             return None
@@ -117,6 +138,7 @@ class _LookAhead:
             assert free
             free.take(klass.needs, part_on(klass, host, taken, slots, free))
             spare[host] = free
+            yield
         for cap in self.shape.caps:
             self.pools[cap.pool] += math.ceil(cap.per_job + cap.per_slot * slots)
-        return Reservation(klass.first(), start, spare, self.pools, {cap.pool for cap in self.shape.caps})
+        return Reservation(first, start, spare, self.pools, {cap.pool for cap in self.shape.caps})

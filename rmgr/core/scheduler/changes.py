@@ -1,0 +1,52 @@
+"""Tries the classes that found no room against the hosts that have changed since."""
+
+from __future__ import annotations
+
+from itertools import islice
+
+from rmgr.core.classes import JobClass
+from rmgr.core.hosts import Host
+from rmgr.core.scheduler import preempt
+from rmgr.core.scheduler.fit import Free, capacity, obstacle
+from rmgr.core.state import State
+from rmgr.core.work import Work
+
+# In one pass, for classes that any vector may let start. The other hosts wait for the next vector's pass.
+_RESAMPLED_LOOKS = 500
+
+
+def look_again(state: State) -> Work[None]:
+    improved, state.improved_hosts = list(state.improved_hosts), {}
+    classes = [klass for klass in state.classes.values() if klass.stuck or klass.shortlist]
+    watchers = sum(klass.watches_load for klass in classes)
+    resampled = list(islice(state.resampled_hosts, -(-_RESAMPLED_LOOKS // watchers) if watchers else None))
+    for host in resampled:
+        del state.resampled_hosts[host]
+    with_a_free_slot = [host for host in improved if host.slots_used < host.slots_total] if classes else []
+    for klass in classes:
+        # A host that has no free slot can still change what a blocked class may hope for.
+        hosts = improved if klass.hopeless or klass.queue.config.preempts else with_a_free_slot
+        for host in (*hosts, *resampled) if klass.watches_load else hosts:
+            if not (klass.size and (klass.stuck or klass.shortlist)):
+                break
+            if not klass.picks or host.name in klass.picks:
+                _look_at(state, klass, host)
+                yield
+
+
+def _look_at(state: State, klass: JobClass, host: Host) -> None:
+    one_host, preempts = klass.on_one_host, klass.queue.config.preempts
+    least = klass.needs.slots if one_host else 1
+    if not (preempts or klass.hopeless) and host.slots_total - host.slots_used < least:
+        return
+    if obstacle(state, klass, host):
+        return
+    if klass.hopeless and capacity(klass, Free(host, None), one_host) >= least:
+        klass.hopeless = False
+    if shortlist := klass.shortlist:
+        may_start = shortlist.look_at(host) and shortlist.may_suffice()
+    else:
+        lenders = preempt.lenders_on(state, host, preempts) if preempts else ()
+        may_start = preempt.capacity_with(klass, host, lenders, one_host) >= least
+    if may_start:
+        klass.stuck = klass.hopeless = False

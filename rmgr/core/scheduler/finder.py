@@ -1,0 +1,113 @@
+"""Finds room for a class's next job within a turn's allowance of looks at hosts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import islice
+from typing import TypeVar
+
+from rmgr.core import work
+from rmgr.core.classes import JobClass
+from rmgr.core.hosts import Host
+from rmgr.core.jobs import Job
+from rmgr.core.scheduler.allocate import Placement
+from rmgr.core.scheduler.place import open_hosts, place, place_by_preemption, possible_hosts, preference
+from rmgr.core.scheduler.reserve import Reservation
+from rmgr.core.scheduler.shortlist import Shortlist
+from rmgr.core.state import State
+from rmgr.core.work import Task
+
+T = TypeVar("T")
+
+
+class OutOfLooks(Exception):
+    """What has been learnt is kept, and the next turn carries on."""
+
+
+class Finder:
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self.looks = work.LOOKS_PER_TURN
+
+    def complete(self, task: Task[T]) -> T:
+        self.looks = task.advance(self.looks)
+        if not task.done:
+            raise OutOfLooks
+        return task.result
+
+    def free_room(self, klass: JobClass, reservations: Sequence[Reservation] = ()) -> Placement | None:
+        state, count = self.state, klass.host_count()
+        if count <= work.FEW_HOSTS and not klass.shortlist:
+            return self._place(klass, open_hosts(state, klass), count, reservations)
+        if not klass.shortlist:
+            if found := self._on_the_first_few(klass, reservations):
+                return found
+            klass.shortlist = Shortlist(state, klass)
+        return self._from_shortlist(klass, klass.shortlist, reservations)
+
+    def borrowed_room(self, klass: JobClass) -> tuple[Placement | None, list[Job]]:
+        """After `free_room` has found none. With the jobs that must lend their slots."""
+        if not klass.queue.config.preempts:
+            return None, []
+        shortlist = klass.shortlist
+        hosts = shortlist.for_preemption() if shortlist else list(possible_hosts(self.state, klass))
+        self.looks -= 4 * len(hosts)
+        return place_by_preemption(self.state, klass, hosts)
+
+    def note_placed(self, klass: JobClass, placement: Placement) -> None:
+        if shortlist := klass.shortlist:
+            for host, _ in placement.layout:
+                shortlist.look_at(host)
+
+    def _place(
+        self, klass: JobClass, hosts: Iterable[Host], count: int, reservations: Sequence[Reservation]
+    ) -> Placement | None:
+        found = place(self.state, klass, hosts, reservations)
+        # One that succeeds has mostly looked no further than its own hosts.
+        self.looks -= len(found.layout) if found and not klass.order else count
+        return found
+
+    def _on_the_first_few(self, klass: JobClass, reservations: Sequence[Reservation]) -> Placement | None:
+        """Only what a look at all hosts would come to as well."""
+        if klass.order or klass.picks or klass.is_hooked:
+            return None
+        hosts: Iterable[Host] = self.state.open_hosts
+        if reservations or not klass.is_plain:
+            hosts = self._best(klass, hosts, work.FEW_HOSTS, reservations)
+        else:
+            hosts = islice(hosts, work.FEW_HOSTS)
+        found = self._place(klass, hosts, work.FEW_HOSTS, reservations)
+        if not found or klass.is_plain:
+            return found
+        whole = len(found.layout) if found.shape.rule == "round_robin" else found.slots
+        return found if whole == klass.most_slots and found.shape is klass.shapes[0] else None
+
+    def _from_shortlist(
+        self, klass: JobClass, shortlist: Shortlist, reservations: Sequence[Reservation]
+    ) -> Placement | None:
+        if klass.order and shortlist.sifting.done and shortlist.sifted_in_round != self.state.round:
+            shortlist.sift_again()
+        while True:
+            self.complete(shortlist.sifting)
+            if not shortlist.may_suffice():
+                return None
+            hosts = self._best(klass, shortlist.with_free_slots(), shortlist.window(), reservations)
+            found = self._place(klass, hosts, len(hosts), reservations)
+            # Where it is too long for its front to be all, a failure there proves nothing unless it is up to date.
+            if found or reservations or shortlist.is_exact():
+                return found
+            shortlist.sift_again()
+
+    def _best(
+        self, klass: JobClass, hosts: Iterable[Host], count: int, reservations: Sequence[Reservation]
+    ) -> list[Host]:
+        for reservation in reservations:
+            self.looks -= len(reservation.spare) // 32
+            hosts = filter(reservation.leaves_room_on, hosts)
+        some = [host for host in islice(hosts, count) if host.rank is not None]
+        self.looks -= len(some) // 8
+        if klass.order or klass.picks or klass.queue.config.load_balance:
+            self.looks -= len(some) // 2
+            some.sort(key=partial(preference, self.state, klass))
+        return some

@@ -1,0 +1,106 @@
+"""A cluster so large that the scheduler works through it in turns."""
+
+import pytest
+
+from rmgr.core import hosts, liveness, orders, submission, work
+from rmgr.core.scheduler import fit
+from rmgr.model.requests import JobRequest
+from rmgr.wire.messages import Ping
+from tests.core.harness import ADA, Lab, toml
+
+COUNT = 60
+NAMES = [f"n{number}" for number in range(COUNT)]
+
+
+@pytest.fixture(autouse=True)
+def small_turns(monkeypatch):
+    monkeypatch.setattr(work, "FEW_HOSTS", 4)
+    monkeypatch.setattr(work, "LOOKS_PER_TURN", 8)
+
+
+def large(cluster=None, **tables):
+    return Lab(toml(cluster, **tables), " ".join(NAMES), cpus=2)
+
+
+def hosts_of(lab, id):
+    return [part.host for part in lab.record(id).parts]
+
+
+def test_no_turn_looks_at_every_host(monkeypatch):
+    lab = large()
+    lab.submit(array=f"1-{COUNT}", time=100)
+    looks = [0]
+    real = fit.lasting_obstacle
+
+    def counted(klass, host):
+        looks[-1] += 1
+        return real(klass, host)
+
+    monkeypatch.setattr(fit, "lasting_obstacle", counted)
+    requests = [{"slots": 2}, {"slots": 3}, {"pe": "mpi", "slots": 100}, {"where": "r1m > 9"}, {"time": 5}]
+    jobs = [lab.apply(submission.submit, ADA, JobRequest(command=["x"], **fields)) for fields in requests]
+    while lab.cluster.has_work():
+        looks.append(0)
+        lab.cluster.settle(lab.now)
+    assert sum(looks) > 3 * COUNT and max(looks) < COUNT / 2
+    assert [bool(job.record.parts) for job in jobs] == [False, False, False, False, True]
+
+
+def test_the_one_host_that_fits_is_found_and_so_is_the_next_to_come_free():
+    lab = large(hosts={"n41": {"labels": ["rare"]}, "n57": {"labels": ["rare"]}})
+    jobs = lab.submit_many(3, where="rare", slots=2)
+    assert [hosts_of(lab, job) for job in jobs] == [["n41"], ["n57"], []]
+    lab.finish(jobs[1])
+    assert hosts_of(lab, jobs[2]) == ["n57"]
+
+
+def test_a_wide_job_waits_for_its_last_slot_and_smaller_ones_do_not_pass_it():
+    lab = large()
+    first = lab.submit(time=100)
+    wide, short, long = lab.submit(pe="mpi", slots=2 * COUNT), lab.submit(time=50), lab.submit(time=500)
+    assert lab.states(wide, short, long) == "pending running pending"
+    assert lab.explain(wide).expected_start == lab.mono + 100
+    lab.finish(first, short)
+    assert (len(hosts_of(lab, wide)), lab.states(long)) == (COUNT, "pending")
+
+
+def test_order_a_range_and_round_robin_look_beyond_the_first_hosts():
+    lab = large(hosts={"n33": {"slots": 7}}, pes={"rr": {"allocation_rule": "round_robin", "slots": 100}})
+    for name, mem in (("n50", 2**40), ("n20", 2**41)):
+        lab.load(name, mem=mem)
+    assert hosts_of(lab, lab.submit(order=["mem"])) == ["n20"]
+    assert hosts_of(lab, lab.submit(slots=1, max_slots=8)) == ["n33"]
+    assert len(hosts_of(lab, lab.submit(pe="rr", slots=8))) == 8
+
+
+def test_free_slots_anywhere_come_before_preemption():
+    lab = large(queues={"normal": {}, "high": {"priority": 5, "preempts": ["normal"]}})
+    jobs = lab.submit_many(COUNT, slots=2)
+    borrowed = lab.submit(queue="high", slots=2, array="1-2%1")
+    assert len(lab.state.lent) == 1
+    lab.finish(jobs[-1])
+    lab.finish(f"{borrowed}.1")
+    assert hosts_of(lab, f"{borrowed}.2") and not lab.state.lent
+
+
+def test_hosts_that_fall_silent_together_are_lost_over_several_turns(monkeypatch):
+    monkeypatch.setattr("rmgr.core.cluster._CHORES_PER_TURN", 25)
+    lab = large()
+    for _ in range(8):
+        lab.apply(liveness.run_round)
+    lost = []
+    while lab.cluster.has_work():
+        lab.cluster.settle(lab.now)
+        lost.append(sum(host.reach == "unavail" for host in lab.state.hosts))
+    assert lost[:3] == [25, 50, 60]
+
+
+def test_pings_thin_out_within_the_silence_limit_except_for_a_lease(monkeypatch):
+    lab = Lab(toml(queues={"normal": {"orphan_after": "20s"}}), "a b")
+    monkeypatch.setattr(hosts.HostTable, "__len__", lambda _: 10_000)
+    job = lab.submit(rerunnable=True, hosts=["a"])
+    assert len(lab.agents["a"].got(Ping)) == 1 and lab.states(job) == "running"
+    lab.tick(40)
+    leased, idle = (lab.agents[name].got(Ping) for name in "ab")
+    assert (len(leased), len(idle)) == (9, 2)
+    assert idle[0].silence_limit == orders.silence_limit(lab.state) == 38
