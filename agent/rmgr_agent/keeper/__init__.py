@@ -12,6 +12,9 @@ never started.
 
     forking, forked, running | failed, exited      and `orphaned`, when a lease has run out
 
+While jobs come in quick succession, a forker makes their first processes on the keeper's behalf. If it dies
+before it has answered, the event is `unshepherded`: a process may exist whose end nobody will tell of.
+
 With no cgroup, a shepherd stands between the keeper and each process, as the subreaper that keeps all
 of its descendants in reach. It adds `shepherded` and `emptied`, and its own end is `unshepherded`.
 """

@@ -1,7 +1,7 @@
 """The forker: a bare interpreter that forks jobs for a busy keeper, as the keeper's own children.
 
 A fork costs by the memory of the process that forks, and by the pages that it and its child write afterwards.
-This one imports and does next to nothing, which halves that cost.
+This one imports little, and does next to nothing between two forks.
 
 A request is a packet: the marshalled steps, with the cgroup, the journal and the outcome pipe attached. The answer
 is the new process id, or -1 if nothing was forked. A first 0 says that the forker is ready. A keeper that has
@@ -34,8 +34,11 @@ def main() -> None:
     buffers, room, pid = [bytearray(MAX_REQUEST_BYTES)], _socket.CMSG_LEN(12), 0
     tell = _JOURNAL_FD, _OUTCOME_FD
     while True:
-        os.write(SOCKET_FD, b"%d" % pid)
-        if not receive(buffers, room, _socket.MSG_CMSG_CLOEXEC)[0]:
+        try:
+            os.write(SOCKET_FD, b"%d" % pid)
+            if not receive(buffers, room, _socket.MSG_CMSG_CLOEXEC)[0]:
+                return
+        except ConnectionError:
             return
         if not (pid := fork()):
             # Or the keeper would not see the forker's end while this one hangs.

@@ -82,6 +82,10 @@ class ForkerLink:
         if self._socket:
             self._socket.close()
             self._socket = None
-            # So that its cgroup can be removed. It may have been reaped already.
-            with contextlib.suppress(ChildProcessError):
+
+    def stop_and_wait(self) -> None:
+        """For a keeper that has no other child, so that its cgroup can be removed."""
+        self.stop()
+        with contextlib.suppress(ChildProcessError):
+            if self._pid:
                 os.waitpid(self._pid, 0)

@@ -78,6 +78,6 @@ def main() -> None:
     try:
         Keeper(listener, spool, forker, hello, stays=False).run()
     finally:
-        forker.stop()
+        forker.stop_and_wait()
         if root and origin:
             cgroups.move_out(root, origin)
