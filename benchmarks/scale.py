@@ -135,7 +135,26 @@ def dispatch(options: Namespace) -> Figures:
         running.submit_many([(running.request(["work"]), None)] * separate)
         until(lambda: not running.jobs(), pause=0.2)
         figures["separate_per_second"] = round(separate / (time.perf_counter() - began))
-        return figures | {"loop_lag_at_most_ms": _worst_lag_ms(lag, _loop_lag(running))}
+        figures["loop_lag_at_most_ms"] = _worst_lag_ms(lag, _loop_lag(running))
+        return figures | {"behind_blocked_jobs": _behind_blocked_jobs(running)}
+
+
+def _behind_blocked_jobs(running: Stack) -> Figures:
+    """Requests for which every host must be looked at, then a job that can start, then explanations and listings."""
+    lag, began = _loop_lag(running), time.perf_counter()
+    blocked = [running.submit(["work"], where=f"r1m > {10 + n}") for n in range(10)]
+    blocked += [running.submit(["work"], mem=2**50 + n) for n in range(10)]
+    running.wait(running.submit(["work"], order=["r1m"]))
+    seconds = round(time.perf_counter() - began, 2)
+    for path in (
+        "/v1/jobs",
+        "/v1/queues",
+        "/v1/cluster",
+        "/v1/hosts?sort=-r1m",
+        f"/v1/jobs/{blocked[0]}/why",
+    ):
+        running.api.send(Call("GET", path))
+    return {"seconds": seconds, "loop_lag_at_most_ms": _worst_lag_ms(lag, _loop_lag(running))}
 
 
 def _store_finished_jobs(running: Stack, count: int) -> None:

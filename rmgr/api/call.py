@@ -73,12 +73,14 @@ class Call:
         self.caller = caller
         self.request = request
         self._body = body
+        # A bad key is refused even where the change is safe to repeat without one.
+        self.idempotency_key = None if request.method == "GET" else self._read_key()
 
     @property
     def state(self) -> State:
         return self.term.current()
 
-    def idempotency_key(self) -> str | None:
+    def _read_key(self) -> str | None:
         key = self.request.headers.get("Idempotency-Key")
         if not key:
             return None
@@ -92,7 +94,7 @@ class Call:
 
     def repeated(self) -> str | None:
         """What this same request acted on, if it has been carried out before."""
-        key = self.idempotency_key()
+        key = self.idempotency_key
         earlier = self.term.state.replies.get(key) if key else None
         if earlier and earlier.fingerprint != self._fingerprint():
             raise Refusal("idempotency_mismatch", "this Idempotency-Key was already used for another request")
@@ -103,7 +105,7 @@ class Call:
         subject = self.repeated()
         if subject is None:
             subject = change() or ""
-            if key := self.idempotency_key():
+            if key := self.idempotency_key:
                 self.term.apply(tokens.remember_reply, key, self._fingerprint(), subject)
         return subject
 

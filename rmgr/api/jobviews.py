@@ -158,8 +158,9 @@ def _in_between(state: State, job: Job) -> list[Reason]:
 
 async def learn_fits(call: Call, jobs: Iterable[Job | None]) -> None:
     """So that views can say which of them no host could ever take."""
-    for klass in {klass for job in jobs if job and (klass := _class_of(job)) and not klass.has_few_hosts()}:
-        await call.work(learn_fit(call.state, klass), partial(getattr, klass, "size"))
+    for job in jobs:
+        if job and (klass := _class_of(job)) and not klass.has_few_hosts():
+            await call.work(learn_fit(call.state, klass), partial(getattr, klass, "size"))
 
 
 async def why_view(call: Call, job: Job) -> views.Why:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar, get_type_hints
 
 import msgspec
 from aiohttp import web
+from msgspec import inspect
 
 from rmgr.api.call import Call
 from rmgr.api.credentials import identify, is_session
@@ -126,10 +127,19 @@ def _read_query(request: web.Request, kind: type[msgspec.Struct]) -> msgspec.Str
         raise _misfit("the query", error, kind) from None
 
 
-def _check_years(body: msgspec.Struct) -> None:
+def _time_fields(kind: type[msgspec.Struct]) -> list[str]:
+    def is_time(of: inspect.Type) -> bool:
+        return isinstance(of, inspect.DateTimeType) or any(map(is_time, getattr(of, "types", ())))
+
+    described = inspect.type_info(kind)
+    assert isinstance(described, inspect.StructType)
+    return [field.name for field in described.fields if is_time(field.type)]
+
+
+def _check_years(body: msgspec.Struct, fields: list[str]) -> None:
     """A time near either end of the calendar could be read, but not written back in UTC."""
-    for name, value in msgspec.structs.asdict(body).items():
-        if isinstance(value, datetime) and not _FIRST_YEAR <= value.year <= _LAST_YEAR:
+    for name in fields:
+        if isinstance(value := getattr(body, name), datetime) and not _FIRST_YEAR <= value.year <= _LAST_YEAR:
             raise ValueError(f"`{name}` must be in the years {_FIRST_YEAR} to {_LAST_YEAR}")
 
 
@@ -147,6 +157,7 @@ async def _read_bytes(request: web.Request) -> bytes:
 
 def serve(master: Master, route: Route) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
     decode = msgspec.json.Decoder(route.body).decode if route.body else None
+    time_fields = _time_fields(route.body) if route.body else []
 
     async def answer(request: web.Request) -> web.StreamResponse:
         term = master.serving()
@@ -173,13 +184,10 @@ def serve(master: Master, route: Route) -> Callable[[web.Request], Awaitable[web
         if decode and route.body:
             try:
                 arguments["body"] = decode(raw.removeprefix(b"\xef\xbb\xbf").strip() or b"{}")
-                _check_years(arguments["body"])
+                _check_years(arguments["body"], time_fields)
             except (msgspec.DecodeError, ValueError, RecursionError) as error:
                 raise _misfit("the body", error, route.body) from None
         call = Call(master, term, caller, request, raw)
-        if route.method != "GET":
-            # Refuses a bad key even where the change is safe to repeat without one.
-            call.idempotency_key()
         try:
             reply = await route.handler(call, **arguments)
         finally:

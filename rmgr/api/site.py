@@ -77,7 +77,7 @@ def _token_view(token: TokenRecord) -> views.Token:
 
 
 def _create(call: Call, create: Callable[[str], TokenRecord]) -> views.Token:
-    key = call.idempotency_key()
+    key = call.idempotency_key
     fresh = call.repeated() is None
     nonce = secrets.token_hex(16) if fresh else (call.repeated() or "").partition(" ")[2]
     secret = "rmgr_" + hmac.digest(_SECRET_SEED, f"{key} {nonce}".encode(), "sha256").hex()[:40]

@@ -105,9 +105,7 @@ async def start_task(call: Call, id: str, body: requests.TaskRequest) -> views.T
             "forbidden", f"rmgr starts no tasks for job {id}: pes.{record.pe}.control_slaves is false"
         )
     # A repeated request names the same task, which the agent starts once.
-    task = (
-        f"{record.attempt}-{names.index(host.name)}-{(call.idempotency_key() or secrets.token_hex(8))[:16]}"
-    )
+    task = f"{record.attempt}-{names.index(host.name)}-{(call.idempotency_key or secrets.token_hex(8))[:16]}"
     await call.ask(
         host,
         wire.StartTask(job.id, record.attempt, task, body.command, body.env, body.cwd, body.oversubscribe),

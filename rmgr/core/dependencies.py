@@ -155,6 +155,9 @@ def _open_targets(job: Job) -> Iterator[str]:
 def watch(state: State, job: Job) -> None:
     """Begins to follow the job's condition, and puts the job in line if it may start."""
     job.ready = None if job.record.condition is None else RangeSet()
+    if job.ready is None and not job.array:
+        pending.reconsider(state, job)
+        return
     for id in _open_targets(job):
         state.dependents.setdefault(id, {})[job.id] = job
     _follow(state, job, job.positions())

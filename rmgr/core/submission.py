@@ -166,12 +166,14 @@ def _check_launch(request: JobRequest, has_script: bool) -> None:
     paths = {"stdin": request.stdin, "stdout": request.stdout, "stderr": request.stderr}
     given = [text for text in (request.name, request.cwd, *paths.values()) if text]
     check_strings(given, "the job's name or one of its paths", limits.MAX_COMMAND_BYTES)
-    check_variables(request.env_patterns)
+    if request.env_patterns:
+        check_variables(request.env_patterns)
     for what, path in paths.items():
         if path == "":
             raise invalid(f"the path of {what} is empty")
     for what, pattern in (*paths.items(), *request.env_patterns.items()):
-        check_pattern(pattern or "", what)
+        if pattern and "%" in pattern:
+            check_pattern(pattern, what)
     if request.cwd is not None and not request.cwd.startswith("/"):
         raise invalid(f"cwd must be an absolute path, not {quoted(request.cwd)}")
     if (request.attach or request.terminal) and request.array is not None:

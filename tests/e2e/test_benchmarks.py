@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from benchmarks import chart
 from tests.e2e.lab import ROOT
 
 FIGURES = {
@@ -26,3 +27,7 @@ def test_it_runs_at_a_tiny_size(name):
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert FIGURES[name] <= json.loads(done.stdout).keys()
+
+
+def test_the_chart_shows_the_figures_of_the_table():
+    assert chart.CHART.read_text() == chart.draw(chart.PAGE.read_text()), "run python -m benchmarks.chart"

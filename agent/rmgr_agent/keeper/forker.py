@@ -26,6 +26,7 @@ MAX_REQUEST_BYTES = 64 * 1024
 def main() -> None:
     kernel.die_with_parent(b"rmgr-forker")
     gc.disable()
+    os.closerange(_CGROUP_FD, os.sysconf("SC_OPEN_MAX"))
     # Jobs would inherit these ignored.
     for number in (_signal.SIGPIPE, _signal.SIGXFSZ):
         _signal.signal(number, _signal.SIG_DFL)

@@ -70,8 +70,14 @@ class ForkerLink:
             with theirs:
                 # Or each child would look up the same symbols of the C library again.
                 env = {**os.environ, "LD_BIND_NOW": "1"}
-                inherit = [(os.POSIX_SPAWN_DUP2, theirs.fileno(), SOCKET_FD)]
-                self._pid = os.posix_spawn(self._command[0], self._command, env, file_actions=inherit)
+                # Not posix_spawn, which leaves two signals ignored that jobs would then inherit.
+                if not (pid := os.fork()):
+                    try:
+                        os.dup2(theirs.fileno(), SOCKET_FD)
+                        os.execve(self._command[0], self._command, env)
+                    finally:
+                        os._exit(127)
+                self._pid = pid
             self._socket, self._ready = ours, False
 
     def stop_if_idle(self) -> None:
