@@ -34,16 +34,23 @@ def show(figures: Figures, indent: str = "") -> None:
 
 
 parser = argparse.ArgumentParser(
-    prog="scripts/bench", description="docs/performance.md says what each measures."
+    prog="scripts/bench",
+    description="\n".join(f"{name:9} {run.__doc__}" for name, run in BENCHMARKS.items()),
+    epilog="docs/performance.md has the methods, the targets and the last figures.",
+    formatter_class=argparse.RawDescriptionHelpFormatter,
 )
 parser.add_argument("name", choices=BENCHMARKS)
-parser.add_argument("--json", action="store_true")
-parser.add_argument("--count", type=int, help="hosts; for backlog, pending jobs")
-parser.add_argument("--seconds", type=int, help="for mixed")
-parser.add_argument("--no-peers", action="store_true")
-parser.add_argument("--tiny", action="store_true", help="only to see that it runs")
+parser.add_argument("--json", action="store_true", help="print the figures as one JSON object")
+parser.add_argument("--count", type=int, help="how many simulated hosts; for backlog, how many pending jobs")
+parser.add_argument("--seconds", type=int, help="how long mixed runs")
+parser.add_argument("--no-peers", action="store_true", help="leave out Slurm, Grid Engine and HyperQueue")
+parser.add_argument("--tiny", action="store_true", help="only see that it runs; the figures mean nothing")
 options = parser.parse_args()
 # So that it still cleans up.
 signal.signal(signal.SIGTERM, signal.default_int_handler)
 measured = BENCHMARKS[options.name](options)
-print(json.dumps(measured)) if options.json else show(measured)
+if options.json:
+    print(json.dumps(measured))
+else:
+    print(BENCHMARKS[options.name].__doc__)
+    show(measured)

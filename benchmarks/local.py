@@ -34,6 +34,7 @@ def submit_delays(running: Stack, trials: int) -> list[float]:
 
 
 def react(options: Namespace) -> Figures:
+    """From a lock or a probe's line to a job standing still, and from a submission to its start (4 min)."""
     trials = 2 if options.tiny else 31
     with tempfile.TemporaryDirectory() as scratch:
         os.mkfifo(fifo := f"{scratch}/heat")
@@ -55,6 +56,7 @@ def react(options: Namespace) -> Figures:
 
 
 def jobs(options: Namespace) -> Figures:
+    """2,000 real jobs on 16 slots, as an array and one by one, beside xargs (2 min)."""
     count, rounds = (20, 1) if options.tiny else (2000, 3)
     rates: dict[str, list[float]] = {"xargs": [], "array": [], "separate": []}
     with stack("[hosts.host]\nslots = 16") as running:
@@ -98,6 +100,7 @@ def _install_wheel(directory: Path) -> Path:
 
 
 def cli(options: Namespace) -> Figures:
+    """How long the commands take, installed from a wheel, beside a bare interpreter (1 min)."""
     with stack() as running:
         programs = Path(sys.executable).parent if options.tiny else _install_wheel(running.directory / "venv")
         lsf = running.directory / "lsf"
@@ -123,6 +126,7 @@ def cli(options: Namespace) -> Figures:
 
 
 def agent(options: Namespace) -> Figures:
+    """An agent's CPU and memory, idle and with 200 running jobs (1 min)."""
     count, seconds = (2, 1) if options.tiny else (200, 20)
     with stack(f"[hosts.host]\nslots = {count}") as running:
         daemon = running.start_agent("host")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import re
 import sqlite3
@@ -74,6 +75,7 @@ def _worst_lag_ms(before: dict[float, float], after: dict[float, float]) -> floa
 
 
 def hosts(options: Namespace) -> Figures:
+    """The master's cost for 10,000 simulated hosts; a lock among them; their return after its kill (3 min)."""
     count, seconds = options.count or (20 if options.tiny else 10_000), 1 if options.tiny else 60
     quick = 'exchange_interval = "1s"\ninactivity_limit = 2\nretry_limit = 1\n' if options.tiny else ""
     with stack(f'{quick}[hosts."sim*"]\nslots = 1\nstop = {{ ut_other = 0.9 }}') as running:
@@ -97,7 +99,7 @@ def hosts(options: Namespace) -> Figures:
         locks = sorted(lock_delays(running, ticker, "real", 2 if options.tiny else 100))
         pager.kill()
         figures["lock_while_paging"] = spread(locks) | {
-            "p99_ms": round(locks[len(locks) * 99 // 100 - 1] * 1e3, 2)
+            "p99_ms": round(locks[math.ceil(len(locks) * 0.99) - 1] * 1e3, 2)
         }
         figures["loop_lag_at_most_ms"] = _worst_lag_ms(lag, _loop_lag(running))
 
@@ -121,6 +123,7 @@ def hosts(options: Namespace) -> Figures:
 
 
 def dispatch(options: Namespace) -> Figures:
+    """Jobs a second on 10,000 simulated hosts that finish each at once (2 min)."""
     count = options.count or (20 if options.tiny else 10_000)
     elements, separate = (100, 50) if options.tiny else (50_000, 20_000)
     with stack('[hosts."*"]\nslots = 1') as running:
@@ -183,6 +186,7 @@ def _store_finished_jobs(running: Stack, count: int) -> None:
 
 
 def backlog(options: Namespace) -> Figures:
+    """A start and a restart behind 100,000 pending jobs and ten times as many finished (2 min)."""
     count, trials = options.count or (100 if options.tiny else 100_000), 2 if options.tiny else 21
     config = '[queues.normal]\nhosts = "free"\n[queues.full]\npriority = 1\nhosts = "sim*"\n[hosts."sim*"]\nslots = 1'
     with stack(config) as running:
@@ -220,7 +224,7 @@ def backlog(options: Namespace) -> Figures:
 
 
 def mixed(options: Namespace) -> Figures:
-    """Arrays, separate jobs, dependencies, kills, locks and listings, to see the master's memory level off."""
+    """The master's memory under arrays, dependencies, kills, locks and listings on 1,000 hosts (20 min)."""
     count, seconds = (
         options.count or (5 if options.tiny else 1000),
         options.seconds or (1 if options.tiny else 1200),

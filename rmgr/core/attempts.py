@@ -27,7 +27,6 @@ _LOST = ("host_lost", "orphaned")
 def begin(state: State, job: Job, parts: tuple[Part, ...], pe: str | None) -> None:
     record = job.record
     pending.withdraw(state, job)
-    state.starts += 1
     record.attempt += 1
     record.parts, record.pe = parts, pe
     record.orphan_after = state.queues[record.queue].config.orphan_after if record.rerunnable else None

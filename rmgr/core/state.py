@@ -83,8 +83,8 @@ class State:
         # Rises with whatever could change why a job waits.
         self.version = 0
 
-        # Rises with each booking, and with each change to which hosts there are or what they have.
-        self.starts = self.hardware = 0
+        # Rises with each change to which hosts there are or what they have.
+        self.hardware = 0
 
         self.pass_due = False
         self.unfinished_pass: Learnt | None = None

@@ -85,21 +85,25 @@ class Lab:
         finally:
             self.settle()
 
+    def turn(self):
+        """One commit, and the agents' answers to it. Whether more is to come."""
+        effects = self.cluster.settle(self.now)
+        self.store.commit(effects)
+        self.cluster.committed(effects)
+        self.events += effects.events
+        self.warnings += effects.warnings
+        linked = {agent.link: agent for agent in self.agents.values()}
+        sent = [(link, message) for link, messages in effects.messages.items() for message in messages]
+        sent += self.cluster.take_link_work()
+        for link, message in sent:
+            if link in linked:
+                linked[link].receive(message)
+        spoke = [agent.speak() for agent in self.agents.values()]
+        return bool(sent or any(spoke) or self.cluster.has_work())
+
     def settle(self):
         for _ in range(1000):
-            effects = self.cluster.settle(self.now)
-            self.store.commit(effects)
-            self.cluster.committed(effects)
-            self.events += effects.events
-            self.warnings += effects.warnings
-            linked = {agent.link: agent for agent in self.agents.values()}
-            sent = [(link, message) for link, messages in effects.messages.items() for message in messages]
-            sent += self.cluster.take_link_work()
-            for link, message in sent:
-                if link in linked:
-                    linked[link].receive(message)
-            spoke = [agent.speak() for agent in self.agents.values()]
-            if not (sent or any(spoke) or self.cluster.has_work()):
+            if not self.turn():
                 check_invariants(self.state, self.within_limits)
                 self.store.check_against(self.state)
                 return

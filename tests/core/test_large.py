@@ -2,11 +2,11 @@
 
 import pytest
 
-from rmgr.core import hosts, liveness, orders, submission, work
+from rmgr.core import hosts, liveness, membership, orders, submission, work
 from rmgr.core.scheduler import fit
 from rmgr.model.requests import JobRequest
 from rmgr.wire.messages import Ping
-from tests.core.harness import ADA, Lab, toml
+from tests.core.harness import ADA, ADMIN, Lab, toml
 
 COUNT = 60
 NAMES = [f"n{number}" for number in range(COUNT)]
@@ -104,3 +104,54 @@ def test_pings_thin_out_within_the_silence_limit_except_for_a_lease(monkeypatch)
     leased, idle = (lab.agents[name].got(Ping) for name in "ab")
     assert (len(leased), len(idle)) == (9, 2)
     assert idle[0].silence_limit == orders.silence_limit(lab.state) == 38
+
+
+def test_a_wide_job_keeps_its_reservation_while_jobs_end_between_turns():
+    lab = Lab("", " ".join(NAMES[:30]), cpus=1)
+    running = lab.submit_many(30, time=100)
+    wide, later = lab.submit(pe="mpi", slots=30), lab.submit(array="1-500", time=100)
+    for id in running:
+        lab.agents[hosts_of(lab, id)[0]].end(id)
+        for _ in range(3):
+            lab.skip(0.5)
+            lab.turn()
+    lab.settle()
+    assert (lab.states(wide), lab.starts(f"{later}.1")) == ("running", 0)
+
+
+def test_hosts_that_have_closed_do_not_hide_those_that_have_opened():
+    lab = Lab("", " ".join(NAMES), cpus=1)
+    for name in NAMES[29:]:
+        lab.close(name)
+    wide = lab.submit(pe="mpi", slots=30)
+    for name in NAMES[:29]:
+        lab.close(name)
+    for name in NAMES[29:]:
+        lab.open(name)
+    assert lab.states(wide) == "running"
+
+
+def test_a_host_that_comes_free_between_turns_goes_to_the_higher_priority():
+    lab = large(queues={"normal": {}, "high": {"priority": 5}})
+    running = [*lab.submit_many(COUNT - 1, slots=2, time=100), lab.submit(time=900)]
+    high = lab.submit(queue="high", slots=2)
+    for slots in range(3, 15):
+        lab.submit(queue="high", slots=slots)
+    lab.apply(lambda state: state.touch(lab.host(hosts_of(lab, running[-1])[0])))
+    low = lab.enqueue(slots=2, time=5000)
+    lab.turn()
+    assert lab.state.unfinished_pass
+    lab.finish(running[0])
+    assert lab.states(high, low) == "running pending"
+
+
+def test_a_listed_host_may_join_again_in_another_letter_case():
+    lab = Lab("", "Node1 b", cpus=1)
+    lab.submit_many(2)
+    job = lab.submit(hosts=["Node1", "b"])
+    lab.cut("Node1")
+    lab.do(membership.remove, ADMIN, [lab.host("Node1")])
+    del lab.agents["Node1"]
+    lab.join("node1")
+    lab.finish(*lab.host("b").jobs)
+    assert lab.states(job) == "running"

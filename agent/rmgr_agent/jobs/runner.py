@@ -90,7 +90,8 @@ class Runner:
             attempt.hands.signal(message.signal)
 
     def renew_leases(self, heard_at: float) -> None:
-        self._heard_at = heard_at
+        # A Ping that came with an order has waited for a commit, and may be older than the last.
+        self._heard_at = max(heard_at, self._heard_at or heard_at)
         for attempt in self.attempts.values():
             self._renew_lease(attempt)
 

@@ -37,14 +37,12 @@ def look_again(state: State) -> Work[None]:
 def _look_at(state: State, klass: JobClass, host: Host) -> None:
     one_host, preempts = klass.on_one_host, klass.queue.config.preempts
     least = klass.needs.slots if one_host else 1
-    if not (preempts or klass.hopeless) and host.slots_total - host.slots_used < least:
-        return
-    if obstacle(state, klass, host):
-        return
-    if klass.hopeless and capacity(klass, Free(host, None), one_host) >= least:
-        klass.hopeless = False
+    if klass.hopeless and not obstacle(state, klass, host):
+        klass.hopeless = capacity(klass, Free(host, None), one_host) < least
     if shortlist := klass.shortlist:
         may_start = shortlist.look_at(host) and shortlist.may_suffice()
+    elif (not preempts and host.slots_total - host.slots_used < least) or obstacle(state, klass, host):
+        may_start = False
     else:
         lenders = preempt.lenders_on(state, host, preempts) if preempts else ()
         may_start = preempt.capacity_with(klass, host, lenders, one_host) >= least

@@ -77,8 +77,7 @@ class Free:
             if job.lent and job.record.queue not in klass.queue.config.preempts:
                 self.slots -= host.parts[id].slots
 
-    def give_back(self, job: Job, only_slots: bool = False) -> None:
-        part = self.host.parts[job.id]
+    def give_back(self, job: Job, part: Part, only_slots: bool = False) -> None:
         self.slots += part.slots
         if part.cpus:
             self.cpus_used = self.cpus_used.difference(part.cpus)

@@ -54,6 +54,11 @@ class Learnt:
     # Something has changed between its turns, so another pass must follow.
     outdated: bool = False
 
+    def forget_results(self) -> None:
+        """They are only kept so that the pass gets somewhere, and a long burst of starts must not go on with them."""
+        self.passed_over.clear()
+        self.reserving = {klass: task for klass, task in self.reserving.items() if not task.done}
+
 
 def run_pass(state: State) -> None:
     _Pass(state).run()
@@ -85,13 +90,16 @@ class _Pass:
             self._look_again()
             more = self._start_jobs() if state.open_hosts or state.plan.preempts else False
         except OutOfLooks:
+            if self.starts:
+                learnt.forget_results()
             state.unfinished_pass, state.pass_due = learnt, False
             return
+        finally:
+            state.watching_load = any(klass.watches_load for klass in state.classes.values())
         if not more:
             self._return_slots(None)
         for klass, task in learnt.reserving.items():
             klass.hopeless &= task.done
-        state.watching_load = any(klass.watches_load for klass in state.classes.values())
         state.unfinished_pass, state.pass_due = None, more or learnt.outdated or bool(state.improved_hosts)
 
     def _look_again(self) -> None:

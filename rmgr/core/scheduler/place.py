@@ -69,7 +69,7 @@ def preference(state: State, klass: JobClass, host: Host) -> tuple[float, ...]:
     """The key by which `open_hosts` are in order."""
     mono = state.now.mono
     if klass.picks:
-        usual: float = klass.pick_order[host.name]
+        usual: float = klass.pick_order.get(host.name, math.inf)
     else:
         usual = host.projected_load(mono) / host.ncpus if klass.queue.config.load_balance else host.rank or 0
     return (*[_badness(name, sign, mono, host) for name, sign in klass.order], usual)

@@ -30,7 +30,7 @@ def lenders_on(state: State, host: Host, queues: Iterable[str]) -> list[Job]:
 def capacity_with(klass: JobClass, host: Host, lenders: Iterable[Job], one_host: bool) -> int:
     free = Free(host, klass)
     for job in lenders:
-        free.give_back(job, only_slots=True)
+        free.give_back(job, host.parts[job.id], only_slots=True)
     return capacity(klass, free, one_host)
 
 

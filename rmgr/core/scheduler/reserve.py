@@ -20,6 +20,10 @@ from rmgr.core.scheduler.fit import Free, capacity, hosts_within, lasting_load_r
 from rmgr.core.scheduler.place import open_hosts
 from rmgr.core.state import State
 from rmgr.core.work import Task, Work
+from rmgr.model.records import Part
+
+# An entry of the timeline, with the parts that the job had.
+_Ending = tuple[float, int, Job, tuple[Part, ...]]
 
 
 class Reservation:
@@ -62,16 +66,22 @@ class Foreseen:
 
 def reserve(state: State, klass: JobClass) -> Work[Reservation | None]:
     """None where the end of every running job would not be enough."""
-    # A job on one host that lacks only room there needs some job to end.
+    # A job on one host that lacks only room there needs some job to end, unless one just has.
     lacks_room = all(shape.rule == "pe_slots" and not shape.caps for shape in klass.shapes)
-    hosts: list[Host] = []
+    hosts = [host for host in state.improved_hosts if host.rank is not None]
     if not lacks_room or klass.queue.config.load_balance:
         hosts = list(open_hosts(state, klass) if klass.has_few_hosts() else state.open_hosts)
-    job, found = klass.first(), []
-    for shape in klass.shapes:
-        if reservation := (yield from _LookAhead(state, klass, shape).run(job, hosts)):
+    job, endings, found = klass.first(), _endings(state, 0), []
+    for look_ahead in [_LookAhead(state, klass, shape) for shape in klass.shapes]:
+        if reservation := (yield from look_ahead.run(job, hosts, endings)):
             found.append(reservation)
     return min(found, key=lambda reservation: reservation.start, default=None)
+
+
+def _endings(state: State, after_serial: int) -> list[_Ending]:
+    return [
+        (at, serial, job, job.record.parts) for at, serial, job in state.timeline if serial > after_serial
+    ]
 
 
 class _LookAhead:
@@ -81,17 +91,22 @@ class _LookAhead:
         self.state, self.klass, self.shape = state, klass, shape
         self.one_host = shape.rule == "pe_slots"
         self.pools = Counter({cap.pool: state.pools[cap.pool] for cap in shape.caps})
+        self.pools_serial = state.serial()
         self.free: dict[Host, Free | None] = {}
+        # The parts that each host had when `free` was taken from it.
+        self.held: dict[Host, dict[str, Part]] = {}
         self.offers: dict[Host, int] = {}
         # The best offer for a job on one host, and else the sum.
         self.slots = 0
 
-    def _look_at(self, host: Host, ended: Job | None) -> None:
+    def _look_at(self, host: Host, ended: Job | None, part: Part | None) -> None:
         if host not in self.free:
             self.free[host] = None if obstacle(self.state, self.klass, host) else Free(host, self.klass)
+            self.held[host] = dict(host.parts)
         if free := self.free[host]:
-            if ended:
-                free.give_back(ended)
+            # One that had really ended by the first look at its host is counted already.
+            if ended and part and self.held[host].get(ended.id) is part:
+                free.give_back(ended, self.held[host].pop(ended.id))
             offer = capacity(self.klass, free, self.one_host)
             if self.klass.queue.config.load_balance:
                 offer = min(offer, lasting_load_room(host))
@@ -105,23 +120,26 @@ class _LookAhead:
         most = slots_within(self.shape.caps, self.pools, self.shape.least, self.klass.most_slots)
         return min(most, self.slots) if isinstance(most, int) else 0
 
-    def run(self, first: Job, hosts: list[Host]) -> Work[Reservation | None]:
-        """A job that ends or starts between two turns is left out, which can only make the promise later."""
+    def run(self, first: Job, hosts: list[Host], endings: list[_Ending]) -> Work[Reservation | None]:
         state, wanted = self.state, self.shape.urgency
-        start, timeline = state.now.mono, list(state.timeline)
+        start, counted = state.now.mono, self.pools_serial
         for host in hosts:
-            self._look_at(host, None)
+            self._look_at(host, None, None)
             yield
-        for ends_at, serial, job in timeline:
-            # All that end at the same known moment count, since they leave more over for others.
-            if (ends_at > start or ends_at == math.inf) and self._most() >= wanted:
-                break
-            start = max(start, ends_at)
-            for host, _ in ledger.hosts_of(state, job) if job.timeline_key == (ends_at, serial) else ():
-                self._look_at(host, job)
-            yield
-            if self.pools:
-                self.pools.subtract({pool: n for pool, n in job.draws if pool in self.pools})
+        while endings:
+            for ends_at, serial, job, parts in endings:
+                # All that end at the same known moment count, since they leave more over for others.
+                if (ends_at > start or ends_at == math.inf) and self._most() >= wanted:
+                    break
+                start = max(start, ends_at)
+                for part in parts:
+                    if host_of_part := state.hosts.exactly(part.host):
+                        self._look_at(host_of_part, job, part)
+                if self.pools and serial < self.pools_serial:
+                    self.pools.subtract({pool: n for pool, n in job.draws if pool in self.pools})
+                yield
+            # Those that have started between its turns.
+            endings, counted = _endings(state, counted) if self._most() < wanted else [], state.serial()
         return (yield from self._promise(first, start, min(self._most(), wanted)))
 
     def _promise(self, first: Job, start: float, slots: int) -> Work[Reservation | None]:

@@ -29,14 +29,14 @@ class Shortlist:
         self._lending: dict[Host, int] = {}
         self._slots = 0
         self.sifting = Task(self._sift(list(possible_hosts(state, klass))))
-        self._sifted_at_start = -1
+        self._sifted_at_version = -1
         self.sifted_in_round = state.round
 
     def may_suffice(self) -> bool:
         return self._slots >= min(shape.least for shape in self._klass.shapes)
 
     def is_exact(self) -> bool:
-        return self._sifted_at_start == self._state.starts
+        return self._sifted_at_version == self._state.version
 
     def sift_again(self) -> None:
         self.sifting = Task(self._sift([*self._free, *self._lending]))
@@ -51,7 +51,7 @@ class Shortlist:
             yield
         ranked.sort(key=itemgetter(0))
         self._free = {host: self._free[host] for _, host in ranked if host in self._free} | self._free
-        self._sifted_at_start, self.sifted_in_round = state.starts, state.round
+        self._sifted_at_version, self.sifted_in_round = state.version, state.round
 
     def look_at(self, host: Host) -> bool:
         """Whether it has room."""
