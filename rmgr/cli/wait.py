@@ -57,7 +57,8 @@ def exit_status(job: Json) -> int:
 
 
 def report_failure(job: Json) -> None:
-    cause = reasons_text(job) or counted(job["counts"] or {}) or job["end_reason"]
+    counts = job["counts"] and f"of its elements, {counted(job['counts'])}"
+    cause = "; ".join(filter(None, (reasons_text(job), counts))) or job["end_reason"]
     warn(printable(f"job {job['id']} {job['state']}: {cause}"))
 
 

@@ -25,6 +25,8 @@ from rmgr.master.master import Master, Options
 from rmgr.master.porch import Porch
 from rmgr.master.receiver import Receiver
 from rmgr.model.errors import Refusal
+from rmgr.model.hostnames import Selector
+from rmgr.policy import syntax
 from rmgr.store.database import StoreError
 from rmgr.system import daemon
 from rmgr.system.sockets import SOCKET_NAME
@@ -52,6 +54,7 @@ async def serving(options: Options, bind: Callable[[int | None], Listeners]) -> 
     master = Master(options)
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(master.close)
+        _load_parsers()
         await master.open()
         listeners = master.listeners = bind(master.loaded.config.cluster.agent_port)
         await master.take_place()
@@ -96,6 +99,12 @@ async def serving(options: Options, bind: Callable[[int | None], Listeners]) -> 
         stack.callback(asyncio.create_task(master.keep_leading()).cancel)
         stack.callback(asyncio.create_task(_collect_now_and_then(master)).cancel)
         yield master
+
+
+def _load_parsers() -> None:
+    """They load at their first use, which would hold up the event loop for a tenth of a second."""
+    syntax.parse("1", ())
+    Selector("host[1-2]", {})
 
 
 async def _collect_now_and_then(master: Master) -> None:

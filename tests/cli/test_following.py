@@ -43,7 +43,8 @@ def test_wait_gives_the_failure_with_the_lowest_id(rmgr, master):
     master.on("GET /v1/jobs/10", job("10", "failed", exit_code=3))
     master.on("GET /v1/jobs/9", job("9", "failed", counts={"failed": 2}))
     master.on("GET /v1/jobs", page([job("9.2", "failed", exit_code=4)]))
-    assert rmgr("wait", "10", "9").status == 4
+    waited = rmgr("wait", "10", "9")
+    assert waited.status == 4 and "job 9 failed: of its elements, 2 failed" in waited.err
     assert rmgr("wait", "11").status == 125
 
 

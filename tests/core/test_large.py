@@ -132,8 +132,8 @@ def test_hosts_that_have_closed_do_not_hide_those_that_have_opened():
 
 
 def test_a_host_that_comes_free_between_turns_goes_to_the_higher_priority():
-    lab = large(queues={"normal": {}, "high": {"priority": 5}})
-    running = [*lab.submit_many(COUNT - 1, slots=2, time=100), lab.submit(time=900)]
+    lab = Lab(toml(queues={"normal": {}, "high": {"priority": 5}}), " ".join(NAMES[:20]), cpus=2)
+    running = [*(lab.submit(slots=2, time=100 + n) for n in range(18)), *lab.submit_many(2, time=900)]
     high = lab.submit(queue="high", slots=2)
     for slots in range(3, 15):
         lab.submit(queue="high", slots=slots)
@@ -141,7 +141,10 @@ def test_a_host_that_comes_free_between_turns_goes_to_the_higher_priority():
     low = lab.enqueue(slots=2, time=5000)
     lab.turn()
     assert lab.state.unfinished_pass
-    lab.finish(running[0])
+    agent = lab.agents[hosts_of(lab, running[0])[0]]
+    agent.end(running[0])
+    agent.speak()
+    lab.settle()
     assert lab.states(high, low) == "running pending"
 
 
