@@ -12,7 +12,7 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 Work = Generator[None, None, T]
 
-LOOKS_PER_TURN = 1000
+LOOKS_PER_TURN = 500
 # So many can be looked at in one go.
 FEW_HOSTS = 256
 

@@ -40,7 +40,7 @@ def run_master(main: Coroutine[Any, Any, int]) -> int:
     # A commit waits this long, at each of its steps, for a busy event loop to let it run.
     sys.setswitchinterval(0.0005)
     # Young objects are collected in small batches. The old are left to `_collect_now_and_then`.
-    gc.set_threshold(5000, 3, 2**31 - 1)
+    gc.set_threshold(2000, 3, 2**31 - 1)
     try:
         return uvloop.run(main)
     except StoreError as error:

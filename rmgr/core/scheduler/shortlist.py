@@ -6,6 +6,7 @@ once, and from then on only those that improve. An entry may have filled up sinc
 
 from __future__ import annotations
 
+from bisect import insort
 from collections.abc import Iterable
 from itertools import islice
 from operator import itemgetter
@@ -19,6 +20,8 @@ from rmgr.core.scheduler.fit import Free, capacity, load_room, obstacle
 from rmgr.core.scheduler.place import possible_hosts, preference
 from rmgr.core.state import State
 from rmgr.core.work import Task, Work
+
+_FIRST = itemgetter(0)
 
 
 class Shortlist:
@@ -42,14 +45,15 @@ class Shortlist:
         self.sifting = Task(self._sift([*self._free, *self._lending]))
 
     def _sift(self, hosts: list[Host]) -> Work[None]:
-        state, klass, ranked = self._state, self._klass, []
+        state, klass = self._state, self._klass
+        ranked: list[tuple[tuple[float, ...], Host]] = []
         widest_first = klass.on_one_host and klass.most_slots > klass.needs.slots
         for host in hosts:
             if self.look_at(host) and host in self._free:
                 slots = min(self._free[host], klass.most_slots) if widest_first else 0
-                ranked.append(((-slots, *preference(state, klass, host)), host))
+                # A sort at the end could not be spread over turns.
+                insort(ranked, ((-slots, *preference(state, klass, host)), host), key=_FIRST)
             yield
-        ranked.sort(key=itemgetter(0))
         self._free = {host: self._free[host] for _, host in ranked if host in self._free} | self._free
         self._sifted_at_version, self.sifted_in_round = state.version, state.round
 
