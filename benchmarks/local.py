@@ -133,13 +133,13 @@ def agent(options: Namespace) -> Figures:
 
         def cost() -> Figures:
             own = [daemon, *(child for child in daemon.children(True) if child.name().startswith("rmgr-"))]
+            rss = sum(process.memory_info().rss for process in own)
+            # The forker, which stays for some seconds after a burst, counts only in the memory.
+            own = [process for process in own if process.name() != "rmgr-forker"]
             before = sum(map(cpu_seconds, own))
             time.sleep(seconds)
             share = (sum(map(cpu_seconds, own)) - before) / seconds
-            return {
-                "cpu_share": round(share, 4),
-                "rss_bytes": sum(process.memory_info().rss for process in own),
-            }
+            return {"cpu_share": round(share, 4), "rss_bytes": rss}
 
         time.sleep(seconds / 10)
         idle = cost()
