@@ -21,6 +21,17 @@ class ForkerDied(Exception):
     """It may have forked first."""
 
 
+def _packet(request: Line) -> bytes | None:
+    try:
+        steps = [(CALLS.index(call), arguments, what) for call, arguments, what in recipe.steps(request, {})]
+        # Format 2 marks no string as interned, which would make the child write to the table of those.
+        data = marshal.dumps((steps, recipe.failure_head(request)), 2)
+    except Exception:
+        # No request may end the keeper. Its own child will meet the same fault, and name it.
+        return None
+    return data if len(data) <= MAX_REQUEST_BYTES else None
+
+
 class ForkerLink:
     def __init__(self, command: list[str]) -> None:
         self._command = command
@@ -42,15 +53,13 @@ class ForkerLink:
             if self._asked_at - last < IDLE_SECONDS and not self._useless:
                 self._start()
             return -1
-        steps = [(CALLS.index(call), arguments, what) for call, arguments, what in recipe.steps(request, {})]
-        # Format 2 marks no string as interned, which would make the child write to the table of those.
-        data = marshal.dumps((steps, recipe.failure_head(request)), 2)
+        data = _packet(request)
         try:
             if not self._ready and not self._socket.recv(16, socket.MSG_DONTWAIT):
                 self._useless = True
                 raise ConnectionError
             self._ready = True
-            if len(data) > MAX_REQUEST_BYTES:
+            if data is None:
                 return -1
             socket.send_fds(self._socket, [data], [cgroup, journal, outcome])
         except BlockingIOError:

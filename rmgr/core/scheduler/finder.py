@@ -19,6 +19,7 @@ from rmgr.core.state import State
 from rmgr.core.work import Task
 
 T = TypeVar("T")
+_LOOKS_PER_LENDING_HOST = 4
 
 
 class OutOfLooks(Exception):
@@ -37,9 +38,9 @@ class Finder:
         return task.result
 
     def free_room(self, klass: JobClass, reservations: Sequence[Reservation] = ()) -> Placement | None:
-        state, count = self.state, klass.host_count()
-        if count <= work.FEW_HOSTS and not klass.shortlist:
-            return self._place(klass, open_hosts(state, klass), count, reservations)
+        state = self.state
+        if klass.has_few_hosts() and not klass.shortlist:
+            return self._place(klass, open_hosts(state, klass), klass.host_count(), reservations)
         if not klass.shortlist:
             if found := self._on_the_first_few(klass, reservations):
                 return found
@@ -52,7 +53,7 @@ class Finder:
             return None, []
         shortlist = klass.shortlist
         hosts = shortlist.for_preemption() if shortlist else list(possible_hosts(self.state, klass))
-        self.looks -= 4 * len(hosts)
+        self.looks -= _LOOKS_PER_LENDING_HOST * len(hosts)
         return place_by_preemption(self.state, klass, hosts)
 
     def note_placed(self, klass: JobClass, placement: Placement) -> None:
@@ -102,6 +103,7 @@ class Finder:
     def _best(
         self, klass: JobClass, hosts: Iterable[Host], count: int, reservations: Sequence[Reservation]
     ) -> list[Host]:
+        """Skipping, copying and sorting a host each cost a fraction of a look."""
         for reservation in reservations:
             self.looks -= len(reservation.spare) // 32
             hosts = filter(reservation.leaves_room_on, hosts)

@@ -19,11 +19,7 @@ from rmgr.core.scheduler import preempt
 from rmgr.core.scheduler.allocate import Placement, parts_of
 from rmgr.core.scheduler.changes import look_again
 from rmgr.core.scheduler.finder import Finder, OutOfLooks
-from rmgr.core.scheduler.place import (
-    cap_in_the_way,
-    limits_may_be_the_cause,
-    queue_obstacle,
-)
+from rmgr.core.scheduler.place import cap_in_the_way, limits_may_be_the_cause, queue_obstacle
 from rmgr.core.scheduler.reserve import Foreseen, Reservation, reserve
 from rmgr.core.state import State
 from rmgr.core.work import Task
