@@ -50,11 +50,14 @@ class Master:
         try:
             return self.cluster.apply(self.now, operation, *args)
         finally:
-            for number, message in self.cluster.take_link_work():
-                if message is not None:
-                    self.send(number, [message])
-                elif link := self.links.pop(number, None):
-                    link.master_end_open = False
+            self._work_links()
+
+    def _work_links(self):
+        for number, message in self.cluster.take_link_work():
+            if message is not None:
+                self.send(number, [message])
+            elif link := self.links.pop(number, None):
+                link.master_end_open = False
 
     def send(self, number, messages):
         if link := self.links.get(number):
@@ -93,6 +96,7 @@ class Master:
 
     def _flush(self):
         effects, waiting, self.waiting = self.cluster.settle(self.now), self.waiting, []
+        self._work_links()
         check_invariants(self.state, self.world.within_limits)
         batch = encode_effects(effects)
         self.before_commit(effects)

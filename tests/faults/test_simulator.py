@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 def test_the_promises_hold(first):
     worlds = [simulate(seed) for seed in range(first, first + 20)]
     assert sum(len(world.exits) for world in worlds) > 200
-    assert len({fault for world in worlds for fault in world.faults}) == 12
+    assert len({fault for world in worlds for fault in world.faults}) == 13
 
 
 def test_a_seed_replays():
@@ -50,6 +50,15 @@ def requeue_an_orphan_before_its_lease_ends(patch):
     patch.setattr(liveness, "orphan_margin", lambda state, orphan_after: -orphan_after)
 
 
+def blame_hosts_at_their_first_silence(patch):
+    def sweep(state):
+        for host in state.hosts:
+            if state.round - host.heard_round > 1:
+                state.put_off(lambda state, host: liveness._set_reach(state, host, "unavail"), host)
+
+    patch.setattr(liveness, "_sweep", sweep)
+
+
 def take_a_reboot_for_a_lost_order(patch):
     hello = Host.hello
 
@@ -68,6 +77,7 @@ def take_a_reboot_for_a_lost_order(patch):
         send_orders_before_the_commit,
         obey_late_orders,
         requeue_an_orphan_before_its_lease_ends,
+        blame_hosts_at_their_first_silence,
         take_a_reboot_for_a_lost_order,
     ],
 )

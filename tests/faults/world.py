@@ -71,6 +71,8 @@ def promise(holds, what):
 class World:
     def __init__(self, seed, directory):
         self.chance = random.Random(seed)
+        # By chance alone, few long jobs with a lease would meet a long outage.
+        self.all_leased = seed % 5 == 4
         self.time, self.wall_offset = 1000.0, 1.7e9
         self.slots, self.within_limits, self.crash_rate = 3, True, 0.0
         self.store = Store(Sqlite(f"{directory}/state.db"))
@@ -117,9 +119,8 @@ class World:
         promise(record is not None, f"job {job} runs, and the store does not have it")
         promise(record.rerunnable or self.starts[job] == 1, f"job {job} is not rerunnable and started twice")
         status = self.chance.choice((0, 0, 3, 7)) << 8
-        return Process(
-            job, attempt, name, self.chance.choice((0.1, 2, 10, 40)), status, self.chance.random() < 0.2
-        )
+        seconds = 40 if self.all_leased else self.chance.choice((0.1, 2, 10, 40))
+        return Process(job, attempt, name, seconds, status, self.chance.random() < 0.2)
 
     def exited(self, host, process):
         self.exits[process.attempt] = (host, host.boot, process.status >> 8)
@@ -182,9 +183,7 @@ class World:
                 self.datagrams.append((host, *host.session, host.vector()))
         # One that has been replaced knows by its lease that it must not ping.
         if self.master in self._masters() and self.time - self.master.last_round >= 1:
-            before = {host.name: host.reach for host in self.master.state.hosts}
             self.master.run_round()
-            self._check_blame(before)
 
     def _check_blame(self, before):
         for host in self.hosts:
@@ -250,7 +249,10 @@ class World:
 
     def run_masters(self):
         for master in self._masters():
+            before = {host.name: host.reach for host in master.state.hosts}
             master.advance()
+            if master is self.master:
+                self._check_blame(before)
 
     def _quietly(self, steps):
         for _ in range(steps):
@@ -271,14 +273,16 @@ class World:
         return None
 
     def submit(self):
+        if self.all_leased and len(self.master.state.jobs) >= 4:
+            # So that an orphan finds room elsewhere at once.
+            return
         pick, name = self.chance.choice, f"job{next(self._numbers)}"
         shape = pick(
             [{}, {}, {"array": "1-3%2"}, {"pe": "mpi", "slots": 4}, {"gpus": 1}, {"use": {"licence": 1}}]
         )
         queue = pick(["normal", "normal", "orphans", "high"])
-        request = JobRequest(
-            command=["work"], name=name, queue=queue, rerunnable=pick([True, False]), **shape
-        )
+        queue, rerunnable = ("orphans", True) if self.all_leased else (queue, pick([True, False]))
+        request = JobRequest(command=["work"], name=name, queue=queue, rerunnable=rerunnable, **shape)
         if job := self._ask(submission.submit, USER, request):
             self.master.acknowledge_later(partial(self.acknowledged.__setitem__, job.id, name))
 
@@ -372,6 +376,16 @@ class World:
     def long_quiet(self):
         self._quietly(self.chance.choice((10, 40, 130)))
 
+    def strand_a_job(self):
+        """Cuts off a host in the middle of a job, for longer than a lease."""
+        self.start_agents()
+        self.partitioned.clear()
+        self._quietly(10)
+        if busy := [host for host in self.hosts if host.processes]:
+            self._trouble(host := self.chance.choice(busy))
+            self.partitioned.add(host.name)
+            self._quietly(100)
+
     # The two phases.
 
     def suffer(self, steps):
@@ -405,6 +419,8 @@ class World:
         faults |= {self.stall_master: 0.3, self.step_clock: 0.5, self.long_quiet: 0.7}
         # Each seed has only some kinds of fault, so that one kind does not always hide another.
         faults = {fault: weight for fault, weight in faults.items() if chance.random() < 0.7}
+        if self.all_leased:
+            faults[self.strand_a_job] = 0.7
         self.crash_rate = chance.choice((0.0, 0.0, 0.02))
         actions, weights = zip(*(ordinary | faults).items(), strict=True)
         for action in chance.choices(actions, weights, k=steps):
