@@ -413,7 +413,10 @@ class Agent:
                     return reader, writer
                 except (*CONNECTION_ERRORS, Refusal) as error:
                     failure = error
-                    met_standby |= isinstance(error, Refusal) and error.code == "not_leader"
+                    code = error.code if isinstance(error, Refusal) else None
+                    # A standby that has just taken the lease says that it is not serving yet.
+                    taking_over = code == "store_unavailable" and len(self._addresses()) > 1
+                    met_standby |= code == "not_leader" or taking_over
             if not met_standby or time.monotonic() > deadline:
                 raise failure
             await asyncio.sleep(_STANDBY_RETRY_SECONDS)
