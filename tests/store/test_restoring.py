@@ -1,7 +1,9 @@
 """A backup of either database, put into either, under a cluster that has run on meanwhile."""
 
+import contextlib
 import gzip
 import time
+import zlib
 
 import msgspec
 import pytest
@@ -135,10 +137,18 @@ def test_a_later_attempt_elsewhere_is_neither_killed_nor_doubled(store, take):
     assert lab.outcome(stays) == ("done", "exit")
 
 
+def unpacked(backup):
+    with contextlib.suppress(OSError, EOFError, zlib.error):
+        return gzip.decompress(backup.removeprefix(MAGIC))
+    return None
+
+
 def test_a_file_that_is_cut_short_changed_or_newer_is_refused_by_name(store, database, take):
     fill(lab_on(store))
     whole = b"".join(write_backup(database))
     flipped = [whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :] for at in range(30, len(whole) - 12, 97)]
+    # Now and then a flip only points a match at another copy of the same bytes.
+    flipped = [data for data in flipped if unpacked(data) != unpacked(whole)]
     for bad in (*(whole[:length] for length in (*range(40), *range(len(whole) - 1, 40, -53))), *flipped):
         with pytest.raises(Refusal, match=r"/backup is (damaged or cut short|damaged:|not a file)"):
             take([bad])
