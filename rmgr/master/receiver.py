@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import socket
+import time
 from collections.abc import Iterator
 
 from rmgr.core import liveness
@@ -15,8 +16,9 @@ from rmgr.model.errors import Refusal
 from rmgr.wire.datagrams import MAX_DATAGRAM_BYTES, Dropped, unseal
 from rmgr.wire.messages import DatagramsArrive, Vector
 
-# uvloop's own transport reads 32 in a turn of the loop, so a busy master would fall behind its hosts.
-_DATAGRAMS_PER_TURN = 200
+# A turn of the loop reads for half as long as the rest of the last turn took. Then a busy master keeps up with its
+# hosts, which it would not with the 32 of uvloop's own transport, and a backlog delays a lock by little.
+_LEAST_PER_TURN, _MOST_PER_TURN, _SECONDS_EACH = 40, 400, 25e-6
 # Waking for a datagram costs more than taking it, so with this many hosts they are left to gather.
 _MANY_HOSTS, _GATHER_SECONDS = 2000, 0.005
 
@@ -26,6 +28,7 @@ class Receiver:
         self._socket = listener
         self._board = board
         self._loop = asyncio.get_running_loop()
+        self._read_at = 0.0
         listener.setblocking(False)
         self._listen()
 
@@ -39,8 +42,10 @@ class Receiver:
 
     def _read(self) -> None:
         checks, receive, arrived = self._board.checks, self._socket.recvfrom, []
+        away = time.monotonic() - self._read_at
+        most = min(_LEAST_PER_TURN + int(away / 2 / _SECONDS_EACH), _MOST_PER_TURN)
         with contextlib.suppress(OSError):
-            for _ in range(_DATAGRAMS_PER_TURN):
+            for _ in range(most):
                 # One byte more, to tell one that is too large.
                 datagram = receive(MAX_DATAGRAM_BYTES + 1)
                 if checks and (checking := checks.get(datagram[0])):
@@ -50,9 +55,10 @@ class Receiver:
         with contextlib.suppress(Refusal):
             term = self._board.serving()
             term.apply(liveness.take_vectors, self._open(term, arrived))
-            if len(term.sessions) >= _MANY_HOSTS and len(arrived) < _DATAGRAMS_PER_TURN:
+            if len(term.sessions) >= _MANY_HOSTS and len(arrived) < most:
                 self._loop.remove_reader(self._socket)
                 self._loop.call_later(_GATHER_SECONDS, self._listen)
+        self._read_at = time.monotonic()
 
     def _open(
         self, term: Term, arrived: list[tuple[bytes, tuple[str, int]]]
