@@ -126,11 +126,11 @@ class Runner:
         except OSError as error:
             detail = f"cannot write to {self.premises.spool.directory}: {error.strerror}"
             attempt.give_up(Result(Reason("host_fault", detail=detail), unstarted=True), time.monotonic())
+            return attempt
+        if order.want != "gone" and (account := self._accounts.remembered(order.start.user)):
+            self._prepare(attempt, account)
         else:
-            if order.want != "gone" and (account := self._accounts.remembered(order.start.user)):
-                self._prepare(attempt, account)
-            else:
-                self._begin_preparing(attempt)
+            self._begin_preparing(attempt)
         return attempt
 
     def _is_first(self, host: str) -> bool:
@@ -157,17 +157,21 @@ class Runner:
         task.add_done_callback(self._preparing.discard)
 
     async def _look_up_and_prepare(self, attempt: Attempt) -> None:
+        account: Account | OSError | None
         try:
             account = await self._accounts.get(attempt.start.user)
-        except OSError:
-            account = None
+        except OSError as error:
+            account = error
         if not attempt.progress.result:
             self._prepare(attempt, account)
             self._step(attempt)
 
-    def _prepare(self, attempt: Attempt, account: Account | None) -> None:
+    def _prepare(self, attempt: Attempt, account: Account | OSError | None) -> None:
         workplace, failure = self.workplaces[attempt.name], None
         try:
+            # A look-up that fails is the host's fault, and does not mean that there is no such user.
+            if isinstance(account, OSError):
+                raise account
             workplace.prepare(self._allowed(account, attempt.start.user, attempt.start.allow_root))
         except Refusal as refusal:
             failure = Reason("cannot_start", detail=refusal.message)
