@@ -13,7 +13,6 @@ from rmgr_agent.keeper.processes import read
 from rmgr_agent.load.procfs import number_after
 
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
-_TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _STOP_PENDING = 1 << signal.SIGSTOP - 1
 
 
@@ -133,7 +132,7 @@ class Tree:
                     ticks += sum(map(int, processes.stat_of(pid)[11:15]))
             else:
                 ended += process.cpu_seconds
-        return ended + ticks / _TICKS_PER_SECOND
+        return ended + ticks / processes.TICKS_PER_SECOND
 
     def ran_out_of_memory(self) -> bool:
         return False

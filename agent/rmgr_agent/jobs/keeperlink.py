@@ -68,9 +68,10 @@ class KeeperLink:
             self._flush_due = not channel.flush()
             if self._flush_due != self._awaiting_room:
                 self._awaiting_room, loop = self._flush_due, asyncio.get_running_loop()
-                loop.add_writer(channel.socket, self._flush) if self._flush_due else loop.remove_writer(
-                    channel.socket
-                )
+                if self._awaiting_room:
+                    loop.add_writer(channel.socket, self._flush)
+                else:
+                    loop.remove_writer(channel.socket)
 
     async def run(self, on_event: Callable[[Line, list[int]], None], on_change: Callable[[], None]) -> None:
         """`on_change` is called when a keeper has greeted us, and when it has gone."""

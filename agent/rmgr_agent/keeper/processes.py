@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 # Process id, start time in ticks, and whether the process is itself a part of the job.
 Root = tuple[int, int, bool]
-_TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
+TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 
 
@@ -41,7 +41,7 @@ def start_time(pid: int) -> int:
 
 
 def ticks_now() -> int:
-    return time.clock_gettime_ns(time.CLOCK_BOOTTIME) * _TICKS_PER_SECOND // 10**9
+    return time.clock_gettime_ns(time.CLOCK_BOOTTIME) * TICKS_PER_SECOND // 10**9
 
 
 def start_time_of_child(pid: int, ticks_before_fork: int) -> int:
