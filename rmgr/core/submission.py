@@ -22,6 +22,7 @@ from rmgr.model.requests import JobRequest
 from rmgr.model.textfile import clean_script
 
 SECRET_VARIABLES = ("RMGR_TOKEN", "RMGR_JOIN")
+_SECRET_ENTRIES = tuple(f"{name}=".encode() for name in SECRET_VARIABLES)
 # Linux refuses to pass a longer string to a program.
 MAX_STRING_BYTES = 128 * 1024 - 1
 _encode_sorted = msgspec.msgpack.Encoder(order="sorted").encode
@@ -152,6 +153,15 @@ def check_variables(env: Mapping[str, str]) -> None:
     check_strings([*env, *env.values()], "the environment", limits.MAX_ENVIRONMENT_BYTES)
 
 
+def _check_byte_variables(entries: list[bytes]) -> None:
+    for entry in entries:
+        if entry.find(b"=") < 1:
+            raise invalid(f"{quoted(entry)} in env_base64 is not NAME=VALUE")
+    # One character for each byte, so that sizes are counted in bytes.
+    strings = [entry.decode("ascii", "replace").replace("\ufffd", "?") for entry in entries]
+    check_strings(strings, "the environment", limits.MAX_ENVIRONMENT_BYTES)
+
+
 def _environment(env: dict[str, str]) -> bytes:
     check_variables(env)
     if not env.keys().isdisjoint(SECRET_VARIABLES):
@@ -164,10 +174,11 @@ def _check_launch(request: JobRequest, has_script: bool) -> None:
         raise invalid("a job needs a command or a script")
     check_strings(request.command, "the command", limits.MAX_COMMAND_BYTES)
     paths = {"stdin": request.stdin, "stdout": request.stdout, "stderr": request.stderr}
-    given = [text for text in (request.name, request.cwd, *paths.values()) if text]
+    given = [text for text in (request.name, request.cwd, request.group, *paths.values()) if text]
     check_strings(given, "the job's name or one of its paths", limits.MAX_COMMAND_BYTES)
     if request.env_patterns:
         check_variables(request.env_patterns)
+    _check_byte_variables(request.env_base64)
     for what, path in paths.items():
         if path == "":
             raise invalid(f"the path of {what} is empty")
@@ -196,4 +207,7 @@ def _launch(request: JobRequest, env: Blob | None, script: Blob | None) -> Launc
         terminal=(request.terminal.rows, request.terminal.columns) if request.terminal else None,
         suspend_signal=request.suspend_signal,
         kill_signal=request.kill_signal,
+        ulimits=tuple(sorted(request.ulimits.items())),
+        group=request.group,
+        env_bytes=tuple(entry for entry in request.env_base64 if not entry.startswith(_SECRET_ENTRIES)),
     )

@@ -82,6 +82,12 @@ class Launch(Struct, frozen=True, omit_defaults=True):
     terminal: tuple[int, int] | None = None
     suspend_signal: int | None = None
     kill_signal: int | None = None
+    # Soft limits by name. None is unlimited.
+    ulimits: tuple[tuple[str, int | None], ...] = ()
+    # The primary group, where it is not the account's own.
+    group: str | None = None
+    # NAME=VALUE, for the variables that are not UTF-8.
+    env_bytes: tuple[bytes, ...] = ()
 
 
 class Part(Struct, omit_defaults=True):
@@ -113,6 +119,8 @@ class Result(Struct, frozen=True, omit_defaults=True):
     signal: int | None = None
     # The command was never run, so that another attempt is still the first.
     unstarted: bool = False
+    # Of a `host_fault`: the host will get over it by itself, and says that it is unready until then.
+    passing: bool = False
 
 
 class Condition(Struct, omit_defaults=True):

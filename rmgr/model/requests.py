@@ -24,6 +24,7 @@ Instant = Annotated[datetime, Meta(tz=True)]
 Cells = Annotated[int, Meta(ge=1, le=10_000)]
 MemLimit = Annotated[int, Meta(ge=0, le=MAX_BYTES)]
 HostOrder = Annotated[list[Name], Meta(max_length=8)]
+Ulimit = Literal["as", "core", "cpu", "data", "fsize", "memlock", "nofile", "nproc", "stack"]
 Role = Literal["viewer", "user", "operator", "admin"]
 
 
@@ -83,9 +84,15 @@ class JobRequest(Body):
     # None: the user's home.
     cwd: Text | None = None
     env: dict[str, str] | None = None
+    # More variables, each as NAME=VALUE, for those that are not UTF-8.
+    env_base64: list[bytes] = field(default_factory=list)
     # More variables, whose values are patterns filled in where the job starts.
     env_patterns: Annotated[dict[Name, Text], Meta(max_length=64)] = field(default_factory=dict)
     umask: Annotated[int, Meta(ge=0, le=0o777)] = 0o022
+    # Soft limits, as far as the host's hard limits allow. null is unlimited.
+    ulimits: dict[Ulimit, Annotated[int, Meta(ge=0, le=2**63 - 1)] | None] = field(default_factory=dict)
+    # The job's primary group, one of the user's. None: the account's own.
+    group: Name | None = None
     stdin: Text | None = None
     # None: rmgr-%j.out, and for stderr wherever stdout goes.
     stdout: Text | None = None

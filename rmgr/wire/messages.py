@@ -273,6 +273,8 @@ class Start(Struct, omit_defaults=True):
     resume_command: str | None = None
     command_timeout: float = 30.0
     suspend_signal: int | None = None
+    # No earlier attempt has run the command, so its output starts empty whatever this one's number.
+    first_run: bool = False
 
 
 class Order(Message):
