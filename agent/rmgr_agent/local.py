@@ -19,7 +19,7 @@ from rmgr.model import views
 from rmgr.model.errors import Refusal, invalid
 from rmgr.model.hostnames import short_name
 from rmgr.model.requests import LockHostsRequest, UnlockHostsRequest
-from rmgr.system.accounts import Account, Accounts, peer_uid
+from rmgr.system.accounts import Account, Accounts, LookupFailed, peer_uid
 from rmgr_agent.condition import CONDITION_REQUEST, Condition
 from rmgr_agent.joining import CONNECTION_ERRORS
 
@@ -64,7 +64,7 @@ class LocalSocket:
         uid = peer_uid(writer.get_extra_info("socket"))
         self._open[uid] += 1
         try:
-            account = await self._accounts.get(uid)
+            account = await self._account(uid)
             if account and self._open[uid] <= MAX_CONNECTIONS_PER_USER:
                 await self._serve(account, reader, writer)
         except Refusal as refusal:
@@ -84,6 +84,12 @@ class LocalSocket:
         finally:
             self._open[uid] -= 1
             writer.close()
+
+    async def _account(self, uid: int) -> Account | None:
+        try:
+            return await self._accounts.get(uid)
+        except LookupFailed as failure:
+            raise Refusal("lookup_failed", f"on {self._host.name}, {failure}") from None
 
     async def _serve(
         self, account: Account, reader: asyncio.StreamReader, writer: asyncio.StreamWriter

@@ -11,6 +11,8 @@ import base64
 import hmac
 import secrets
 import socket
+from collections.abc import Callable
+from functools import partial
 from typing import Literal, cast
 
 import msgspec
@@ -23,7 +25,7 @@ from rmgr.master.master import Master
 from rmgr.master.relay import RELAYED, Relayed
 from rmgr.master.term import Term
 from rmgr.model.errors import Refusal
-from rmgr.system.accounts import peer_uid
+from rmgr.system.accounts import LookupFailed, peer_uid
 
 Purpose = Literal["link", "session"]
 _SESSION_PREFIX = "rmgr-session."
@@ -104,13 +106,32 @@ async def credential_of(master: Master, term: Term, request: web.Request) -> Cre
     if relayed:
         return ByAgent(relayed.host, relayed.key_digest, relayed.user)
     connection = transport.get_extra_info("socket") if transport else None
-    if (
-        connection
-        and connection.family == socket.AF_UNIX
-        and (account := await master.accounts.get(peer_uid(connection)))
-    ):
-        return BySocket(account.name)
-    return None
+    if not connection or connection.family != socket.AF_UNIX:
+        return None
+    try:
+        account = await master.accounts.get(peer_uid(connection))
+    except LookupFailed as failure:
+        raise Refusal("lookup_failed", str(failure)) from None
+    return BySocket(account.name) if account else None
+
+
+class _UnknownGroups(frozenset[str]):
+    """Those of a user whose look-up failed. Only a request that a rule about groups decides is refused."""
+
+    failure = ""
+
+    def __contains__(self, group: object) -> bool:
+        raise Refusal("lookup_failed", self.failure)
+
+
+async def _with_groups(master: Master, user: str, judge: Callable[[frozenset[str]], Caller]) -> Caller:
+    try:
+        groups = await master.accounts.groups(user)
+    except LookupFailed as failure:
+        unknown = _UnknownGroups()
+        unknown.failure = str(failure)
+        return judge(frozenset())._replace(groups=unknown)
+    return judge(groups)
 
 
 async def caller_of(master: Master, term: Term, credential: Credential | None) -> Caller:
@@ -121,14 +142,16 @@ async def caller_of(master: Master, term: Term, credential: Credential | None) -
         token = state.tokens.get(credential.digest)
         if token is None or token.user is None or tokens.is_expired(state, token):
             raise Refusal("unauthenticated", "the token is unknown, expired or revoked")
-        return Caller(token.user, cast(access.Rights, token.role), await master.accounts.groups(token.user))
-    groups = await master.accounts.groups(credential.user)
+        return await _with_groups(
+            master, token.user, partial(Caller, token.user, cast(access.Rights, token.role))
+        )
+    user = credential.user
     if isinstance(credential, BySocket):
-        return access.local_caller(term.state, credential.user, groups)
+        return await _with_groups(master, user, partial(access.local_caller, term.state, user))
     host = term.state.hosts.exactly(credential.host)
     if host is None or host.record.key_digest != credential.key_digest:
         raise Refusal("unauthenticated", f"{credential.host} is no longer a host of the cluster")
-    return access.relayed_caller(term.state, host, credential.user, groups)
+    return await _with_groups(master, user, partial(access.relayed_caller, term.state, host, user))
 
 
 async def identify(master: Master, term: Term, request: web.Request) -> Caller:

@@ -26,6 +26,7 @@ STATUS_BY_CODE = {
     "no_master": 503,
     "not_leader": 503,
     "store_unavailable": 503,
+    "lookup_failed": 503,
 }
 
 

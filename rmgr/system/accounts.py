@@ -1,19 +1,42 @@
-"""Users and their groups. A directory service can hang, so look-ups run in a thread and are remembered."""
+"""Users and their groups. A directory service can hang, so look-ups run in a thread and are remembered.
+
+None means that there is no such user. A look-up that fails, or gets no answer, raises LookupFailed.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import ctypes
+import errno
 import grp
 import os
 import pwd
 import socket
 import struct
 import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple, Protocol
 
 _FRESH_SECONDS = 30.0
+# Someone who was not found may be added a moment later, and a failure may pass.
+_DOUBTFUL_SECONDS = 1.0
+_ANSWER_SECONDS = 10.0
+# Where there is an earlier answer to go by.
+_REFRESH_SECONDS = 0.2
 _MOST_REMEMBERED = 10_000
+_THREADS = 16
+
+
+class LookupFailed(OSError):
+    def __init__(self, who: str | int, cause: str, number: int = errno.EIO) -> None:
+        subject = f"the user id {who}" if isinstance(who, int) else f"the user {who}"
+        super().__init__(number, f"{subject} cannot be looked up: {cause}")
+
+    def __str__(self) -> str:
+        return str(self.strerror)
 
 
 class Account(NamedTuple):
@@ -35,54 +58,121 @@ def peer_uid(connection: _Socket) -> int:
     return uid
 
 
+@cache
 def own_name() -> str:
     account = look_up(os.geteuid())
     assert account
     return account.name
 
 
+def _confirm_absent(function: str, key: str | int) -> None:
+    """Python raises KeyError for a failure too, so the C library is asked again for the cause."""
+    # With no descriptor to spare the files cannot be read, and the next service says that it has no such entry.
+    os.close(os.open(os.devnull, os.O_RDONLY))
+    entry, strings, found = (ctypes.c_void_p * 16)(), ctypes.create_string_buffer(4096), ctypes.c_void_p()
+    argument = ctypes.c_uint(key) if isinstance(key, int) else os.fsencode(key)
+    size = ctypes.c_size_t(len(strings))
+    number = getattr(ctypes.CDLL(None), function)(argument, entry, strings, size, ctypes.byref(found))
+    if found or number == errno.ERANGE:
+        number = errno.EAGAIN
+    if number:
+        raise OSError(number, os.strerror(number))
+
+
+def _group_name(gid: int) -> str | None:
+    try:
+        return grp.getgrgid(gid).gr_name
+    except KeyError:
+        # That is all that some services say of a group with no name.
+        with contextlib.suppress(FileNotFoundError):
+            _confirm_absent("getgrgid_r", gid)
+        return None
+
+
+def _by_number(who: str | int) -> Account:
+    return Account(str(who), int(who), os.getegid(), "/", "/bin/sh", (), frozenset())
+
+
 def look_up(who: str | int) -> Account | None:
     """A user id that has no name, as in many containers, goes by its number."""
     try:
-        entry = pwd.getpwuid(who) if isinstance(who, int) else pwd.getpwnam(who)
-    except (KeyError, ValueError):
-        if isinstance(who, int) or who == str(os.geteuid()):
-            return Account(str(who), int(who), os.getegid(), "/", "/bin/sh", (), frozenset())
-        return None
-    ids = tuple(os.getgrouplist(entry.pw_name, entry.pw_gid))
-    names = set()
-    for gid in ids:
-        with contextlib.suppress(KeyError):
-            names.add(grp.getgrgid(gid).gr_name)
+        try:
+            entry = pwd.getpwuid(who) if isinstance(who, int) else pwd.getpwnam(who)
+        except ValueError:
+            return None
+        except KeyError:
+            _confirm_absent("getpwuid_r" if isinstance(who, int) else "getpwnam_r", who)
+            return _by_number(who) if isinstance(who, int) or who == str(os.geteuid()) else None
+        ids = tuple(os.getgrouplist(entry.pw_name, entry.pw_gid))
+        names = frozenset(filter(None, map(_group_name, ids)))
+    except OSError as error:
+        # sssd and nslcd give ENOENT while they are down.
+        cause = "is not running" if error.errno == errno.ENOENT else f"failed ({error.strerror})"
+        raise LookupFailed(who, f"the directory service {cause}", error.errno or errno.EIO) from None
     shell = entry.pw_shell or "/bin/sh"
-    return Account(entry.pw_name, entry.pw_uid, entry.pw_gid, entry.pw_dir, shell, ids, frozenset(names))
+    return Account(entry.pw_name, entry.pw_uid, entry.pw_gid, entry.pw_dir, shell, ids, names)
+
+
+def _has_name(account: Account | None) -> bool:
+    return account is not None and bool(account.group_ids)
+
+
+@dataclass
+class _Entry:
+    asked_at: float
+    answer: asyncio.Future[Account | None]
+    # The last account with a name, which stands in while the directory service fails.
+    earlier: Account | None
+
+    def named(self) -> Account | None:
+        account = self.answer.result() if self.answer.done() and not self.answer.exception() else None
+        return account if _has_name(account) else None
+
+    def is_fresh(self) -> bool:
+        lifetime = _FRESH_SECONDS if self.named() else _DOUBTFUL_SECONDS
+        return not self.answer.done() or time.monotonic() - self.asked_at <= lifetime
 
 
 class Accounts:
     def __init__(self) -> None:
-        self._known: dict[str | int, tuple[float, asyncio.Future[Account | None]]] = {}
+        self._known: dict[str | int, _Entry] = {}
+        # Not the event loop's own threads, which resolve the masters' names.
+        self._threads = ThreadPoolExecutor(_THREADS, "accounts")
 
     def remembered(self, who: str | int) -> Account | None:
-        """What `get` would give without waiting, if that is an account."""
-        asked_at, answer = self._known.get(who, (0.0, None))
-        fresh = answer and answer.done() and time.monotonic() - asked_at <= _FRESH_SECONDS and _found(answer)
-        return answer.result() if answer and fresh else None
+        """What `get` would give without waiting, if that is an account with a name."""
+        entry = self._known.get(who)
+        return entry.named() if entry and entry.is_fresh() else None
 
     async def get(self, who: str | int) -> Account | None:
-        asked_at, answer = self._known.get(who, (0.0, None))
-        age = time.monotonic() - asked_at
-        # Someone who was not found may have been added a moment later.
-        if answer is None or (answer.done() and age > (_FRESH_SECONDS if _found(answer) else 1.0)):
-            if len(self._known) >= _MOST_REMEMBERED:
-                self._known.clear()
-            answer = asyncio.get_running_loop().run_in_executor(None, look_up, who)
-            self._known[who] = (time.monotonic(), answer)
-        return answer.result() if answer.done() else await asyncio.shield(answer)
+        entry = self._entry(who)
+        if not entry.answer.done():
+            patience = _REFRESH_SECONDS if entry.earlier else _ANSWER_SECONDS
+            await asyncio.wait([entry.answer], timeout=max(entry.asked_at + patience - time.monotonic(), 0))
+        if entry.earlier and (not entry.answer.done() or entry.answer.exception()):
+            return entry.earlier
+        if not entry.answer.done():
+            raise LookupFailed(who, "the directory service does not answer", errno.ETIMEDOUT)
+        account = entry.answer.result()
+        if entry.earlier and account and not _has_name(account):
+            # A service that is down says nothing, where a later one in nsswitch.conf has no such user.
+            raise LookupFailed(who, f"it was {entry.earlier.name}, and now has no name")
+        return account
+
+    def _entry(self, who: str | int) -> _Entry:
+        last = self._known.get(who)
+        if last and last.is_fresh():
+            return last
+        if len(self._known) >= _MOST_REMEMBERED:
+            self._known.clear()
+        gone = last and not last.answer.exception() and last.answer.result() is None
+        earlier = last.named() or last.earlier if last and not gone else None
+        answer = asyncio.get_running_loop().run_in_executor(self._threads, look_up, who)
+        # Or one that nobody waits for any more would be logged as a fault.
+        answer.add_done_callback(lambda done: done.cancelled() or done.exception())
+        entry = self._known[who] = _Entry(time.monotonic(), answer, earlier)
+        return entry
 
     async def groups(self, user: str) -> frozenset[str]:
         account = await self.get(user)
         return account.groups if account else frozenset()
-
-
-def _found(answer: asyncio.Future[Account | None]) -> bool:
-    return answer.exception() is None and answer.result() is not None

@@ -17,6 +17,7 @@ from collections.abc import Callable
 
 from rmgr.model.clock import Now
 from rmgr.model.errors import Refusal
+from rmgr.system.accounts import LookupFailed, own_name
 from rmgr.system.sockets import SOCKET_NAME, ShortPath
 
 _JOURNAL_PRIORITY = {"DEBUG": 7, "INFO": 6, "WARNING": 4, "ERROR": 3, "CRITICAL": 2}
@@ -32,6 +33,10 @@ def claim_directory(directory: str) -> int:
 
     Anyone may pass through it to the socket. All that the daemon writes from here on is its own alone.
     """
+    try:
+        own_name()
+    except LookupFailed as failure:
+        raise Refusal("conflict", str(failure)) from None
     try:
         os.umask(0o022)
         os.makedirs(directory, 0o711, exist_ok=True)
@@ -52,6 +57,13 @@ def claim_directory(directory: str) -> int:
         os.close(lock)
         raise DirectoryInUse(
             "conflict", f"{directory} is in use by another daemon (process {holder})"
+        ) from None
+    except OSError as error:
+        os.close(lock)
+        raise Refusal(
+            "conflict",
+            f"cannot use the directory {directory}: its file system gives no locks ({error.strerror}), "
+            "as NFS may not; name a directory on a local disk with --dir",
         ) from None
     with contextlib.suppress(OSError):
         os.ftruncate(lock, 0)
