@@ -7,7 +7,7 @@ import re
 import sys
 
 from rmgr.cli.output import printable, terminal_columns
-from rmgr.model.errors import Refusal, invalid, nearest, quoted
+from rmgr.model.errors import Refusal, check_typography, invalid, nearest, quoted
 from rmgr.model.units import parse_duration
 
 TYPE_CHECKING = False
@@ -68,6 +68,13 @@ class Parser(argparse.ArgumentParser):
 
     def read_words(self, words: Sequence[str]) -> argparse.Namespace:
         arguments, rest = self.parse_known_args(words)
+        try:
+            # A pasted option is taken for a script, an id or a host, or is left over.
+            named = (getattr(arguments, name, None) for name in ("ids", "hosts"))
+            listed = [word for value in named if isinstance(value, list) for word in value]
+            check_typography([*getattr(arguments, "words", ())[:1], *listed, *rest])
+        except Refusal as refusal:
+            self.error(refusal.message)
         for word in rest:
             if word.startswith("-") and word != "--":
                 option = word.partition("=")[0]

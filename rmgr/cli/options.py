@@ -17,7 +17,7 @@ from rmgr.cli.arguments import (
     slot_range,
 )
 from rmgr.cli.output import warn
-from rmgr.model.errors import Refusal, invalid, quoted
+from rmgr.model.errors import Refusal, check_typography, invalid, quoted
 from rmgr.model.units import parse_signal, parse_size
 
 TYPE_CHECKING = False
@@ -178,17 +178,19 @@ def read_directives(script: bytes, source: str) -> Options:
         return {}
     parser, in_header = _DirectiveParser(), True
     options: Options = {}
-    for number, line in enumerate(os.fsdecode(script.removeprefix(b"\xef\xbb\xbf")).split("\n"), 1):
+    for number, line in enumerate(os.fsdecode(script).split("\n"), 1):
         line = line.strip()
         # In another letter case it takes an option to tell it from a comment about rmgr.
-        if not re.match(r"#RMGR(?![\w])|(?i:#rmgr)\s+-", line):
+        if not re.match(r"#RMGR(?![\w])|(?i:#rmgr)\s+[-\u2010-\u2015]", line):
             in_header = in_header and (not line or line.startswith("#"))
         elif not in_header:
             warn(f"{source}, line {number}: #RMGR lines after the first command are ignored")
             break
         else:
             try:
-                found = vars(parser.read_words(_split(line[len("#RMGR") :])))
+                words = _split(line[len("#RMGR") :])
+                check_typography(words)
+                found = vars(parser.read_words(words))
                 check_alternatives(parser, options | found)
             except Refusal as refusal:
                 raise invalid(f"{source}, line {number}: {refusal.message}") from None

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import argparse
 import os
-import sys
 
 from rmgr.cli.arguments import Parser
 from rmgr.cli.options import add_job_options, check_alternatives, overlay, read_directives, request_fields
 from rmgr.cli.origin import current_dir, current_umask, environment, script_field, utf8
 from rmgr.cli.output import say, show_json, warn
+from rmgr.cli.script import check_directives, read_script, with_own_interpreter
 from rmgr.client.transport import Connection
 from rmgr.model.errors import Refusal, invalid, quoted
 from rmgr.model.limits import MAX_SCRIPT_BYTES
-from rmgr.model.units import format_size
+from rmgr.model.textfile import read_text
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ def job_request(options: Json) -> Json:
     script = None if first == "--" else _read_script(first)
     if script is not None:
         options = overlay(read_directives(script, "stdin" if first == "-" else first), options)
-        _warn_of_foreign_directives(script)
+        script = with_own_interpreter(script, first)
         if first != "-" and not first.startswith(("/dev/", "/proc/")):
             options.setdefault("name", os.fsencode(os.path.basename(first)).decode(errors="replace"))
     elif first != "--":
@@ -91,16 +91,6 @@ def job_request(options: Json) -> Json:
     return request
 
 
-def _warn_of_foreign_directives(script: bytes) -> None:
-    foreign = [
-        marker for marker in ("#BSUB", "#PBS", "#$ -", "#SBATCH") if f"\n{marker}".encode() in b"\n" + script
-    ]
-    if foreign and b"#RMGR" not in script:
-        warn(
-            f"its {foreign[0].rstrip(' -')} lines are ignored; write #RMGR lines, or see rmgr compat install"
-        )
-
-
 def _read_script(path: str) -> bytes | None:
     """The script's bytes, or None for a program that is to be run where it is."""
     if path != "-" and (os.path.isdir(path) or not os.path.exists(path)):
@@ -114,38 +104,35 @@ def _read_script(path: str) -> bytes | None:
         if " " in path:
             hint = "for a line of shell, write: -- sh -c 'LINE'"
         raise invalid(f"{quoted(path)} is neither a file here nor a command on PATH; {hint}")
-    script = _read_start(path)
-    if script[:2] in (b"\xff\xfe", b"\xfe\xff"):
-        raise invalid(f"{quoted(path)} is UTF-16, which no shell reads; save it as UTF-8")
-    if b"\0" in script[:1024] and not script.startswith(b"#!"):
-        if os.path.isfile(path) and os.access(path, os.X_OK):
-            return None
-        raise invalid(f"{quoted(path)} is not a script; to run a program, write: -- PROGRAM")
-    if len(script) > MAX_SCRIPT_BYTES:
-        limit = format_size(MAX_SCRIPT_BYTES)
-        raise Refusal("too_large", f"{quoted(path)} is over {limit}; to run it uncopied, put -- before it")
-    if not script.strip():
-        raise invalid(f"the script {quoted(path)} is empty")
-    return script if b"\n" in script else script.replace(b"\r", b"\n")
-
-
-def _read_start(path: str) -> bytes:
+    if path != "-" and _is_program(path):
+        return None
     try:
-        if path == "-":
-            return sys.stdin.buffer.read(MAX_SCRIPT_BYTES + 1)
+        script = read_script(path)
+    except Refusal as refusal:
+        if refusal.code == "too_large" or refusal.message.endswith("not a script"):
+            raise Refusal(refusal.code, f"{refusal.message}; to run it uncopied, put -- before it") from None
+        raise
+    check_directives(script, "#RMGR")
+    return script
+
+
+def _is_program(path: str) -> bool:
+    if not (os.path.isfile(path) and os.access(path, os.X_OK)):
+        return False
+    try:
         with open(path, "rb") as file:
-            return file.read(MAX_SCRIPT_BYTES + 1)
-    except OSError as error:
-        raise invalid(f"cannot read {quoted(path)}: {error.strerror}") from None
+            return file.read(4) == b"\x7fELF"
+    except OSError:
+        # One that may be run but not read.
+        return True
 
 
 def _read_hostfile(path: str) -> object:
     from rmgr.model.hostfile import parse_hostfile
 
-    content = _read_start(path)
+    what = f"the host file {quoted(path)}"
+    text = read_text(path, what, MAX_SCRIPT_BYTES, errors="replace")
     try:
-        if len(content) > MAX_SCRIPT_BYTES:
-            raise invalid(f"it is over {format_size(MAX_SCRIPT_BYTES)}")
-        return parse_hostfile(content)
+        return parse_hostfile(text)
     except Refusal as refusal:
-        raise invalid(f"the host file {quoted(path)}: {refusal.message}") from None
+        raise invalid(f"{what}: {refusal.message}") from None

@@ -12,7 +12,7 @@ from rmgr.compat.options import Grammar
 from rmgr.compat.submission import own_environment
 from rmgr.model.errors import Refusal, invalid, quoted
 from rmgr.model.limits import MAX_SCRIPT_BYTES
-from rmgr.model.textfile import decode_text
+from rmgr.model.textfile import read_text
 
 # Each host has its own value of these.
 _OF_THIS_HOST = re.compile(
@@ -51,11 +51,7 @@ def qrsh(call: Invocation) -> int:
 
 
 def _hosts_in(path: str) -> list[str]:
-    try:
-        with open(path, "rb") as file:
-            text = decode_text(file.read(MAX_SCRIPT_BYTES), quoted(path))
-    except OSError as error:
-        raise invalid(f"cannot read {quoted(path)}: {error.strerror}") from None
+    text = read_text(path, quoted(path), MAX_SCRIPT_BYTES, errors="replace")
     return re.sub("#.*", "", text).split()
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from rmgr.model.errors import invalid, quoted
+from rmgr.model.errors import check_typography, invalid, quoted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -45,7 +45,9 @@ class Grammar:
             word = rest.pop()
             if word != "--" and word.startswith("-") and len(word) > 1:
                 given += self._options_in(word, rest)
-            elif anywhere and word != "--":
+                continue
+            check_typography([word])
+            if anywhere and word != "--":
                 others.append(word)
             else:
                 return given, [*others, word, *reversed(rest)]
@@ -101,6 +103,7 @@ def split_words(line: str) -> list[str]:
         word = match[0]
         if word.startswith("#"):
             break
+        check_typography([word])
         if word in ('"', "'"):
             raise invalid(f"a {word} is not closed")
         words.append(unquoted(word))

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from rmgr.model.errors import Refusal, invalid
 from rmgr.model.limits import MAX_CONFIG_BYTES
-from rmgr.model.textfile import decode_text
+from rmgr.model.textfile import read_text
 
 MAX_LINE_CHARS = 2**18
 SYSTEM_NAMES = {"lsf": "LSF", "sge": "Grid Engine", "pbs": "PBS"}
@@ -52,7 +51,8 @@ class Source(NamedTuple):
 
 def read_source(path: str, system: str) -> Source:
     name = "standard input" if path == "-" else path
-    text = decode_text(_read(path, name), name).replace("\ufeff", "")
+    # Several files may have been joined, each with its BOM.
+    text = read_text(path, name, MAX_CONFIG_BYTES, errors="replace").replace("\ufeff", "")
     lines = list(_logical_lines(name, text))
     kind = _kind_of(text)
     # A nodes file may be bare words, which any text would pass for.
@@ -68,20 +68,6 @@ def read_source(path: str, system: str) -> Source:
         advice = f"use `rmgr config import {owner}`" if owner else f"give {_EXPECTED[system]}"
         raise invalid(f"{name} looks like {description}, not a file of {SYSTEM_NAMES[system]}; {advice}")
     return Source(kind, lines)
-
-
-def _read(path: str, name: str) -> bytes:
-    try:
-        if path == "-":
-            data = sys.stdin.buffer.read(MAX_CONFIG_BYTES + 1)
-        else:
-            with open(path, "rb") as file:
-                data = file.read(MAX_CONFIG_BYTES + 1)
-    except OSError as error:
-        raise invalid(f"cannot read {name}: {error.strerror}") from None
-    if len(data) > MAX_CONFIG_BYTES:
-        raise invalid(f"{name} is larger than {MAX_CONFIG_BYTES >> 20} MiB")
-    return data
 
 
 def _kind_of(text: str) -> str | None:
@@ -103,6 +89,8 @@ def _logical_lines(name: str, text: str) -> Iterator[Line]:
         if raw.lstrip().startswith("#"):
             continue
         piece = _QUOTED_OR_COMMENT.sub(lambda match: match[1] or match[2] or "", raw).strip()
+        if "\N{REPLACEMENT CHARACTER}" in piece:
+            raise invalid(f"{name}:{number}: the line is not UTF-8; save the file as UTF-8")
         pieces.append(piece.removesuffix("\\").rstrip())
         if not piece.endswith("\\"):
             if joined := " ".join(filter(None, pieces)):

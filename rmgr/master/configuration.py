@@ -12,7 +12,7 @@ from rmgr.model.configfile import parse_config
 from rmgr.model.configvalues import at
 from rmgr.model.errors import Refusal, invalid, nearest
 from rmgr.model.limits import MAX_CONFIG_BYTES
-from rmgr.model.textfile import decode_text
+from rmgr.model.textfile import read_text
 from rmgr.policy.checks import check_config
 
 
@@ -38,13 +38,7 @@ def load_text(text: str) -> Loaded:
 
 def load_file(path: str) -> Loaded:
     try:
-        with open(path, "rb") as file:
-            data = file.read(MAX_CONFIG_BYTES + 1)
-        if len(data) > MAX_CONFIG_BYTES:
-            raise invalid(f"the configuration is larger than {MAX_CONFIG_BYTES >> 20} MiB")
-        return load_text(decode_text(data, "the configuration"))
-    except OSError as error:
-        raise Refusal("invalid_config", f"{path}: cannot read it: {error.strerror}") from None
+        return load_text(read_text(path, "the configuration", MAX_CONFIG_BYTES))
     except Refusal as refusal:
         raise Refusal("invalid_config", f"{path}: {refusal.message}") from None
 

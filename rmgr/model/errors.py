@@ -28,6 +28,13 @@ STATUS_BY_CODE = {
     "store_unavailable": 503,
     "lookup_failed": 503,
 }
+_LONG_DASHES = {
+    **dict.fromkeys("\u2010\u2011\u2012\u2015", "a typographic dash"),
+    "\u2013": "an en dash",
+    "\u2014": "an em dash",
+    "\u2212": "a minus sign",
+}
+_CURLY_QUOTES = ("\u2018", "\u201c", "\u201d", "\u201e")
 
 
 class Refusal(Exception):
@@ -48,12 +55,34 @@ def invalid(message: str) -> Refusal:
 
 
 def nearest(word: str, known: Iterable[str]) -> str:
-    """A hint to append to a message: "; did you mean 'x'?", or nothing."""
-    import difflib
+    """A hint to append to a message: "; did you mean 'x'?", or nothing if no name is spelt nearly so."""
+    from difflib import SequenceMatcher, get_close_matches
 
-    by_folded = {name.lower(): name for name in known}
-    close = difflib.get_close_matches(word[:100].lower(), by_folded, n=1)
-    return f"; did you mean {by_folded[close[0]]!r}?" if close else ""
+    # Options' dashes would make any two of them look alike.
+    by_folded = {name.lower().lstrip("-"): name for name in known}
+    typed = word[:100].lower().lstrip("-")
+    for name in get_close_matches(typed, by_folded, n=5):
+        shorter, longer = sorted((typed, name), key=len)
+        kept = sum(block.size for block in SequenceMatcher(None, typed, name).get_matching_blocks())
+        slips = len(longer) - kept
+        if slips <= min(2, len(longer) // 3) or (len(shorter) >= 3 and longer.startswith(shorter)):
+            return f"; did you mean {by_folded[name]!r}?"
+    return ""
+
+
+def check_typography(words: Iterable[str]) -> None:
+    """Refuses options that were pasted from a document, whose dashes and quotes only look right."""
+    for word in words:
+        if word and word[0] in _LONG_DASHES and word[1:].lstrip("-")[:1].isalpha():
+            retyped = word[1:].lstrip("-")
+            raise invalid(
+                f"{quoted(word)} begins with {_LONG_DASHES[word[0]]}, as pasted text often does; "
+                f"type a plain - or -- before {quoted(retyped)}"
+            )
+        if word.startswith(_CURLY_QUOTES):
+            raise invalid(
+                f"{quoted(word)} begins with a curly quote, as pasted text often does; type \" or '"
+            )
 
 
 def quoted(text: object) -> str:

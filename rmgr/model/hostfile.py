@@ -31,10 +31,10 @@ def split_hosts(text: str) -> list[str]:
     return [part for part in parts if part]
 
 
-def parse_hostfile(content: bytes) -> list[str | dict[str, str | int]]:
+def parse_hostfile(text: str) -> list[str | dict[str, str | int]]:
     """A job request's `hosts`, in the file's order. The lines of a repeated name add up."""
     mentions: dict[str, list[dict[str, int]]] = {}
-    for number, line in enumerate(_decode(content).splitlines(), 1):
+    for number, line in enumerate(text.split("\n"), 1):
         if words := re.sub(r"\s*=\s*", "=", line.partition("#")[0]).split():
             try:
                 name, limits = _read_line(words)
@@ -48,14 +48,6 @@ def parse_hostfile(content: bytes) -> list[str | dict[str, str | int]]:
     if len(lines) > len(mentions) and not any(lines):
         return [{"name": name, "slots": len(each)} for name, each in mentions.items()]
     return [name if each == [{}] else _add_up(name, each) for name, each in mentions.items()]
-
-
-def _decode(content: bytes) -> str:
-    try:
-        return content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError:
-        # Only a comment can hold such bytes; in a name they are refused below.
-        return content.decode("latin-1")
 
 
 def _read_line(words: list[str]) -> tuple[str, dict[str, int]]:

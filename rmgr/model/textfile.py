@@ -1,36 +1,43 @@
-"""Text files as editors really save them."""
+"""The one reader of the files that users type, as editors really save them."""
 
 from __future__ import annotations
 
-from rmgr.model.errors import invalid
+import sys
+from json import detect_encoding
 
-_UTF8_BOM = b"\xef\xbb\xbf"
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_WIDE_BOMS = {
-    b"\xff\xfe\0\0": "utf-32",
-    b"\0\0\xfe\xff": "utf-32",
-    b"\xff\xfe": "utf-16",
-    b"\xfe\xff": "utf-16",
-}
+from rmgr.model.errors import Refusal, invalid
 
 
-def decode_text(data: bytes, what: str) -> str:
-    """A file's text with LF line ends and no BOM. `what` names the file in a refusal."""
-    data = _with_lf(_narrow(data, what))
-    if b"\0" in data:
-        raise invalid(f"{what} is not text (it holds a NUL byte); save it as UTF-8")
+def read_bytes(path: str, what: str, limit: int) -> bytes:
+    """From a file, or stdin for `-`. `what` names the file in a refusal."""
     try:
-        return data.decode()
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise invalid(
-            f"{what} is not UTF-8 (byte 0x{data[error.start]:02x} on line {line}); save it as UTF-8"
-        ) from None
+        if path == "-":
+            data = sys.stdin.buffer.read(limit + 1) if sys.stdin else b""
+        else:
+            with open(path, "rb") as file:
+                data = file.read(limit + 1)
+    except OSError as error:
+        raise invalid(f"cannot read {what}: {error.strerror}") from None
+    if len(data) > limit:
+        raise Refusal("too_large", f"{what} is larger than {limit >> 20} MiB")
+    return data
 
 
-def clean_script(data: bytes) -> bytes:
-    """A job script as a shell can run it, in whatever 8-bit encoding it came."""
-    data = _narrow(data, "the script")
+def read_text(path: str, what: str, limit: int, errors: str = "strict") -> str:
+    return decode_text(read_bytes(path, what, limit), what, errors)
+
+
+def decode_text(data: bytes, what: str, errors: str = "strict") -> str:
+    """Text with LF line ends and no BOM. `errors="replace"` suits formats with letters only in comments."""
+    text = _decode(data, what, errors).replace("\r\n", "\n").replace("\r", "\n")
+    if "\0" in text:
+        raise invalid(f"{what} is not text (it holds a NUL byte); save it as UTF-8")
+    return text
+
+
+def clean_script(data: bytes, what: str = "the script") -> bytes:
+    """A job script as a shell can run it. One in an 8-bit encoding keeps its bytes."""
+    data = _decode(data, what, "surrogateescape").encode(errors="surrogateescape")
     # Judged by the first line alone: a self-extracting script's payload must stay as it is.
     first_line, newline, _ = data.partition(b"\n")
     if not newline:
@@ -38,15 +45,10 @@ def clean_script(data: bytes) -> bytes:
     return data.replace(b"\r\n", b"\n") if first_line.endswith(b"\r") else data
 
 
-def _narrow(data: bytes, what: str) -> bytes:
-    for bom, encoding in _WIDE_BOMS.items():
-        if data.startswith(bom):
-            try:
-                return data.decode(encoding).encode()
-            except UnicodeError:
-                raise invalid(f"{what} begins like {encoding.upper()} but is not; save it as UTF-8") from None
-    return data.removeprefix(_UTF8_BOM)
-
-
-def _with_lf(data: bytes) -> bytes:
-    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+def _decode(data: bytes, what: str, errors: str) -> str:
+    try:
+        return data.decode(detect_encoding(data), errors)
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        place = f"byte 0x{error.object[error.start]:02x} on line {line}"
+        raise invalid(f"{what} is not {error.encoding.upper()} ({place}); save it as UTF-8") from None

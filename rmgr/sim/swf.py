@@ -51,10 +51,8 @@ def read_trace(path: str) -> Trace:
             data = source.read(MAX_TRACE_BYTES + 1)
         if len(data) > MAX_TRACE_BYTES:
             raise Refusal("too_large", f"the trace is larger than {MAX_TRACE_BYTES >> 20} MiB")
-        if b"\0" not in data:
-            # Only comments hold letters, and old traces have them in any 8-bit encoding.
-            data = data.decode(errors="replace").encode()
-        return parse_trace(decode_text(data, "the trace"))
+        # Only comments hold letters, and old traces have them in any 8-bit encoding.
+        return parse_trace(decode_text(data, "the trace", errors="replace"))
     except (EOFError, zlib.error, gzip.BadGzipFile):
         raise invalid(f"{path}: the gzip file is damaged or cut short") from None
     except OSError as error:

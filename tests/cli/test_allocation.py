@@ -5,9 +5,14 @@ import pytest
 from rmgr.model.errors import Refusal
 from rmgr.model.hostfile import parse_hostfile
 from rmgr.model.placement import Share, place_tasks
+from rmgr.model.textfile import decode_text
 
 SHARES = [Share("a", 2), Share("b", 2, 3), Share("c", 1)]
 SAMPLES = Path(__file__).parents[3] / "shared/data/mpi"
+
+
+def read_hosts(content):
+    return parse_hostfile(decode_text(content, "hosts", errors="replace"))
 
 
 @pytest.mark.parametrize(
@@ -35,12 +40,12 @@ def test_placement_keeps_to_slots_and_max_slots():
     ],
 )
 def test_host_files_read_alike(content):
-    assert parse_hostfile(content) == [{"name": "a", "slots": 2, "max_slots": 4}, {"name": "b", "slots": 1}]
+    assert read_hosts(content) == [{"name": "a", "slots": 2, "max_slots": 4}, {"name": "b", "slots": 1}]
 
 
 def test_bare_names_are_slots_once_one_repeats():
-    assert parse_hostfile(b"b\na\n") == ["b", "a"]
-    assert parse_hostfile(b"b\na\nb\n") == [{"name": "b", "slots": 2}, {"name": "a", "slots": 1}]
+    assert read_hosts(b"b\na\n") == ["b", "a"]
+    assert read_hosts(b"b\na\nb\n") == [{"name": "b", "slots": 2}, {"name": "a", "slots": 1}]
 
 
 @pytest.mark.parametrize(
@@ -48,12 +53,12 @@ def test_bare_names_are_slots_once_one_repeats():
 )
 def test_bad_host_files_are_refused(content):
     with pytest.raises(Refusal, match=r"line 1|no host"):
-        parse_hostfile(content)
+        read_hosts(content)
 
 
 @pytest.mark.skipif(not SAMPLES.is_dir(), reason="the sample host files are absent")
 def test_real_host_files():
-    parsed = {path.stem: parse_hostfile(path.read_bytes()) for path in SAMPLES.iterdir()}
+    parsed = {path.stem: read_hosts(path.read_bytes()) for path in SAMPLES.iterdir()}
     assert parsed["bare-names"] == ["c5", "c6", "c7", "c8"]
     assert parsed["repeated-host"] == [{"name": "olive1", "slots": 16}]
     assert parsed["max-slots"][1] == {"name": "worker", "slots": 1, "max_slots": 1}

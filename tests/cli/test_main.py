@@ -40,6 +40,24 @@ def test_wrong_usage_exits_2_and_sends_nothing(rmgr, master, argv, message):
     assert (status, out, master.seen) == (2, "", []) and message in err
 
 
+@pytest.mark.parametrize(
+    ("typed", "hint"),
+    [
+        ("--transfer", None),
+        ("--nodes-list", None),
+        ("--partition", None),
+        ("-z", None),
+        ("--memory", "--mem"),
+        ("--tiem", "--time"),
+        ("--gpu", "--gpus"),
+        ("--afterok", "--after-ok"),
+    ],
+)
+def test_only_near_spellings_are_suggested(rmgr, typed, hint):
+    said = rmgr("submit", typed, "--", "true").err.splitlines()[0]
+    assert said.endswith(f"did you mean '{hint}'?" if hint else f"unknown option '{typed}'")
+
+
 def test_a_refusal_exits_1_and_cannot_send_escape_codes(rmgr, master):
     master.on("GET /v1/hosts", problem("invalid", "no \x1b[2Jsuch"))
     assert rmgr("hosts") == (1, "", "rmgr: no \\x1b[2Jsuch\n")

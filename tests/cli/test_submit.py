@@ -78,6 +78,15 @@ def test_directives_read_the_same_however_the_script_was_saved(submit, text):
     assert request.command == ["-q", "arg"]
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32", "utf-8-sig"])
+@pytest.mark.parametrize("mode", [0o644, 0o755])
+def test_a_script_may_be_in_any_unicode_encoding(submit, encoding, mode):
+    Path("job.sh").write_bytes(SCRIPT.replace("\n", "\r\n").encode(encoding))
+    Path("job.sh").chmod(mode)
+    request = submit("job.sh")
+    assert (request.queue, request.script) == ("night", SCRIPT)
+
+
 def test_the_command_line_beats_directives(submit):
     Path("job.sh").write_text(SCRIPT)
     request = submit("-q", "day", "--mem-per-slot", "2M", "--env", "B=2", "--no-inherit-env", "job.sh")
@@ -125,12 +134,11 @@ def test_programs_are_run_as_commands(submit, tmp_path):
     ("content", "message"),
     [
         (None, "put --"),
-        (b"\x7fELF\0", "-- PROGRAM"),
-        ("true".encode("utf-16"), "UTF-16"),
+        (b"\x7fELF\0", "put --"),
         (b"", "empty"),
-        (b"#" * 2**23, "over 4M"),
+        (b"#" * 2**23, "larger than 4 MiB"),
     ],
-    ids=["absent", "binary", "utf16", "empty", "huge"],
+    ids=["absent", "binary", "empty", "huge"],
 )
 def test_what_is_no_script_is_refused(rmgr, master, content, message):
     if content is not None:

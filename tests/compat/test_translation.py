@@ -4,13 +4,14 @@ from datetime import datetime
 
 import pytest
 
+from rmgr.cli.script import read_script
 from rmgr.compat import values
 from rmgr.compat.lsf.expressions import dependency, selection
 from rmgr.compat.lsf.request import GRAMMAR as BSUB
 from rmgr.compat.lsf.request import LsfSubmission, combine
 from rmgr.compat.options import Grammar, split_words
 from rmgr.compat.pbs import qsub as pbs
-from rmgr.compat.script import read_directives, read_script
+from rmgr.compat.script import read_directives
 from rmgr.compat.sge import qsub as sge
 from rmgr.model.conditions import parse_condition
 from rmgr.model.errors import Refusal

@@ -22,8 +22,8 @@ def test_bare_carriage_returns_end_lines():
     ("data", "cause"),
     [
         (TEXT.encode("latin-1"), "the list is not UTF-8 .byte 0xe9 on line 2"),
-        (TEXT.encode("utf-16-le"), "the list is not text"),
-        (b"\xff\xfea", "the list begins like UTF-16"),
+        (b"text\0", "the list is not text"),
+        (b"\xff\xfea", "the list is not UTF-16"),
     ],
 )
 def test_what_is_not_text_is_refused(data, cause):

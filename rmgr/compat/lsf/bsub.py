@@ -7,6 +7,7 @@ import re
 
 from rmgr.cli.origin import current_dir
 from rmgr.cli.output import say
+from rmgr.cli.script import check_directives, read_script, with_own_interpreter
 from rmgr.client.messages import path_of
 from rmgr.compat import values
 from rmgr.compat.invocation import Invocation, complain, this_host
@@ -15,7 +16,7 @@ from rmgr.compat.lsf.conf import UNITS, unit_for_limits
 from rmgr.compat.lsf.ids import host_selector, read_ids, shown_id
 from rmgr.compat.lsf.request import GRAMMAR, REFUSED, VALUED, LsfSubmission, combine
 from rmgr.compat.options import Grammar
-from rmgr.compat.script import directive_lines, first_command, read_directives, read_script, with_interpreter
+from rmgr.compat.script import directive_lines, read_directives, with_interpreter
 from rmgr.model.errors import Refusal, invalid, quoted
 
 TYPE_CHECKING = False
@@ -64,16 +65,16 @@ def bsub(call: Invocation) -> int:
 def _translate(call: Invocation) -> LsfSubmission:
     given, words = GRAMMAR.read(call.words)
     words = words[1:] if words[:1] == ["--"] else words
-    script = _script_in(words[0]) if words else read_script("-")
+    script = _script_in(words[0] if words else "-")
     directives = read_directives(script, _MARKER, GRAMMAR) if script else []
     job = LsfSubmission(combine(directives, given), UNITS[unit_for_limits(call.home)])
-    job.script = script
+    job.script = script and with_own_interpreter(script, words[0] if words else "-")
     if script is None:
         line = _command_line(words)
         job.fields["command"] = ["/bin/sh", "-c", line]
     else:
-        first = first_command(script)
-        line = _command_line(words) if words else os.fsdecode(first[0].strip()) if first else "script"
+        # Every user can read a job's name and notes, so they take nothing from the script's text.
+        line = _command_line(words) if words else "script"
         job.fields["command"] = words[1:]
         job.note("command", line)
     job.name_by_default(line)
@@ -90,16 +91,21 @@ def _translate(call: Invocation) -> LsfSubmission:
 
 def _script_in(path: str) -> bytes | None:
     """A file is copied if it has directives or cannot be run where it is. Anything else is a command."""
-    if not os.path.isfile(path):
+    if path != "-" and not os.path.isfile(path):
         return None
-    runnable = os.access(path, os.X_OK) or "/" not in path
+    runnable = path != "-" and (os.access(path, os.X_OK) or "/" not in path)
     try:
         script = read_script(path)
     except Refusal:
         if runnable:
             return None
         raise
-    return None if runnable and not any(directive_lines(script, _MARKER)) else script
+    check_directives(script, _MARKER)
+    if not runnable or any(directive_lines(script, _MARKER)):
+        return script
+    # Run where it is, a file with no #! line goes to the shell just the same.
+    with_own_interpreter(script, path)
+    return None
 
 
 def _command_line(words: list[str]) -> str:

@@ -6,7 +6,7 @@ import re
 
 from rmgr.model.errors import invalid, quoted
 from rmgr.model.limits import MAX_CONFIG_BYTES
-from rmgr.model.textfile import decode_text
+from rmgr.model.textfile import read_text
 
 UNITS = {"KB": 2**10, "MB": 2**20, "GB": 2**30, "TB": 2**40}
 
@@ -14,11 +14,7 @@ UNITS = {"KB": 2**10, "MB": 2**20, "GB": 2**30, "TB": 2**40}
 def unit_for_limits(home: str) -> str:
     """Of a size that is written as a bare number."""
     path = f"{home}/conf/lsf.conf"
-    try:
-        with open(path, "rb") as file:
-            text = decode_text(file.read(MAX_CONFIG_BYTES), path)
-    except OSError as error:
-        raise invalid(f"cannot read {path}: {error.strerror}") from None
+    text = read_text(path, path, MAX_CONFIG_BYTES, errors="replace")
     given = re.findall(r"(?im)^[ \t]*LSF_UNIT_FOR_LIMITS[ \t]*=([^#\n]*)", text) or ["MB"]
     unit = str(given[-1]).strip(" \t\"'").upper().removesuffix("B") + "B"
     if unit not in UNITS:

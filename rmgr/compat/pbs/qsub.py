@@ -7,13 +7,14 @@ import re
 
 from rmgr.cli.origin import current_dir
 from rmgr.cli.output import say
+from rmgr.cli.script import check_directives, header, read_script, with_own_interpreter
 from rmgr.compat import values
 from rmgr.compat.invocation import Invocation, this_host
 from rmgr.compat.options import Grammar, split_list, split_words
 from rmgr.compat.pbs import SERVER
 from rmgr.compat.pbs.ids import queue_in, read_id, shown_id
 from rmgr.compat.pbs.resources import SHAPES, read_resources
-from rmgr.compat.script import first_command, read_directives, read_script, with_interpreter
+from rmgr.compat.script import read_directives, with_interpreter
 from rmgr.compat.submission import Submission, absolute, in_directory
 from rmgr.model.errors import invalid, quoted
 
@@ -145,9 +146,12 @@ def _translate(call: Invocation) -> PbsSubmission:
     elif len(words) > 1:
         raise invalid(f"{quoted(words[1])} follows the script; give its arguments with -F")
     else:
-        script = read_script(words[0] if words else "-")
-        end = first.start() if (first := first_command(script)) else len(script)
-        job = PbsSubmission(read_directives(script[:end], "#PBS", GRAMMAR), given)
+        path = words[0] if words else "-"
+        script = read_script(path)
+        check_directives(script, "#PBS")
+        job = PbsSubmission(read_directives(header(script), "#PBS", GRAMMAR), given)
+        if "-S" not in job.options:
+            script = with_own_interpreter(script, path)
         own_shell = "-S" not in job.options and script.startswith(b"#!")
         job.script = script if own_shell else with_interpreter(script, job.options.get("-S", shell))
         job.fields["command"] = split_words(job.options.get("-F", ""))

@@ -6,11 +6,12 @@ import os
 import re
 
 from rmgr.cli.output import say
+from rmgr.cli.script import check_directives, read_script, with_own_interpreter
 from rmgr.compat import values
 from rmgr.compat.invocation import Invocation
 from rmgr.compat.listing import elements, find_job, search, shell_status
 from rmgr.compat.options import Grammar, split_list
-from rmgr.compat.script import read_directives, read_script, with_interpreter
+from rmgr.compat.script import read_directives, with_interpreter
 from rmgr.compat.sge import ARCH
 from rmgr.compat.submission import Submission, absolute, in_directory
 from rmgr.model.errors import Refusal, invalid, quoted
@@ -242,9 +243,15 @@ def _translate(call: Invocation) -> SgeSubmission:
         shell = [job.options.get("-S", "/bin/sh"), "-c", " ".join(words)]
         job.fields["command"] = shell if job.switched["-shell"] else words
     else:
-        script = read_script(words[0] if words else "-")
+        path = words[0] if words else "-"
+        script = read_script(path)
+        check_directives(script, "#$")
         job = SgeSubmission([*read_directives(script, "#$", GRAMMAR), ("-hard", ""), *given])
-        job.script = with_interpreter(script, job.options["-S"]) if "-S" in job.options else script
+        job.script = (
+            with_interpreter(script, job.options["-S"])
+            if "-S" in job.options
+            else with_own_interpreter(script, path)
+        )
         job.fields["command"] = words[1:]
     program = (words[0].split() or ["job"])[0] if job.switched["-b"] else "".join(words[:1])
     job.name_by_default(os.path.basename(program) if program not in ("", "-") else "STDIN")
