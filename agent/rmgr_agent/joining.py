@@ -13,9 +13,10 @@ from msgspec import Struct
 
 from rmgr.model.addresses import split_address
 from rmgr.model.errors import Refusal
+from rmgr.system.sockets import MASTER_TLS_NAME
 from rmgr.wire import messages as wire
 from rmgr.wire.framing import MAX_FIRST_FRAME_BYTES, frames
-from rmgr.wire.jointoken import MASTER_TLS_NAME, JoinToken, fingerprint
+from rmgr.wire.jointoken import JoinToken, fingerprint
 
 CONNECT_SECONDS = 10.0
 DECODER: msgspec.msgpack.Decoder[wire.FromMaster] = msgspec.msgpack.Decoder(wire.FromMaster)

@@ -12,10 +12,10 @@ from typing import cast
 
 from rmgr.model.addresses import split_address
 from rmgr.model.errors import Refusal
+from rmgr.system.sockets import MASTER_TLS_NAME
 from rmgr.wire import messages as wire
 from rmgr.wire.datagrams import Signer
 from rmgr.wire.framing import FrameReader, MalformedFrame, OversizedFrame, frames
-from rmgr.wire.jointoken import MASTER_TLS_NAME
 from rmgr_agent.joining import CONNECT_SECONDS, DECODER, tls_context
 
 _MAX_UNSENT_BYTES = 64 * 2**20

@@ -7,6 +7,7 @@ import contextlib
 import logging
 import os
 import signal
+import tempfile
 from collections.abc import Callable
 
 from rmgr.model.units import format_duration
@@ -47,9 +48,10 @@ class Modes:
 
     async def _run(self, command: str, order: SwitchMode) -> str | None:
         env = {**os.environ, "RMGR_HOST": self._host, "RMGR_MODE": order.name}
-        # A file, not a pipe: the command may leave a daemon behind that keeps it open.
-        with open(os.memfd_create("mode-output"), "w+b", buffering=0) as output:
+        with contextlib.ExitStack() as stack:
             try:
+                # A file, not a pipe: the command may leave a daemon behind that keeps it open.
+                output = stack.enter_context(tempfile.TemporaryFile(buffering=0, dir="/dev/shm"))
                 process = await asyncio.create_subprocess_exec(
                     *("/bin/sh", "-c", command),
                     stdin=asyncio.subprocess.DEVNULL,

@@ -125,6 +125,11 @@ async def _connect(endpoint: Endpoint) -> _Link:
         local = await asyncio.to_thread(connect_local, endpoint.directory)
         return _Link(*await asyncio.open_unix_connection(sock=socket.socket(fileno=local.detach())))
     async with asyncio.timeout(CONNECT_SECONDS):
-        reader, writer = await asyncio.open_connection(endpoint.host, endpoint.port, ssl=endpoint.tls)
+        reader, writer = await asyncio.open_connection(
+            endpoint.host,
+            endpoint.port,
+            ssl=endpoint.tls,
+            server_hostname=endpoint.tls_name if endpoint.tls else None,
+        )
     writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     return _Link(reader, writer)

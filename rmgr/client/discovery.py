@@ -34,6 +34,8 @@ class Endpoint:
         self.host = host
         self.port = port
         self.tls = tls
+        # The name that its certificate must have.
+        self.tls_name = host
         self.token = token
         # Endpoints with the same value lead to the same cluster, so one may stand in for another.
         self.cluster = cluster

@@ -12,6 +12,7 @@ import time
 from rmgr.client.discovery import other_masters
 from rmgr.client.messages import NotHttp
 from rmgr.model.errors import Refusal
+from rmgr.system.sockets import MASTER_TLS_NAME
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,6 +27,8 @@ _TAKE_OVER_SECONDS = 5.0
 REPLY_SECONDS = 30.0
 # A master that dies breaks one connection, and then refuses the next.
 _SUSPECT_HANG_UPS = 3
+# OpenSSL's X509_V_ERR_PERMITTED_VIOLATION.
+_NAME_NOT_PERMITTED = 47
 _WRONG_PORT = (
     "it speaks TLS and hangs up on every request, so it is probably the agents' port; "
     "RMGR_URL needs the master's HTTP port, usually one lower"
@@ -79,6 +82,13 @@ class Tries:
         endpoint, hung_up = self.endpoint, sent and isinstance(error, ConnectionError)
         if hung_up and endpoint in self._wrong_ports:
             return self._next(_WRONG_PORT + ("" if endpoint.tls else ", or else https://"))
+        if (
+            getattr(error, "verify_code", None) == _NAME_NOT_PERMITTED
+            and endpoint.tls_name != MASTER_TLS_NAME
+        ):
+            # This copy of ca.pem is older than that master's name. Every master of the cluster also has this one.
+            endpoint.tls_name = MASTER_TLS_NAME
+            return 0
         self._hang_ups[endpoint] = self._hang_ups.get(endpoint, 0) + 1 if hung_up else 0
         if sent and not isinstance(error, NotHttp):
             self._in_doubt.add(endpoint)

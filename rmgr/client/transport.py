@@ -187,7 +187,7 @@ def _connect_tcp(endpoint: Endpoint) -> _socket.socket:
     link = socket.create_connection((endpoint.host, endpoint.port), CONNECT_SECONDS)
     link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    return endpoint.tls.wrap_socket(link, server_hostname=endpoint.host) if endpoint.tls else link
+    return endpoint.tls.wrap_socket(link, server_hostname=endpoint.tls_name) if endpoint.tls else link
 
 
 def speaks_tls(endpoint: Endpoint) -> bool:

@@ -18,7 +18,6 @@ import uvloop
 from aiohttp import web
 
 from rmgr.api.app import make_runner
-from rmgr.master.identity import server_context
 from rmgr.master.links import AgentConnection, Switchboard
 from rmgr.master.listeners import Listeners
 from rmgr.master.master import Master, Options
@@ -57,6 +56,7 @@ async def serving(options: Options, bind: Callable[[int | None], Listeners]) -> 
         _load_parsers()
         await master.open()
         listeners = master.listeners = bind(master.loaded.config.cluster.agent_port)
+        await master.update_certificates()
         await master.take_place()
 
         runner = make_runner(master)
@@ -68,18 +68,7 @@ async def serving(options: Options, bind: Callable[[int | None], Listeners]) -> 
         stack.push_async_callback(master.step_down)
         new_http = runner.server
         assert new_http
-        machine = socket.gethostname()
-        names = (
-            master.advertised_host,
-            master.loaded.config.cluster.advertise,
-            listeners.host,
-            machine,
-            machine.partition(".")[0],
-            "localhost",
-            "127.0.0.1",
-            "::1",
-        )
-        tls = server_context(master.authority, (name.partition("%")[0] for name in names if name))
+        tls = master.certificates.context
         board = Switchboard(
             master.serving, master.authority.certificate, new_http, master.dropped, master.admit
         )
@@ -97,6 +86,7 @@ async def serving(options: Options, bind: Callable[[int | None], Listeners]) -> 
         for server in servers:
             stack.callback(server.close)
         stack.callback(asyncio.create_task(master.keep_leading()).cancel)
+        stack.callback(asyncio.create_task(master.keep_certificates()).cancel)
         stack.callback(asyncio.create_task(_collect_now_and_then(master)).cancel)
         yield master
 

@@ -201,6 +201,7 @@ def _greeting(master: Master, names: list[str]) -> str:
     if (program := _command("rmgr")) != "rmgr":
         exports.append(f'export PATH={shlex.quote(os.path.dirname(program))}:"$PATH"')
     hosts = f"{len(names)} host{'' if len(names) == 1 else 's'}{f' ({fold_names(names)})' if names else ''}"
+    again = shlex.join([sys.executable, *sys.orig_argv[1:]])
     lines = [
         f"ready: {hosts}, API at {master.url}, state in {directory}",
         "",
@@ -212,5 +213,7 @@ def _greeting(master: Master, names: list[str]) -> str:
         "  rmgr lock                  # its jobs stand still until rmgr unlock",
         "",
         "Ctrl-C stops the daemons. Jobs keep running, and the next rmgr up finds them.",
+        "Logging out stops the daemons too, and on some machines ends the jobs. To outlast your login, run",
+        f"  loginctl enable-linger; systemd-run --user --same-dir -p KillMode=process {again}",
     ]
     return "\n".join(lines)

@@ -1,11 +1,13 @@
-"""The cluster's certificate authority, and the certificate that a master makes from it at each start."""
+"""The cluster's certificate authority, and the certificates that a master makes from it."""
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import ipaddress
 import os
 import ssl
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime, timedelta
 
 from cryptography import x509
@@ -14,11 +16,13 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from msgspec import Struct
 
-from rmgr.wire.jointoken import MASTER_TLS_NAME
+from rmgr.system.sockets import MASTER_TLS_NAME
 
 # Hosts whose clocks are well off can still connect.
-_BACKDATED = timedelta(days=365)
-_LIFETIME = timedelta(days=365 * 50)
+_BACKDATED = timedelta(days=300)
+_CA_LIFETIME = timedelta(days=365 * 50)
+# With the backdating, under the 398 days that browsers allow. A master makes a new one every day.
+_LIFETIME = timedelta(days=90)
 
 
 class Authority(Struct, frozen=True):
@@ -46,7 +50,7 @@ def _builder(
     return (
         x509.CertificateBuilder(issuer, subject, key.public_key(), x509.random_serial_number())
         .not_valid_before(now - _BACKDATED)
-        .not_valid_after(now + _LIFETIME)
+        .not_valid_after(now + (_CA_LIFETIME if ca else _LIFETIME))
         .add_extension(x509.BasicConstraints(ca, 0 if ca else None), critical=True)
         .add_extension(x509.KeyUsage(True, False, False, False, False, ca, ca, False, False), critical=True)
         .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
@@ -59,6 +63,41 @@ def new_authority() -> Authority:
     return Authority(certificate.public_bytes(serialization.Encoding.PEM).decode(), _key_pem(key).decode())
 
 
+def _issuer(authority: Authority) -> tuple[x509.Certificate, ec.EllipticCurvePrivateKey]:
+    key = serialization.load_pem_private_key(authority.key.encode(), None)
+    assert isinstance(key, ec.EllipticCurvePrivateKey)
+    return x509.load_pem_x509_certificate(authority.certificate.encode()), key
+
+
+def limited_certificate(authority: Authority, scopes: Iterable[str]) -> str:
+    """Of the same CA, but good only for these names and networks."""
+    first, key = _issuer(authority)
+    permitted = [
+        x509.IPAddress(ipaddress.ip_network(scope)) if "/" in scope else x509.DNSName(scope)
+        for scope in sorted(scopes)
+    ]
+    certificate = (
+        _builder(first.subject, first.subject, key, ca=True)
+        .add_extension(x509.NameConstraints(permitted, None), critical=True)
+        .sign(key, hashes.SHA256())
+    )
+    return certificate.public_bytes(serialization.Encoding.PEM).decode()
+
+
+@contextlib.contextmanager
+def _path_to(data: bytes) -> Iterator[str]:
+    """The ssl module loads keys only from a path, and these need never touch a disk."""
+    reading, writing = os.pipe()
+    try:
+        with open(writing, "wb") as pipe:
+            if len(data) > fcntl.fcntl(writing, fcntl.F_GETPIPE_SZ):
+                fcntl.fcntl(writing, fcntl.F_SETPIPE_SZ, len(data))
+            pipe.write(data)
+        yield f"/proc/self/fd/{reading}"
+    finally:
+        os.close(reading)
+
+
 def _alternative_name(name: str) -> x509.GeneralName:
     try:
         return x509.IPAddress(ipaddress.ip_address(name))
@@ -67,9 +106,7 @@ def _alternative_name(name: str) -> x509.GeneralName:
 
 
 def server_context(authority: Authority, names: Iterable[str]) -> ssl.SSLContext:
-    issuer = x509.load_pem_x509_certificate(authority.certificate.encode())
-    issuer_key = serialization.load_pem_private_key(authority.key.encode(), None)
-    assert isinstance(issuer_key, ec.EllipticCurvePrivateKey)
+    issuer, issuer_key = _issuer(authority)
     key = ec.generate_private_key(ec.SECP256R1())
     known_as = [
         _alternative_name(name) for name in dict.fromkeys((MASTER_TLS_NAME, *names)) if name.isascii()
@@ -86,8 +123,9 @@ def server_context(authority: Authority, names: Iterable[str]) -> ssl.SSLContext
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_2
     context.num_tickets = 0
-    # The ssl module loads keys only from a path, and this one need never touch a disk.
-    with open(os.memfd_create("certificate"), "wb", buffering=0) as file:
-        file.write(_key_pem(key) + certificate.public_bytes(serialization.Encoding.PEM))
-        context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
+    with (
+        _path_to(certificate.public_bytes(serialization.Encoding.PEM)) as chain,
+        _path_to(_key_pem(key)) as secret,
+    ):
+        context.load_cert_chain(chain, secret)
     return context

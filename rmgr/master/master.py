@@ -20,6 +20,7 @@ from rmgr.core import configure, orders
 from rmgr.core.cluster import Cluster
 from rmgr.core.plan import Plan
 from rmgr.core.state import SYSTEM, Seating, State
+from rmgr.master.certificates import Certificates, Edition, full_names, own_addresses, read_editions
 from rmgr.master.configuration import Loaded, load_file, load_text
 from rmgr.master.identity import Authority, new_authority
 from rmgr.master.leadership import Leadership, Turn
@@ -38,7 +39,7 @@ from rmgr.store.lease import Seat
 from rmgr.store.opening import open_database
 from rmgr.store.store import Store
 from rmgr.system.accounts import Accounts, own_name
-from rmgr.system.daemon import system_now, write_durably
+from rmgr.system.daemon import Throttle, system_now
 from rmgr.system.timezone import local_zone_name
 
 P = ParamSpec("P")
@@ -48,6 +49,7 @@ CA_FILE = "ca.pem"
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.1, 5.0
 _PURGE_EVERY_SECONDS = 3600.0
 _BLOBS_PER_DELETE = 100
+_NAMES_EVERY_SECONDS = 60.0
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +72,7 @@ def _announce_masters(state: State, masters: tuple[str, ...]) -> None:
 
 class Master:
     authority: Authority
+    certificates: Certificates
     listeners: Listeners
 
     def __init__(self, options: Options) -> None:
@@ -104,18 +107,41 @@ class Master:
         self.authority = stored or await self._write(
             lambda: self._store.meta_or_set("authority", new_authority())
         )
-        self._write_ca_file()
+        self.certificates = Certificates(self.authority, self._ca_path, self._read_editions)
         await self._choose_configuration()
 
-    def _write_ca_file(self) -> None:
-        certificate = self.authority.certificate.encode()
-        with contextlib.suppress(OSError), open(self._ca_path, "rb") as file:
-            if file.read() == certificate:
-                return
+    async def _read_editions(self, known: list[Edition], names: list[str]) -> list[Edition]:
         try:
-            write_durably(self._ca_path, certificate, 0o644)
-        except OSError as error:
-            raise Refusal("conflict", f"cannot write {self._ca_path}: {error.strerror}") from None
+            return await self._write(read_editions, self._store, self.authority, known, names)
+        finally:
+            if self._leadership and not self.term:
+                # A standby takes over on a new connection, which cannot have broken while it waited.
+                await self._write(self._store.close)
+
+    async def update_certificates(self) -> None:
+        machine, listened = socket.gethostname(), self.listeners.host
+        names = [machine, machine.partition(".")[0]]
+        names += own_addresses() if self._listens_everywhere else [listened]
+        if self.uses_tls:
+            names += await full_names()
+        # Where masters share a store, that is a name for whichever of them leads.
+        if (common := self.loaded.config.cluster.advertise) not in (None, self.advertised_host):
+            names.append(str(common))
+        await self.certificates.update(names, self.advertised_host)
+
+    async def keep_certificates(self) -> None:
+        """Addresses come and go, and another master may have added its names."""
+        complaints, seen, due = Throttle(3600), None, time.monotonic() + _NAMES_EVERY_SECONDS
+        while True:
+            now = self.urls, self.loaded.config.cluster.advertise
+            if now != seen or time.monotonic() > due:
+                seen, due = now, time.monotonic() + _NAMES_EVERY_SECONDS
+                try:
+                    await self.update_certificates()
+                except (StoreError, Refusal, OSError) as error:
+                    if complaints.allows(str(error)):
+                        log.warning("the certificate's names could not be brought up to date: %s", error)
+            await asyncio.sleep(1)
 
     async def take_place(self) -> None:
         """Returns as the leader, or as a standby that has seen another lead."""
@@ -177,9 +203,12 @@ class Master:
         return [seat.url for seat in self._leadership.seats] if self._leadership else []
 
     @property
+    def _listens_everywhere(self) -> bool:
+        return ipaddress.ip_address(self.listeners.host.partition("%")[0]).is_unspecified
+
+    @property
     def advertised_host(self) -> str:
-        listened = self.listeners.host
-        everywhere = ipaddress.ip_address(listened.partition("%")[0]).is_unspecified
+        listened, everywhere = self.listeners.host, self._listens_everywhere
         # Masters that share a store share that setting, so it cannot name one of them.
         configured = None if self.database.shared else self.loaded.config.cluster.advertise
         return self.options.advertise or configured or (socket.gethostname() if everywhere else listened)

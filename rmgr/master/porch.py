@@ -28,7 +28,7 @@ class Porch:
         self,
         listener: socket.socket,
         new_protocol: Callable[[], asyncio.BaseProtocol],
-        tls: ssl.SSLContext | None,
+        tls: Callable[[str], ssl.SSLContext] | None,
         dropped: Counter[str],
     ) -> None:
         self._listener = listener
@@ -73,8 +73,13 @@ class Porch:
 
     def _serve(self, connection: socket.socket, protocol: asyncio.BaseProtocol) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        try:
+            tls = self._tls(connection.getsockname()[0]) if self._tls else None
+        except OSError:
+            connection.close()
+            return
         handshake = asyncio.create_task(
-            self._loop.connect_accepted_socket(lambda: protocol, connection, ssl=self._tls)
+            self._loop.connect_accepted_socket(lambda: protocol, connection, ssl=tls)
         )
         handshake.add_done_callback(partial(self._after_handshake, protocol))
         self._strangers[protocol] = _Stranger(

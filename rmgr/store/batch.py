@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from itertools import chain
 from typing import NamedTuple
 
 import msgspec
 
 from rmgr.core.effects import Effects
 from rmgr.model.records import FINAL_STATES, AttemptRecord, JobRecord
-from rmgr.store.database import Connection, Row
+from rmgr.store.database import Connection, Row, insert_rows
 from rmgr.store.schema import WHOLE
 
 # One statement writes many rows, because each call has to win the interpreter's lock again.
@@ -39,10 +38,7 @@ class Batch(NamedTuple):
             (_PUT_ATTEMPTS, self.attempts),
             (_PUT_RECORDS, self.records),
         ):
-            for start in range(0, len(rows), _ROWS_PER_STATEMENT):
-                some = rows[start : start + _ROWS_PER_STATEMENT]
-                marks = ",".join([f"({','.join('?' * len(some[0]))})"] * len(some))
-                connection.execute(sql.format(marks), list(chain.from_iterable(some)))
+            insert_rows(connection, sql, rows)
         for kind in {kind for kind, _ in self.deleted}:
             keys = [key for of, key in self.deleted if of == kind]
             for start in range(0, len(keys), _ROWS_PER_STATEMENT):

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from itertools import chain
 from typing import Any, Protocol
 
 Row = tuple[Any, ...]
+# In one statement. SQLite takes no more before 3.32, and RHEL 8 has 3.26.
+MAX_PARAMETERS = 999
 
 
 class StoreError(Exception):
@@ -21,6 +24,9 @@ class Connection(Protocol):
     """Used by one thread at a time. Parameters are marked `?`, and every failure is a StoreError."""
 
     def execute(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]: ...
+
+    def change(self, sql: str, parameters: Sequence[object] = ()) -> int:
+        """Gives the number of rows that it changed. SQLite has RETURNING only from 3.35 on, and RHEL 9 has 3.34."""
 
     def transaction(self, reading: bool = False) -> AbstractContextManager[None]:
         """One that is `reading` sees a single moment, and holds up no writer."""
@@ -46,6 +52,15 @@ class Database(Protocol):
 
     def claim(self, connection: Connection, alone: bool) -> bool:
         """Marks it as in use while the connection lasts. False if that clashes with another's claim."""
+
+
+def insert_rows(connection: Connection, sql: str, rows: Sequence[Sequence[object]]) -> None:
+    """`{}` in the statement stands for the list of values."""
+    step = MAX_PARAMETERS // len(rows[0]) if rows else 1
+    for start in range(0, len(rows), step):
+        some = rows[start : start + step]
+        marks = ",".join([f"({','.join('?' * len(some[0]))})"] * len(some))
+        connection.execute(sql.format(marks), list(chain.from_iterable(some)))
 
 
 def missing(name: str) -> UnusableStore:

@@ -31,6 +31,12 @@ _SESSION_SETTINGS = {
     "tcp_keepalives_interval": "2",
     "tcp_keepalives_count": "5",
 }
+# A site may set these for all of its databases. A master's sessions rest for hours, and it takes long to load or back
+# up a large store. Older servers lack some of them.
+_NO_TIMEOUTS = (
+    "SELECT set_config(name, '0', false) FROM pg_settings "
+    "WHERE name IN ('idle_session_timeout', 'statement_timeout', 'transaction_timeout')"
+)
 # An advisory lock's second key, so that clusters in different schemas do not meet.
 _SCHEMA = "(SELECT oid::int FROM pg_namespace WHERE nspname = current_schema())"
 _MIGRATING, _IN_USE = 0x726D6701, 0x726D6702
@@ -65,6 +71,7 @@ class Postgres:
         connection = _Connection(self.name, psycopg.conninfo.make_conninfo("", **self._parameters))
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(connection.close)
+            connection.execute(_NO_TIMEOUTS)
             settings = ", ".join(["set_config(?, ?, false)"] * len(_SESSION_SETTINGS))
             encoding, syncing, *_ = connection.execute(
                 f"SELECT current_setting('server_encoding'), current_setting('synchronous_commit'), {settings}",
@@ -118,6 +125,9 @@ class _Connection:
             return cursor.fetchall() if cursor.rownumber is not None else []
         except psycopg.Error as error:
             raise self._failure(error) from None
+
+    def change(self, sql: str, parameters: Sequence[object] = ()) -> int:
+        return len(self.execute(f"{sql} RETURNING 1", parameters))
 
     @contextlib.contextmanager
     def transaction(self, reading: bool = False) -> Iterator[None]:

@@ -14,7 +14,7 @@ from rmgr.model.records import RESTORE_HOLDER, JobRecord
 from rmgr.store import schema
 from rmgr.store.backup import TABLES, BackupFile, Header
 from rmgr.store.batch import Batch, job_row
-from rmgr.store.database import Connection, Database, Row
+from rmgr.store.database import Connection, Database, Row, insert_rows
 
 # Both numbers grow with the time, faster than a cluster uses them, so that a second restore clears the
 # first. An epoch must stay below 2**32, which this one does until 2091.
@@ -40,9 +40,7 @@ def restore_backup(backup: BackupFile, database: Database, overwrite: bool, now:
             epoch, next_number = _clear(database, connection, overwrite)
             schema.run_migrations(database, connection, 0)
             for name, rows in backup.pages():
-                marks = ",".join(f"({','.join('?' * len(row))})" for row in rows)
-                values = [value for row in rows for value in row]
-                connection.execute(f"INSERT INTO {name} ({TABLES[name].columns}) VALUES {marks}", values)
+                insert_rows(connection, f"INSERT INTO {name} ({TABLES[name].columns}) VALUES {{}}", rows)
             age = max(0.0, now - backup.header.made_at)
             epoch = max(epoch + 1, _fresh_epoch(backup.header, now))
             next_number = max(

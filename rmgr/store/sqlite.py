@@ -9,6 +9,8 @@ from collections.abc import Iterator, Sequence
 
 from rmgr.store.database import Connection, Row, StoreError, UnusableStore, missing
 
+# The first with ON CONFLICT DO UPDATE.
+_OLDEST = (3, 24)
 _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 
 
@@ -16,6 +18,10 @@ class Sqlite:
     shared = False
 
     def __init__(self, path: str) -> None:
+        if sqlite3.sqlite_version_info < _OLDEST:
+            raise UnusableStore(
+                f"this Python has SQLite {sqlite3.sqlite_version}, and rmgr needs {_OLDEST[0]}.{_OLDEST[1]} or later"
+            )
         self.name = path
         self.types = {"serial": "INTEGER PRIMARY KEY", "bytes": "BLOB", "for_share": ""}
 
@@ -75,6 +81,10 @@ class _Connection:
             return self._connection.execute(sql, parameters).fetchall()
         except sqlite3.Error as error:
             raise self._failure(error) from None
+
+    def change(self, sql: str, parameters: Sequence[object] = ()) -> int:
+        self.execute(sql, parameters)
+        return int(self.execute("SELECT changes()")[0][0])
 
     @contextlib.contextmanager
     def transaction(self, reading: bool = False) -> Iterator[None]:

@@ -70,9 +70,8 @@ class Store:
         """From here on nothing of an earlier epoch commits, so load after it. `holder` has the lease."""
         if holder is None:
             with self.connection.transaction():
-                self._epoch = self.connection.execute("UPDATE leader SET epoch = epoch + 1 RETURNING epoch")[
-                    0
-                ][0]
+                self.connection.execute("UPDATE leader SET epoch = epoch + 1")
+                self._epoch = self.connection.execute("SELECT epoch FROM leader")[0][0]
         else:
             self._epoch = raise_epoch_as_holder(self.connection, holder)
         if self._epoch is None:
@@ -144,12 +143,11 @@ class Store:
         # An array goes only after all of its elements.
         rows = f"SELECT number, element FROM jobs WHERE number IN ({expired}) AND element >= 0 LIMIT {_PURGE_ROWS}"
         attempts = f"SELECT id FROM attempts WHERE ended_at < ? LIMIT {_PURGE_ROWS}"
-        execute = self.connection.execute
+        change = self.connection.change
         with self._as_leader():
-            gone = execute(f"DELETE FROM jobs WHERE (number, element) IN ({rows}) RETURNING 1", (before,))
-            gone = gone or execute(f"DELETE FROM jobs WHERE number IN ({expired}) RETURNING 1", (before,))
-            gone += execute(f"DELETE FROM attempts WHERE id IN ({attempts}) RETURNING 1", (before,))
-        return len(gone)
+            gone = change(f"DELETE FROM jobs WHERE (number, element) IN ({rows})", (before,))
+            gone = gone or change(f"DELETE FROM jobs WHERE number IN ({expired})", (before,))
+            return gone + change(f"DELETE FROM attempts WHERE id IN ({attempts})", (before,))
 
     def drop_blobs(self, digests: list[str], unused_below: int) -> None:
         """No job numbered below `unused_below` has them. A later one may."""

@@ -14,6 +14,7 @@ import stat
 import sys
 import time
 from collections.abc import Callable
+from typing import Any
 
 from rmgr.model.clock import Now
 from rmgr.model.errors import Refusal
@@ -21,7 +22,6 @@ from rmgr.system.accounts import LookupFailed, own_name
 from rmgr.system.sockets import SOCKET_NAME, ShortPath
 
 _JOURNAL_PRIORITY = {"DEBUG": 7, "INFO": 6, "WARNING": 4, "ERROR": 3, "CRITICAL": 2}
-_ESCAPES = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160))}
 
 
 class DirectoryInUse(Refusal):
@@ -98,6 +98,15 @@ def write_durably(path: str, data: bytes, mode: int = 0o600) -> None:
         os.close(directory)
 
 
+def _printable(text: str) -> str:
+    """With escapes for all that could end a line, drive a terminal, or hide or turn round the text."""
+    return (
+        text
+        if text.isprintable()
+        else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    )
+
+
 class _Formatter(logging.Formatter):
     def __init__(self, label: str) -> None:
         super().__init__()
@@ -105,9 +114,13 @@ class _Formatter(logging.Formatter):
         error = os.fstat(2)
         self._to_journal = os.environ.get("JOURNAL_STREAM") == f"{error.st_dev}:{error.st_ino}"
 
+    def formatException(self, ei: Any) -> str:
+        # An error may quote a user too. Indented, no line of it passes for one of the log's own.
+        return "\n".join(f"  {_printable(line)}" for line in super().formatException(ei).split("\n"))
+
     def formatMessage(self, record: logging.LogRecord) -> str:
         # Messages quote users, who must not be able to forge a line or reach a terminal.
-        message = record.message.translate(_ESCAPES)
+        message = _printable(record.message)
         if self._to_journal:
             return f"<{_JOURNAL_PRIORITY.get(record.levelname, 6)}>{message}"
         level = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "

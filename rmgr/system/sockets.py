@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 
 SOCKET_NAME = "rmgr.sock"
+# The name in every master's certificate for those who pin the CA rather than an address.
+MASTER_TLS_NAME = "master.rmgr.invalid"
 SYSTEM_MASTER_DIR = "/var/lib/rmgr-master"
 SYSTEM_AGENT_DIR = "/var/lib/rmgr-agent"
 

@@ -10,8 +10,6 @@ import msgspec
 
 from rmgr.model.errors import invalid
 
-# The name in every master's certificate for agents, which pin the CA rather than an address.
-MASTER_TLS_NAME = "master.rmgr.invalid"
 _PREFIX = "rmgr-join-"
 
 

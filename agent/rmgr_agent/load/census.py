@@ -14,6 +14,7 @@ from rmgr_agent.load.procfs import Process, mounts, read, read_process, uptime
 
 KEEPER = b"rmgr-keeper"
 DAEMONS = (b"rmgr-agent", b"rmgr-master")
+_MULTIPLEXERS = (b"tmux: server", b"screen", b"SCREEN")
 # A process takes its name and joins its cgroup just after it starts, so a young one is read again.
 _SETTLED_AFTER_SECONDS = 10.0
 _MAX_ANCESTORS = 256
@@ -76,13 +77,20 @@ class Census:
 
 def belongs_to_job(pid: int) -> bool:
     """For one process, without a census, and so from any thread."""
-    if _job_cgroup(pid):
-        return True
+    return bool(_job_cgroup(pid)) or _is_at_or_below(pid, (KEEPER,))
+
+
+def in_multiplexer(pid: int) -> bool:
+    """A window of tmux or screen outlives its user's login. Whoever is attached to it has a terminal besides."""
+    return _is_at_or_below(pid, _MULTIPLEXERS)
+
+
+def _is_at_or_below(pid: int, names: tuple[bytes, ...]) -> bool:
     for _ in range(_MAX_ANCESTORS):
         process = read_process(pid)
         if process is None:
             break
-        if process.comm == KEEPER:
+        if process.comm in names:
             return True
         pid = process.parent
     return False

@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from rmgr_agent.load.census import belongs_to_job
+from rmgr_agent.load.census import belongs_to_job, in_multiplexer
 from rmgr_agent.load.procfs import names_in, read, uptime
 
 _USER_PROCESS = 7
@@ -74,7 +74,7 @@ class Logins:
 def _from_utmp(records: bytes) -> Iterator[Login]:
     for offset in range(0, len(records) - UTMP_RECORD_BYTES + 1, UTMP_RECORD_BYTES):
         kind, pid, *texts = _UTMP_HEAD.unpack_from(records, offset)
-        if kind == _USER_PROCESS and _is_alive(pid) and not belongs_to_job(pid):
+        if kind == _USER_PROCESS and _is_alive(pid) and not belongs_to_job(pid) and not in_multiplexer(pid):
             line, user = (os.fsdecode(text.partition(b"\0")[0]) for text in texts)
             yield Login(user, _terminal(line))
 

@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from rmgr_agent.load.census import Census
+from rmgr_agent.load.census import Census, in_multiplexer
 from rmgr_agent.load.procfs import mounts, names_in, number_after, read, read_process, uptime
 
 _PTS = "/dev/pts"
@@ -55,6 +55,8 @@ class _Terminal:
     status: os.stat_result
     of_person: bool
     watch: int | None
+    # Of tmux or screen. None until someone asks.
+    is_window: bool | None = None
 
 
 class Terminals:
@@ -93,11 +95,13 @@ class Terminals:
             self._admit(new, now)
 
     def pty_owners(self) -> set[int]:
-        return {
-            terminal.status.st_uid
-            for name, terminal in self._known.items()
-            if terminal.of_person and name.startswith("pts/")
-        }
+        """Not those who have only windows of tmux or screen."""
+        ptys = [each for name, each in self._known.items() if each.of_person and name.startswith("pts/")]
+        if unsorted := [terminal for terminal in ptys if terminal.is_window is None]:
+            windows = _windows_of_multiplexers()
+            for terminal in unsorted:
+                terminal.is_window = terminal.status.st_rdev in windows
+        return {terminal.status.st_uid for terminal in ptys if not terminal.is_window}
 
     def describe(self) -> str:
         if not self.readable:
@@ -143,6 +147,13 @@ def _ptys_of_jobs(census: Census) -> set[str]:
         if numbers and _pts_device(pid) == _pts_device(os.getpid()):
             found.update(f"pts/{number}" for number in numbers)
     return found
+
+
+def _windows_of_multiplexers() -> set[int]:
+    """Their device numbers."""
+    processes = filter(None, (read_process(int(name)) for name in names_in("/proc") if name.isdigit()))
+    leaders = [process for process in processes if process.terminal and process.session == process.pid]
+    return {leader.terminal for leader in leaders if in_multiplexer(leader.parent)}
 
 
 def _masters_held(pid: int) -> Iterable[int]:
