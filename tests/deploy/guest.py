@@ -20,7 +20,7 @@ _COMMAND_SECONDS = 900
 
 _FILES = {
     "etc/hostname": "guest\n",
-    "etc/hosts": "127.0.0.1 localhost\n127.0.1.1 guest\n",
+    "etc/hosts": "127.0.0.1 localhost\n127.0.1.1 guest.lab.example guest\n127.0.1.2 head.lab.example\n",
     "etc/fstab": "/dev/vda / ext4 defaults 0 0\n",
     # In place of the package index.
     "etc/pip.conf": "[global]\nno-index = true\nfind-links = /srv/wheels\n",
@@ -58,13 +58,14 @@ def _copy_checkout(target):
 
 
 def _make_wheels(srv, scratch):
-    """/srv/wheels has what the checkout needs, and /srv/next a later release of it."""
+    """/srv/wheels has what the checkout needs, and /srv/next a later release of it, with the extras."""
     _copy_checkout(scratch)
     init = scratch / "rmgr/__init__.py"
     init.write_text(init.read_text().partition("__version__")[0] + f'__version__ = "{NEXT_VERSION}"\n')
     pip = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
-    _run(*pip, "wheel", "-w", srv / "next", scratch, "setuptools", "wheel")
-    shutil.copytree(srv / "next", srv / "wheels", ignore=shutil.ignore_patterns("rmgr_cluster-*"))
+    _run(*pip, "wheel", "-w", srv / "next", f"{scratch}[gpu,postgres]", "setuptools", "wheel")
+    left_out = shutil.ignore_patterns("rmgr_cluster-*", "nvidia_ml_py-*", "psycopg*")
+    shutil.copytree(srv / "next", srv / "wheels", ignore=left_out)
 
 
 def _prepare_venv(root):

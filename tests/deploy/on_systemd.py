@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from rmgr.wire.jointoken import decode_join_token
 from tests.deploy.guest import NEXT_VERSION, Guest
 from tests.e2e.lab import ROOT
 
@@ -72,6 +73,15 @@ def kill(guest, name):
     guest.run(f"kill -9 $(grep -lx {name} /proc/[0-9]*/comm | cut -d/ -f3)")
 
 
+def test_an_old_systemd_is_refused_before_anything_is_installed(guest):
+    guest.run(
+        "mkdir /tmp/old; printf '#!/bin/sh\\necho 249.11-0ubuntu3\\n' >/tmp/old/systemctl; chmod +x /tmp/old/*"
+    )
+    status, _, error = guest.attempt("PATH=/tmp/old:$PATH deploy/install master")
+    assert status == 1 and "need systemd 250 or later, and this machine runs 249.11" in error
+    guest.run("test ! -e /etc/rmgr")
+
+
 def test_the_readmes_two_commands_make_a_cluster(guest):
     printed = guest.run(INSTALL_MASTER)
     token = re.search(r"rmgr-join-\S+", printed)[0]
@@ -94,6 +104,19 @@ def test_the_readmes_two_commands_make_a_cluster(guest):
 def test_a_second_user_runs_a_job_in_the_jobs_unit(guest):
     user, cgroup = guest.run("rmgr run -- sh -c 'id -un; cat /proc/self/cgroup'", "ada").split()
     assert user == "ada" and cgroup.startswith("0::/system.slice/rmgr-jobs.service/rmgr-")
+
+
+def test_the_api_has_a_certificate_for_the_machines_full_name(guest):
+    client = f"RMGR_TOKEN={guest.run('rmgr token create ada')} RMGR_CA=/var/lib/rmgr-master/ca.pem"
+    assert "guest" in guest.run(f"{client} RMGR_URL=https://guest.lab.example:7460 rmgr hosts", "ada")
+
+
+def test_jobs_get_the_open_files_that_their_unit_allows(guest):
+    guest.run(
+        "mkdir /etc/systemd/system/rmgr-jobs.service.d; cd $_; "
+        "printf '[Service]\\nLimitNOFILE=9000\\n' >files.conf; systemctl daemon-reload; systemctl restart rmgr-jobs"
+    )
+    assert guest.run("rmgr run -- sh -c 'ulimit -Sn; ulimit -Hn'", "ada").split() == ["9000", "9000"]
 
 
 def test_doctor_serves_a_user_who_is_not_root(guest):
@@ -188,6 +211,21 @@ def test_a_reboot_warns_jobs_and_loses_or_reruns_them(guest):
     again.keeps_its_exit_code()
 
 
+def test_rmgr_up_outlasts_a_login_by_the_command_that_it_prints(guest):
+    guest.run(
+        "rmgr up --dir own --listen 127.0.0.1:0 >up.out & until grep -q linger up.out; do sleep 1; done; kill $!; wait",
+        "ada",
+    )
+    linger, start = guest.run("grep linger up.out", "ada").split("; ")
+    # With no login of her own here, she may not ask for that herself.
+    guest.run(f"{linger} ada; systemctl start user@$(id -u ada)")
+    manager = "export XDG_RUNTIME_DIR=/run/user/$(id -u) RMGR_DIR=~/own"
+    guest.run(f"{manager}; {start}", "ada")
+    guest.until("RMGR_DIR=/home/ada/own rmgr hosts | grep -w ok")
+    assert "/user@" in guest.run(f"{manager}; rmgr run -- cat /proc/self/cgroup", "ada")
+    guest.run("loginctl disable-linger ada; systemctl stop user@$(id -u ada)")
+
+
 def test_uninstalling_spares_jobs_and_state_unless_told(guest):
     job = Job(guest, "uninstall")
     guest.run("deploy/install uninstall", status=1)
@@ -196,3 +234,31 @@ def test_uninstalling_spares_jobs_and_state_unless_told(guest):
     guest.run(f"test ! -e {JOBS_CGROUP}; test -e /var/lib/rmgr-master/state.db; test ! -e /opt/rmgr")
     guest.run("deploy/install uninstall --purge; deploy/install uninstall --purge")
     assert guest.run("find /etc /opt /usr/local /var/lib -name '*rmgr*'; getent passwd rmgr || true") == ""
+
+
+def test_a_new_site_takes_an_advertised_name_a_hosts_name_and_extras(guest):
+    master = "deploy/install master --wheels /srv/next --advertise head.lab.example --extras postgres"
+    token = re.search(r"rmgr-join-\S+", guest.run(master))[0]
+    assert decode_join_token(token).masters == ("head.lab.example:7461",)
+    guest.run("/opt/rmgr/bin/python -c 'import psycopg'")
+    guest.run("/opt/rmgr/bin/python -c 'import pynvml'", status=1)
+
+    guest.run(f"echo {token} | deploy/install agent --wheels /srv/next --name desk7 --extras gpu")
+    guest.run("/opt/rmgr/bin/python -c 'import psycopg, pynvml'")
+    assert guest.run("rmgr run -- printenv RMGR_HOST", "ada") == "desk7"
+    client = f"RMGR_TOKEN={guest.run('rmgr token create ada')} RMGR_CA=/var/lib/rmgr-master/ca.pem"
+    assert "desk7" in guest.run(f"{client} RMGR_URL=https://head.lab.example:7460 rmgr hosts", "ada")
+
+
+def test_the_same_options_again_restart_nothing_and_others_take_effect(guest):
+    before = main_pids(guest)
+    guest.run("deploy/install master --wheels /srv/next --advertise head.lab.example --extras postgres")
+    guest.run("deploy/install agent --wheels /srv/next --name desk7")
+    status, _, error = guest.attempt("deploy/install agent --wheels /srv/next --name desk8")
+    assert status == 1 and "to join again as desk8 it needs a token" in error
+    assert main_pids(guest) == before
+
+    guest.run("deploy/install master --wheels /srv/next --advertise 127.0.1.2")
+    assert decode_join_token(guest.run("rmgr join-token")).masters == ("127.0.1.2:7461",)
+    guest.run("systemctl restart rmgr-agent")
+    assert guest.run("rmgr run -- printenv RMGR_HOST", "ada") == "desk7"

@@ -8,7 +8,18 @@ import sqlite3
 from tests.e2e.lab import ROOT, Counter, eventually
 
 # What they hold depends on the system on which Python was built.
-PLATFORM_MODULES = ("errno", "fcntl", "mmap", "os", "resource", "select", "signal", "socket", "termios", "time")
+PLATFORM_MODULES = (
+    "errno",
+    "fcntl",
+    "mmap",
+    "os",
+    "resource",
+    "select",
+    "signal",
+    "socket",
+    "termios",
+    "time",
+)
 
 
 def test_this_is_that_python_and_that_sqlite():
