@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import sys
+from itertools import takewhile
 
 from rmgr.cli.arguments import Parser, job_id, words_of
-from rmgr.cli.output import counted, local_time, say, show_json, show_table, warn
+from rmgr.cli.output import counted, local_time, say, show_json, show_table, warn, with_local_times
 from rmgr.client.messages import path_of
 from rmgr.client.transport import Connection
 from rmgr.model.errors import Refusal
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from rmgr.client.messages import Json
 
 _STATES = ("pending", "running", "suspended", "unknown", "done", "failed", "cancelled")
+_ATTEMPTS_SHOWN = 20
 
 
 def run(argv: list[str]) -> int:
@@ -34,10 +36,6 @@ def each_job(ids: list[str], ask: Callable[[str], Json]) -> Iterator[Json]:
             if refusal.status in (401, 503):
                 raise
             warn(refusal.message if each in refusal.message else f"job {each}: {refusal.message}")
-
-
-def reasons_text(job: Json) -> str:
-    return "; ".join(reason["text"] for reason in job["reasons"])
 
 
 def _jobs(argv: list[str]) -> int:
@@ -71,6 +69,8 @@ def _jobs(argv: list[str]) -> int:
     if arguments.queue and not jobs:
         # Refused for a misspelt name. Only now, since a queue's finished jobs outlive it.
         connection.get(path_of("queues", arguments.queue))
+    if arguments.host and not jobs:
+        connection.get(path_of("hosts", arguments.host))
     if arguments.json:
         show_json(jobs)
     elif jobs or not sys.stdout.isatty():
@@ -114,9 +114,9 @@ def _row(job: Json) -> tuple[object, ...]:
         job["queue"],
         job["state"],
         sum(host["slots"] for host in job["hosts"]) or job["request"]["slots"],
-        ",".join(names if len(names) <= 4 else [*names[:3], f"+{len(names) - 3}"]),
+        _some(names),
         format_duration(job["run_seconds"]) if job["started_at"] else None,
-        "; ".join(filter(None, notes)),
+        with_local_times("; ".join(filter(None, notes))),
     )
 
 
@@ -125,22 +125,43 @@ def _why(argv: list[str]) -> int:
     parser.value("id", read=job_id, metavar="ID", help="a job, an array, or an element like 41.7")
     parser.json_switch()
     arguments = parser.read(argv)
-    why = Connection().get(path_of("jobs", arguments.id, "why"))
+    connection = Connection()
+    why = connection.get(path_of("jobs", arguments.id, "why"))
     if arguments.json:
         show_json(why)
         return 0
-    say(why["summary"])
-    for reason in why["reasons"]:
-        if reason["text"] not in why["summary"]:
-            say(f"  {reason['text']}")
-    if why["resumes_when"]:
-        say("For it to resume:")
-        for reason in why["resumes_when"]:
-            say(f"  {reason['text']}")
-    if why["host_tests"]:
-        say("Hosts that cannot take it, with the nearest miss:")
-        for test in why["host_tests"]:
-            say(f"  {test['hosts']} {'host' if test['hosts'] == 1 else 'hosts'}: {test['nearest']['text']}")
-    if why["expected_start"]:
-        say(f"Expected to start by {local_time(why['expected_start'], seconds=True)}")
+    for line in (*_explanation(why), *_attempts(connection, why["id"])):
+        say(with_local_times(line))
     return 0
+
+
+def _explanation(why: Json) -> Iterator[str]:
+    yield why["summary"]
+    yield from (f"  {reason['text']}" for reason in why["reasons"] if reason["text"] not in why["summary"])
+    if why["resumes_when"]:
+        yield "For it to resume:"
+        yield from (f"  {reason['text']}" for reason in why["resumes_when"])
+    if why["host_tests"]:
+        yield "Hosts that cannot take it, with the nearest miss:"
+        for test in why["host_tests"]:
+            yield f"  {test['hosts']} {'host' if test['hosts'] == 1 else 'hosts'}: {test['nearest']['text']}"
+    if why["expected_start"]:
+        yield f"Expected to start by {local_time(why['expected_start'], seconds=True)}"
+
+
+def _attempts(connection: Connection, job: str) -> Iterator[str]:
+    """Those that have ended. An array has none of its own."""
+    records = takewhile(lambda each: each["job"] == job, connection.items("/v1/attempts", job=job))
+    attempts = [each for each in records if each["task"] is None]
+    if len(attempts) > _ATTEMPTS_SHOWN:
+        yield f"The last {_ATTEMPTS_SHOWN} of {len(attempts)} attempts that have ended:"
+    elif attempts:
+        yield "Attempts that have ended:"
+    for attempt in attempts[-_ATTEMPTS_SHOWN:]:
+        start, end = (local_time(attempt[field], seconds=True) for field in ("started_at", "ended_at"))
+        period = f"from {start} to {end}" if start else f"at {end}"
+        yield f"  {attempt['attempt']}: on {_some(list(attempt['hosts']))}, {period}: {attempt['end_text']}"
+
+
+def _some(hosts: list[str]) -> str:
+    return ",".join(hosts if len(hosts) <= 4 else [*hosts[:3], f"+{len(hosts) - 3}"])

@@ -6,9 +6,8 @@ import sys
 import time
 
 from rmgr.cli.arguments import Parser, job_id
-from rmgr.cli.jobs import reasons_text
-from rmgr.cli.output import warn
-from rmgr.cli.wait import ride_out_restarts
+from rmgr.cli.output import reasons_text, warn
+from rmgr.cli.wait import PendingReasons, never_ran, ride_out_restarts
 from rmgr.client.messages import Call, path_of
 from rmgr.client.transport import Connection
 from rmgr.model.errors import Refusal
@@ -31,7 +30,7 @@ def run(argv: list[str]) -> int:
         follow(log)
     else:
         log.print_new()
-    if not log.offset and (job := log.connection.get(log.path))["started_at"] is None:
+    if not log.offset and never_ran(job := log.connection.get(log.path)):
         warn(f"job {job['id']} has no output: it is {job['state']}: {reasons_text(job)}")
     return 0
 
@@ -65,6 +64,7 @@ class Log:
 
 def follow(log: Log) -> None:
     pause, warned = _FIRST_PAUSE_SECONDS, False
+    reasons, started = PendingReasons(), False
     while True:
         before = log.offset
         try:
@@ -77,5 +77,8 @@ def follow(log: Log) -> None:
                 warn(f"{refusal.message}; still trying")
             warned = True
         ride_out_restarts(log.connection)
+        if not (started or log.offset or reasons.silent_seconds):
+            reasons.tell(job := log.connection.get(log.path))
+            started = job["state"] != "pending"
         pause = _FIRST_PAUSE_SECONDS if log.offset != before else min(2 * pause, _LONGEST_PAUSE_SECONDS)
         time.sleep(pause)

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence
+
+    from rmgr.client.messages import Json
 
 _GREEN, _YELLOW, _RED, _DIM, _BOLD = "32", "33", "31", "2", "1"
 _COLOURS = {
@@ -50,6 +53,12 @@ def say(text: str) -> None:
 def warn(message: str) -> None:
     # Line breaks stay, since an expression's error points at its column from the next line.
     print(f"rmgr: {printable_lines(message)}", file=sys.stderr, flush=True)
+
+
+def warn_if_it_never_fits(job: Json) -> None:
+    for reason in job["reasons"]:
+        if reason["code"] == "never_fits":
+            warn(f"job {job['id']} will wait: {reason['text']}")
 
 
 def show_json(value: object) -> None:
@@ -123,6 +132,23 @@ def local_time(instant: str | None, seconds: bool = False) -> str | None:
 
     local = datetime.fromisoformat(instant).astimezone()
     return local.strftime("%Y-%m-%d %H:%M:%S" if seconds else "%Y-%m-%d %H:%M")
+
+
+def with_local_times(text: str) -> str:
+    """The master words times in UTC, since it does not know the reader's zone."""
+    instant = r"[0-9]{4}-[0-9]{2}-[0-9]{2}T[0-9]{2}:[0-9]{2}:[0-9]{2}(\.[0-9]+)?(Z|\+00:00)"
+
+    def local(match: re.Match[str]) -> str:
+        try:
+            return local_time(match[0], seconds=True) or ""
+        except (ValueError, OverflowError):
+            return match[0]
+
+    return re.sub(instant, local, text) if "T" in text and text.count(":") > 1 else text
+
+
+def reasons_text(job: Json) -> str:
+    return with_local_times("; ".join(reason["text"] for reason in job["reasons"]))
 
 
 def counted(counts: dict[str, int]) -> str:

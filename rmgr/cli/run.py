@@ -11,22 +11,24 @@ import tty
 from contextlib import suppress
 
 from rmgr.cli.arguments import Parser
-from rmgr.cli.jobs import reasons_text
-from rmgr.cli.output import warn
-from rmgr.cli.submit import USAGE, job_request, read_command_line
+from rmgr.cli.caller import Caller
+from rmgr.cli.output import reasons_text, warn
+from rmgr.cli.submit import USAGE, connection_for, job_request, read_command_line
 from rmgr.cli.tasks import ENDING_SIGNALS, GONE, RemoteTask, impatient, supervise, write_all
-from rmgr.cli.wait import NOT_RUN, exit_status, report_failure, ride_out_restarts
+from rmgr.cli.wait import NOT_RUN, PendingReasons, exit_status, report_failure, ride_out_restarts
+from rmgr.cli.watchdog import Watchdog
 from rmgr.client.messages import path_of
 from rmgr.client.transport import Connection
 from rmgr.model.errors import Refusal, invalid
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
     from rmgr.client.messages import Json
 
-_MOMENT_SECONDS, _RECHECK_SECONDS = 1, 10
+_MOMENT_SECONDS = 1
 _PAUSE_SECONDS = 0.1
 _FORWARDED_SIGNALS = (signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -39,6 +41,7 @@ def run(argv: list[str]) -> int:
         "rmgr run --pty --where 'mem > 8G' -- bash",
         USAGE,
     )
+    caller = Caller()
     parser.switch("--pty", help="give the job a terminal, as for a shell")
     options = read_command_line(parser, argv)
     pty = options.pop("pty")
@@ -46,15 +49,18 @@ def run(argv: list[str]) -> int:
         request = job_request(options) | {"attach": True, "terminal": window_size() if pty else None}
         if request.get("array"):
             raise invalid("an array has no one input and output; use rmgr submit and rmgr wait")
-        return Session(Connection(), request).run()
+        connection = connection_for(caller)
+        return Session(connection, request, lambda request: caller.submit(connection, request)).run()
     except Refusal as refusal:
         warn(refusal.message)
         return NOT_RUN
 
 
 class Session:
-    def __init__(self, connection: Connection, request: Json) -> None:
+    def __init__(self, connection: Connection, request: Json, submit: Callable[[Json], Json]) -> None:
         self._connection = connection
+        self._submit = submit
+        self._watchdog = Watchdog()
         self._request = request
         self._pty = request["terminal"] is not None
         self._path: str | None = None
@@ -76,10 +82,13 @@ class Session:
             self._terminal.restore()
 
     def _follow(self) -> int:
-        job = self._connection.post("/v1/jobs", self._request)
+        try:
+            job = self._submit(self._watchdog.marked(self._request))
+        except Refusal:
+            self._watchdog.dismiss()
+            raise
+        self._watchdog.watch(self._connection, job["id"])
         self._path = path = path_of("jobs", job["id"])
-        if self._killing:
-            self._kill()
         ride_out_restarts(self._connection)
         attempt = 0
         while True:
@@ -101,19 +110,16 @@ class Session:
                 if self._task is not None:
                     self._task.over = True
                 warn(f"job {job['id']} was requeued, and will start again")
+        self._watchdog.dismiss()
         if job["state"] != "done" and job["end_reason"] != "exit" and not self._interrupted:
             report_failure(job)
         return exit_status(job)
 
     def _await_start(self, job: Json, path: str) -> Json:
-        hold, said = _MOMENT_SECONDS, None
+        reasons = PendingReasons()
         while job["state"] == "pending":
-            job = self._connection.get(path, wait=hold, until="started")
-            codes = [reason["code"] for reason in job["reasons"]]
-            if job["state"] == "pending" and codes != said:
-                warn(f"job {job['id']} waits: {reasons_text(job) or 'it has not started yet'}")
-                said = codes
-            hold = _RECHECK_SECONDS
+            job = self._connection.get(path, wait=reasons.hold(job), until="started")
+            reasons.tell(job)
         return job
 
     def _stream(self, job: Json) -> bool:
@@ -150,6 +156,9 @@ class Session:
             elif number == signal.SIGINT and task and not self._interrupted:
                 self._interrupted = True
                 task.control(signal=number)
+            elif self._path is None:
+                # The master has not answered. If it made a job, the watchdog ends that.
+                raise SystemExit(NOT_RUN)
             elif self._killing and number == signal.SIGINT:
                 # The job has been told to end, and the user will not wait for that.
                 raise KeyboardInterrupt

@@ -6,9 +6,10 @@ import argparse
 import os
 
 from rmgr.cli.arguments import Parser
+from rmgr.cli.caller import Caller
 from rmgr.cli.options import add_job_options, check_alternatives, overlay, read_directives, request_fields
 from rmgr.cli.origin import current_dir, current_umask, environment, script_field, utf8
-from rmgr.cli.output import say, show_json, warn
+from rmgr.cli.output import say, show_json, warn, warn_if_it_never_fits
 from rmgr.cli.script import check_directives, read_script, with_own_interpreter
 from rmgr.client.transport import Connection
 from rmgr.model.errors import Refusal, invalid, quoted
@@ -30,18 +31,25 @@ def run(argv: list[str]) -> int:
         "rmgr submit -n 4 --mem 8G --time 2h -- ./train --epochs 10",
         USAGE,
     )
+    caller = Caller()
     parser.json_switch()
     options = read_command_line(parser, argv)
     as_json = options.pop("json")
-    job = Connection().post("/v1/jobs", job_request(options))
+    request = job_request(options)
+    job = caller.submit(connection_for(caller), request)
     if as_json:
         show_json(job)
     else:
         say(job["id"])
-    for reason in job["reasons"]:
-        if reason["code"] == "never_fits":
-            warn(f"job {job['id']} will wait: {reason['text']}")
+    warn_if_it_never_fits(job)
     return 0
+
+
+def connection_for(caller: Caller) -> Connection:
+    connection = Connection()
+    connection.masters.on_delay = caller.require_present
+    connection.masters.on_outage = warn
+    return connection
 
 
 def read_command_line(parser: Parser, argv: list[str]) -> Json:

@@ -9,8 +9,7 @@ from collections import deque
 from contextlib import contextmanager
 
 from rmgr.cli.arguments import Parser
-from rmgr.cli.jobs import reasons_text
-from rmgr.cli.output import counted, printable, show_json, warn
+from rmgr.cli.output import counted, printable, reasons_text, show_json, warn
 from rmgr.client.messages import path_of
 from rmgr.client.transport import Connection
 from rmgr.model.errors import Refusal
@@ -27,6 +26,7 @@ TIMED_OUT, NOT_RUN = 124, 125
 # How long a command that follows a job waits for a master to come back.
 OUTAGE_SECONDS = 3600.0
 _REFRESH_SECONDS, _JOBS_PER_REFRESH = 0.5, 50
+_MOMENT_SECONDS, _RECHECK_SECONDS = 1, 10
 # A master that is away or hung cannot hold --timeout up for longer than this.
 _OVERRUN_SECONDS = 2
 _NO_RESULT = ("cannot_start", "host_fault", "host_lost", "status_lost", "orphaned")
@@ -38,14 +38,45 @@ class _OutOfTime(Exception):
 
 def ride_out_restarts(connection: Connection) -> Connection:
     """For use once a master has been reached."""
-    connection.masters.retry_seconds = OUTAGE_SECONDS
-    connection.masters.on_outage = warn
+    masters = connection.masters
+    masters.retry_seconds = max(masters.retry_seconds, OUTAGE_SECONDS)
+    masters.on_outage, masters.on_delay = warn, None
     return connection
 
 
+class PendingReasons:
+    """Says why jobs are pending: each kind of reason once, and nothing of a job that starts in a moment."""
+
+    def __init__(self) -> None:
+        self._silent_until = time.monotonic() + _MOMENT_SECONDS
+        self._said: set[frozenset[str]] = set()
+
+    @property
+    def silent_seconds(self) -> float:
+        return max(0, self._silent_until - time.monotonic())
+
+    def hold(self, job: Json) -> float:
+        """How long the master may hold the next reply about this job."""
+        return self.silent_seconds or (_RECHECK_SECONDS if job["state"] == "pending" else MAX_WAIT_SECONDS)
+
+    def tell(self, job: Json) -> None:
+        codes = frozenset(reason["code"] for reason in job["reasons"])
+        if job["state"] == "pending" and not self.silent_seconds and codes not in self._said:
+            self._said.add(codes)
+            warn(printable(f"job {job['id']} waits: {reasons_text(job) or 'it has not started yet'}"))
+
+
+def never_ran(job: Json) -> bool:
+    return job["started_at"] is None or job["end_reason"] in ("cannot_start", "host_fault", "pre_command")
+
+
 def exit_status(job: Json) -> int:
+    """An array ends as its first element that did not succeed."""
     if job["state"] == "done":
         return 0
+    if job["counts"] and job["end_reason"] == "killed":
+        # Whether the kill found that element started, and how it took the signal, is chance.
+        return 128 + signal.SIGTERM
     if job["end_reason"] in _NO_RESULT:
         return NOT_RUN
     if job["signal"]:
@@ -86,26 +117,21 @@ def run(argv: list[str]) -> int:
         failures = [job for job in jobs.values() if job["state"] != "done"]
         for job in failures:
             report_failure(job)
-        return exit_status(first_failure(connection, failures[0])) if failures else 0
+        return exit_status(failures[0]) if failures else 0
     except Refusal as refusal:
         warn(refusal.message)
         return NOT_RUN
 
 
-def first_failure(connection: Connection, job: Json) -> Json:
-    if job["counts"] is None:
-        return job
-    page = connection.get("/v1/jobs", array=job["id"], state="failed,cancelled", limit=1)
-    return next(iter(page["items"]), job)
-
-
 def _watch(connection: Connection, ids: list[str], jobs: dict[str, Json], timeout: float | None) -> None:
     """Keep `jobs` up to date until all have finished or the time is up."""
     deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+    reasons, swept = PendingReasons(), False
 
     def refresh(job_id: str, seconds: float = 0) -> None:
         hold = max(0, min(seconds, deadline - time.monotonic()))
         jobs[job_id] = connection.get(path_of("jobs", job_id), wait=hold or None)
+        reasons.tell(jobs[job_id])
 
     with _cut_off(timeout):
         for each in ids:
@@ -114,9 +140,14 @@ def _watch(connection: Connection, ids: list[str], jobs: dict[str, Json], timeou
         waiting = deque(each for each in ids if not jobs[each]["finished"])
         with _progress(jobs) as draw:
             while waiting and time.monotonic() < deadline:
+                if not swept and not reasons.silent_seconds:
+                    swept = True
+                    for each in waiting:
+                        if jobs[each]["state"] == "pending":
+                            refresh(each)
                 for turn in range(min(len(waiting), _JOBS_PER_REFRESH) if draw else 1):
                     each = waiting.popleft()
-                    refresh(each, 0 if turn else _REFRESH_SECONDS if draw else MAX_WAIT_SECONDS)
+                    refresh(each, 0 if turn else _REFRESH_SECONDS if draw else reasons.hold(jobs[each]))
                     if not jobs[each]["finished"]:
                         waiting.append(each)
                 if draw:

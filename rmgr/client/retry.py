@@ -7,6 +7,7 @@ Where of several masters only standbys answer, it goes round for as long as one 
 
 from __future__ import annotations
 
+import os
 import time
 
 from rmgr.client.discovery import other_masters
@@ -25,6 +26,8 @@ CONNECT_SECONDS = 5.0
 _TAKE_OVER_SECONDS = 5.0
 # Beyond the time for which a request asks to be held.
 REPLY_SECONDS = 30.0
+# A reply is late after the first of these, and worth a word after the second.
+_SLOW_SECONDS, _SILENT_SECONDS = 2.0, 5.0
 # A master that dies breaks one connection, and then refuses the next.
 _SUSPECT_HANG_UPS = 3
 # OpenSSL's X509_V_ERR_PERMITTED_VIOLATION.
@@ -43,10 +46,14 @@ class Masters:
         self.endpoints = endpoints
         self.retry_seconds = retry_seconds
         self.reached = False
+        # Wait for a master that has never answered too, unless the settings can lead to none.
+        self.expected = False
         # What a master last said of the others.
         self.named = ""
         # Called once for a request that has been retrying for some seconds.
         self.on_outage: Callable[[str], None] | None = None
+        # Called again and again while a request is held up, with the seconds so far. It may raise, to give up.
+        self.on_delay: Callable[[float], None] | None = None
 
 
 class Tries:
@@ -60,7 +67,9 @@ class Tries:
         self._in_doubt: set[Endpoint] = set()
         self._hang_ups: dict[Endpoint, int] = {}
         self._wrong_ports: set[Endpoint] = set()
+        self._misnamed: set[Endpoint] = set()
         self._met_standby = False
+        self._started = time.monotonic()
         self._failing_since: float | None = None
         self._pause = _FIRST_PAUSE_SECONDS
         self._reported = False
@@ -74,6 +83,18 @@ class Tries:
         cluster = self.endpoint.cluster
         self._round = [each for each in self._round if each.cluster == cluster]
         self._masters.endpoints = [each for each in self._masters.endpoints if each.cluster == cluster]
+
+    def delayed(self, held_seconds: float) -> None:
+        # Passing over a directory in which no daemon runs is no delay.
+        if self._masters.on_delay and self._failing_since is not None:
+            self._masters.on_delay(time.monotonic() - self._started - held_seconds)
+
+    def unanswered(self, seconds: float, held_seconds: float) -> None:
+        """The request was sent so long ago, beyond the time for which it asks to be held."""
+        if seconds >= _SLOW_SECONDS and self._masters.on_delay:
+            self._masters.on_delay(time.monotonic() - self._started - held_seconds)
+        if seconds >= _SILENT_SECONDS:
+            self._report(f"{self.endpoint.name} does not answer; still waiting")
 
     def broke(self, error: BaseException, sent: bool) -> float:
         """The seconds to pause before the next try; raises if there is to be none."""
@@ -95,8 +116,11 @@ class Tries:
         cause = error.strerror or str(error) or "timed out"
         if isinstance(error, FileNotFoundError):
             cause = "no daemon's socket is there"
+            if not os.path.isdir(endpoint.directory or ""):
+                self._misnamed.add(endpoint)
         elif verify_message := getattr(error, "verify_message", None):
             cause = f"its certificate is refused ({verify_message}); RMGR_CA must be the master's ca.pem"
+            self._misnamed.add(endpoint)
         return self._next(cause)
 
     def suspects(self, endpoint: Endpoint) -> bool:
@@ -142,15 +166,22 @@ class Tries:
             self._failing_since = now
         waited = now - self._failing_since
         taking_over = self._met_standby and len(masters.endpoints) > 1 and waited < _TAKE_OVER_SECONDS
-        hopeful = masters.reached or self._in_doubt or self._refusal or taking_over
+        expected = masters.expected and not self._misnamed.union(self._wrong_ports).issuperset(
+            masters.endpoints
+        )
+        hopeful = masters.reached or expected or self._in_doubt or self._refusal or taking_over
         if not hopeful or waited >= masters.retry_seconds:
             raise self._refusal or Refusal("no_master", self._explain())
-        if waited > 3 and masters.on_outage and not self._reported:
-            self._reported = True
-            masters.on_outage(f"{self._explain()}; still trying")
+        if waited > 3:
+            self._report(f"{self._explain()}; still trying")
         self._round = list(masters.endpoints)
         pause, self._pause = self._pause, min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
         return pause
+
+    def _report(self, text: str) -> None:
+        if self._masters.on_outage and not self._reported:
+            self._reported = True
+            self._masters.on_outage(text)
 
     def _explain(self) -> str:
         endpoints = self._masters.endpoints

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 READ_BYTES = 2**17
 REOPEN_SECONDS = 0.1
 _HANDSHAKE_SECONDS = 1.0
+_GLANCE_SECONDS = 0.1
 
 
 class Connection:
@@ -107,10 +108,11 @@ class Connection:
         tries = Tries(self.masters)
         while True:
             endpoint, link = tries.endpoint, None
+            tries.delayed(call.held_seconds)
             try:
                 link = self._take_idle(endpoint) or _connect(endpoint)
                 tries.connected()
-                reply = _converse(link, call, endpoint, streaming)
+                reply = _converse(link, call, tries, streaming)
             except BaseException as error:
                 if link is not None:
                     link.close()
@@ -150,17 +152,34 @@ def put_away(link: Link, reply: Reply, idle: list[Link]) -> None:
         link.close()
 
 
-def _converse(link: _socket.socket, call: Call, endpoint: Endpoint, streaming: bool) -> Reply:
+def _converse(link: _socket.socket, call: Call, tries: Tries, streaming: bool) -> Reply:
     link.settimeout(call.held_seconds + REPLY_SECONDS)
     # A refusal of a large request may come, and the socket close, before all of it has been sent.
     try:  # noqa: SIM105
-        link.sendall(call.encode(endpoint))
+        link.sendall(call.encode(tries.endpoint))
     except ConnectionError:
         pass
     reply = Reply()
+    reply.feed(_first_bytes(link, call.held_seconds, tries))
+    link.settimeout(call.held_seconds + REPLY_SECONDS)
     while not (reply.complete or (streaming and reply.status == 200)):
         reply.feed(link.recv(READ_BYTES))
     return reply
+
+
+def _first_bytes(link: _socket.socket, held_seconds: float, tries: Tries) -> bytes:
+    due = time.monotonic() + held_seconds
+    link.settimeout(held_seconds + _GLANCE_SECONDS)
+    while True:
+        try:
+            return link.recv(READ_BYTES)
+        except TimeoutError as error:
+            late = time.monotonic() - due
+            # With a number, it is the kernel that has given the connection up.
+            if error.errno or late >= REPLY_SECONDS:
+                raise
+        tries.unanswered(late, held_seconds)
+        link.settimeout(_GLANCE_SECONDS)
 
 
 def _connect(endpoint: Endpoint) -> _socket.socket:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import sys
 
 from rmgr.cli.run import Session, window_size
-from rmgr.cli.wait import exit_status, first_failure, ride_out_restarts
+from rmgr.cli.tasks import impatient
+from rmgr.cli.wait import PendingReasons, exit_status, report_failure, ride_out_restarts
 from rmgr.client.messages import path_of
-from rmgr.model.limits import MAX_WAIT_SECONDS
+from rmgr.compat.sending import send
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -15,21 +16,26 @@ if TYPE_CHECKING:
 
     from rmgr.client.messages import Json
     from rmgr.client.transport import Connection
+    from rmgr.compat.invocation import Invocation
 
 
 def wait_for(connection: Connection, job: Json, announce: Callable[[], None]) -> int:
     """The job's exit status. Once the user has been told of the job, Ctrl-C kills it."""
     path = path_of("jobs", job["id"])
     ride_out_restarts(connection)
+    reasons = PendingReasons()
     try:
         announce()
         sys.stdout.flush()
         while not job["finished"]:
-            job = connection.get(path, wait=MAX_WAIT_SECONDS)
+            job = connection.get(path, wait=reasons.hold(job))
+            reasons.tell(job)
     except KeyboardInterrupt:
-        connection.post(path + "/kill", {})
+        impatient(connection).post(path + "/kill", {})
         raise
-    return 0 if job["state"] == "done" else exit_status(first_failure(connection, job))
+    if job["state"] != "done" and job["end_reason"] != "exit":
+        report_failure(job)
+    return exit_status(job)
 
 
 class Attached(Session):
@@ -37,14 +43,16 @@ class Attached(Session):
 
     def __init__(
         self,
-        connection: Connection,
+        call: Invocation,
         request: Json,
+        queues: list[str],
         terminal: bool,
         submitted: Callable[[Json], None],
         started: Callable[[Json], None],
     ) -> None:
         size = window_size() if terminal else None
-        super().__init__(connection, request | {"attach": True, "terminal": size})
+        request = request | {"attach": True, "terminal": size}
+        super().__init__(call.connection, request, lambda request: send(call, request, queues))
         self._submitted: Callable[[Json], None] | None = submitted
         self._started = started
 

@@ -5,10 +5,19 @@ from __future__ import annotations
 import os
 import sys
 
+from rmgr.cli.caller import Caller
 from rmgr.cli.output import printable_lines
 from rmgr.client.retry import RETRY_SECONDS
 from rmgr.client.transport import Connection
 from rmgr.model.errors import Refusal, invalid
+
+# How long a master that is away is waited for: at a terminal, and for a program.
+_PERSON_SECONDS, _TOOL_SECONDS = 5.0, 12 * 3600.0
+# One that has taken the request and is silent gets this much more.
+_SILENCE_SECONDS = 5.0
+# No workflow tool calls these, and a site's monitoring must hear of an outage.
+_MONITORING = ("bhosts", "bqueues", "lsid", "lsload", "lshosts", "qconf", "qhost", "pbsnodes")
+_CANCELLING = ("bkill", "qdel", "qsig")
 
 
 def complain(text: str) -> None:
@@ -26,6 +35,8 @@ class Invocation:
         self.command = command
         self.words = words
         self.home = home
+        self.caller = Caller()
+        self._patience = _outage_seconds(command)
         self._connection: Connection | None = None
         self._user: str | None = None
 
@@ -33,12 +44,25 @@ class Invocation:
     def connection(self) -> Connection:
         """It waits for a master that is away, since some tools take any failure for a job's end."""
         if self._connection is None:
-            self._connection = Connection(retry_seconds=_outage_seconds())
-            self._connection.masters.reached = True
+            self._connection = Connection(retry_seconds=self._patience)
+            self._connection.masters.expected = True
+            self._connection.masters.on_delay = self._on_delay
             # Tools merge the streams, and a warning would spoil the answer that follows it.
             if os.isatty(2):
                 self._connection.masters.on_outage = lambda text: complain(f"{self.command}: {text}")
         return self._connection
+
+    def give_up_after(self, seconds: float) -> None:
+        """For a tool that stops listening after a time, and gives no sign of it."""
+        if not os.environ.get("RMGR_OUTAGE_WAIT"):
+            self._patience = self.connection.masters.retry_seconds = min(self._patience, seconds)
+
+    def _on_delay(self, seconds: float) -> None:
+        # A job must still be cancelled when the tool that wanted that has exited.
+        if self.command not in _CANCELLING:
+            self.caller.require_present()
+        if seconds > self._patience + _SILENCE_SECONDS:
+            raise Refusal("no_master", f"no master in reach: none has answered for {seconds:.0f}s")
 
     @property
     def user(self) -> str:
@@ -50,9 +74,9 @@ class Invocation:
         return self._user
 
 
-def _outage_seconds() -> float:
+def _outage_seconds(command: str) -> float:
     if not (text := os.environ.get("RMGR_OUTAGE_WAIT")):
-        return RETRY_SECONDS
+        return _PERSON_SECONDS if os.isatty(1) else RETRY_SECONDS if command in _MONITORING else _TOOL_SECONDS
     from rmgr.model.units import parse_duration
 
     try:

@@ -138,18 +138,38 @@ def has_reason(job: Json, code: str) -> bool:
     return any(reason["code"] == code for reason in job["reasons"])
 
 
-def reasons_of(job: Json) -> str:
-    return "; ".join(reason["text"] for reason in job["reasons"])
-
-
 def phase(job: Json) -> str:
     """The job's state, with `held` apart from `pending`, and `stopped` (by a user) from `suspended`."""
     state: str = job["state"]
-    if os.environ.get("RMGR_SUSPENDED_AS_RUNNING", "").lower() in ("1", "y", "yes", "true"):
+    if _suspended_as_running():
         return "running" if state in ("suspended", "unknown") else state
     if state == "pending" and (job["held"] or has_reason(job, "user")):
         return "held"
     return "stopped" if state == "suspended" and has_reason(job, "user") else state
+
+
+def _suspended_as_running() -> bool | None:
+    text = os.environ.get("RMGR_SUSPENDED_AS_RUNNING", "").lower()
+    return text in ("1", "y", "yes", "true") if text else None
+
+
+def read_by_a_tool() -> bool:
+    return not (os.isatty(1) or os.isatty(2) or _suspended_as_running() is False)
+
+
+def as_tools_need(jobs: list[Json], held_too: bool = True) -> list[Json]:
+    """For the queries of tools that take a suspended or held job for a lost one. A terminal gets the truth."""
+    if not read_by_a_tool():
+        return jobs
+    return [
+        job
+        | {
+            "state": "running" if job["state"] == "suspended" else job["state"],
+            "held": job["held"] and not held_too,
+            "reasons": [reason for reason in job["reasons"] if reason["code"] != "user"],
+        }
+        for job in jobs
+    ]
 
 
 def slots_of(job: Json) -> int:

@@ -8,7 +8,7 @@ import sys
 
 from rmgr.cli.origin import current_dir, current_umask, environment, script_field
 from rmgr.compat import values
-from rmgr.compat.invocation import this_host
+from rmgr.compat.invocation import Invocation, this_host
 from rmgr.compat.options import split_list
 from rmgr.model.errors import Refusal, nearest, quoted
 from rmgr.model.limits import MAX_NAME_CHARS, MAX_TEXT_CHARS
@@ -48,9 +48,14 @@ def in_directory(pattern: str, base: str, default_name: str) -> str:
 
 
 class Submission:
+    # Parsl abandons a submit command after 120 s without ending it, and would never learn of the job.
+    parsl_seconds = 110.0
+
     def __init__(self) -> None:
         self.fields: Json = {}
         self.notes: dict[str, str] = {}
+        # Names or wildcards; with none, the default queue.
+        self.queues: list[str] = []
         # Conditions on hosts, all of which must hold.
         self.where: list[str] = []
         # Resources by the site's own names, each with its value.
@@ -113,9 +118,11 @@ class Submission:
             kept = {name: os.environ[name] for name in _SETTINGS if name in os.environ}
             self.env = {"PATH": path, **kept, **self.env}
 
-    def request(self, connection: Connection) -> Json:
+    def request(self, call: Invocation) -> Json:
+        if (self.fields.get("name") or "").startswith("parsl."):
+            call.give_up_after(self.parsl_seconds)
         if self.wishes:
-            self._grant_wishes(connection)
+            self._grant_wishes(call.connection)
         inherited = own_environment() if self.inherit else {}
         return {
             **self.fields,

@@ -11,7 +11,7 @@ from contextlib import suppress
 import pytest
 
 from rmgr.model import views
-from tests.client.scripted import DROP, job, page, problem, reason, view
+from tests.client.scripted import DROP, job, problem, reason, view
 
 JOB, MAIN = "GET /v1/jobs/1", "/v1/jobs/1/tasks/main"
 TAKEN = view(views.InputTaken, taken=True)
@@ -32,6 +32,8 @@ def piece(sequence, stdout=b"", stderr=b"", **ending):
         (job(state="cancelled", started_at=None), 125),
         (job(state="failed", exit_code=127, end_reason="cannot_start"), 125),
         (job(state="failed", end_reason="host_lost"), 125),
+        (job(state="cancelled", end_reason="killed", counts={"cancelled": 2}, started_at=None), 143),
+        (job(state="cancelled", end_reason="killed", counts={"cancelled": 2}, signal=9), 143),
     ],
 )
 def test_wait_exits_as_the_job_did_across_a_suspension_and_a_restart(rmgr, master, ended, status):
@@ -41,8 +43,7 @@ def test_wait_exits_as_the_job_did_across_a_suspension_and_a_restart(rmgr, maste
 
 def test_wait_gives_the_failure_with_the_lowest_id(rmgr, master):
     master.on("GET /v1/jobs/10", job("10", "failed", exit_code=3))
-    master.on("GET /v1/jobs/9", job("9", "failed", counts={"failed": 2}))
-    master.on("GET /v1/jobs", page([job("9.2", "failed", exit_code=4)]))
+    master.on("GET /v1/jobs/9", job("9", "failed", counts={"failed": 2}, exit_code=4))
     waited = rmgr("wait", "10", "9")
     assert waited.status == 4 and "job 9 failed: of its elements, 2 failed" in waited.err
     assert rmgr("wait", "11").status == 125
@@ -72,14 +73,14 @@ def test_wait_draws_a_bar_on_a_terminal(spawn, master):
 
 
 def test_run_carries_input_and_output_through_restarts(spawn, master):
-    waiting, running = job(reasons=[reason("queued", "its turn")]), job(state="running")
+    running = job(state="running")
     master.on("POST /v1/jobs", job())
-    master.on(JOB, waiting, running, running, job(state="failed", exit_code=3, end_reason="exit"))
+    master.on(JOB, job(), running, running, job(state="failed", exit_code=3, end_reason="exit"))
     master.on(f"POST {MAIN}/input", view(views.InputTaken), DROP, TAKEN)
     last = master.after(f"POST {MAIN}/input", piece(2, b"\xff", exit_code=3), count=4)
     master.on(f"GET {MAIN}/output", piece(1, b"a", b"e"), DROP, problem("host_unavailable"), last)
     process = spawn("run", "--", "cat")
-    assert process.communicate(b"in") == (b"a\xff", b"rmgr: job 1 waits: its turn\ne")
+    assert process.communicate(b"in") == (b"a\xff", b"e")
     assert process.returncode == 3 and master.seen[0].body["attach"]
     sent = [tuple(seen.body.values()) for seen in master.requests(f"POST {MAIN}/input")]
     assert sent == [(1, "aW4=", False)] * 3 + [(2, "", True)]

@@ -63,6 +63,7 @@ def test_jobs_shows_counts_and_no_escape_codes(rmgr, master):
     ids=lambda value: value if isinstance(value, str) else "",
 )  # fmt: skip
 def test_commands_in_words_and_in_json(rmgr, master, command, route, reply, body, shown):
+    master.on("GET /v1/attempts", page([]))
     master.on(route, reply)
     status, out, err = rmgr(*command.split())
     assert (status, err, master.seen[0].body) == (0, "", body) and shown in out

@@ -117,3 +117,30 @@ def test_columns_match_the_original(site, lab):
     assert site.out("qconf -spl -sql").split() == ["mpi", "rr", "smp", "all.q"]
     keys = [line[:13] for line in masked(site.out("qacct -j 3"))]
     assert keys == [line[:13] for line in recorded["qacct-j"] if line[:13] in keys]
+
+
+def test_a_job_goes_to_the_first_matching_queue_that_can_run_it(lab):
+    queues = """
+    [queues.gpu-closed]
+    priority = 40
+    enabled = false
+    [queues.gpu-small]
+    priority = 30
+    hosts = "a"
+    [queues.gpu-large]
+    priority = 20
+    hosts = "b"
+    [hosts.a]
+    slots = 1
+    """
+    site = Site(lab.start(CONFIG + queues, hosts=("a", "b"), default_queue='"all.q"'), "sge")
+    for options, queue in (
+        ("-q 'gpu*'", "gpu-small"),
+        ("-q 'gpu*' -pe smp 4", "gpu-large"),
+        ("-q gpu-closed,all.q", "all.q"),
+        ("-l 'qname=*.q@b'", "all.q"),
+        ("-q '*@b'", "all.q"),
+    ):
+        assert lab.wait(site.submit(f"qsub -cwd {options} -b y true"))["queue"] == queue
+    assert "no queue matches 'cpu*'" in site.run("qsub -q 'cpu*' -b y true", status=1).stderr
+    assert "<gpu-large>" in Site(lab, "lsf").out("bsub -q 'gpu-closed gpu-large' true")

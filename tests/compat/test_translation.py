@@ -28,9 +28,8 @@ def translate(dialect, line):
         job.settle_amounts()
     else:
         job = sge.SgeSubmission(given) if dialect == "sge" else pbs.PbsSubmission([], given)
-    return {
-        name: value for name, value in (job.fields | {"where": job.condition()}).items() if value is not None
-    }
+    fields = job.fields | {"where": job.condition(), "queue": ",".join(job.queues) or None}
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 @pytest.mark.parametrize(
@@ -117,7 +116,7 @@ def test_options_become_fields(dialect, line, fields):
         ("lsf", "-n", "-n needs a value"),
         ("lsf", "-n ${N}", "-n: .* not expanded"),
         ("lsf", "-W 1:00:00", "-W: '1:00:00'"),
-        ("lsf", "-q 'a b'", "one queue"),
+        ("sge", "-q a@x,b@y", "same hosts"),
         ("lsf", "-R affinity[core]", r"affinity\[core\]"),
         ("lsf", "-R order[!mem]", r"order\[!mem\]"),
         ("lsf", "-R span[hosts=2]", r"span\[hosts=2\]"),

@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 import re
 
-from rmgr.cli.output import write
+from rmgr.cli.output import with_local_times, write
 from rmgr.compat.columns import clock_text, local, row, show
 from rmgr.compat.invocation import Invocation, complain
-from rmgr.compat.listing import elements, find_job, note_of, number_of, recently
+from rmgr.compat.listing import as_tools_need, elements, find_job, note_of, number_of, recently
 from rmgr.compat.lsf import jobfields
 from rmgr.compat.lsf.ids import matching_jobs, on_hosts, read_ids, shown_id
 from rmgr.compat.lsf.jobfields import ALIASES, FIELDS, SHORT_TIME, exec_hosts, status
@@ -47,6 +47,9 @@ def bjobs(call: Invocation) -> int:
     if "-json" in options and form is None:
         raise invalid("-json needs -o with the fields to print")
     jobs, missing = _choose(call, options, words, recently(_RECENT_SECONDS))
+    # The query of Snakemake and Parsl.
+    if form and form.names == ["jobid", "stat"] and options.keys() & {"-noheader", "-json"} == {"-noheader"}:
+        jobs = as_tools_need(jobs)
     if form and "-json" in options:
         write(form.as_json(jobs, missing))
         return 0
@@ -95,6 +98,9 @@ def _choose(
     if "-A" in options:
         wholes, finished_too = [job for job in wholes if job["counts"]], True
     jobs = list(elements(call.connection, wholes, finished_too))
+    # To batchtools, a job that is in neither this list nor that of -p has expired.
+    if options.keys() == {"-u", "-w", "-r"}:
+        jobs = as_tools_need(jobs)
     wanted = [word for switch, (_, states) in _BY_SWITCH.items() if switch in options for word in states]
     if wanted and "-a" not in options:
         jobs = [job for job in jobs if status(job) in wanted]
@@ -126,7 +132,7 @@ def _table(jobs: list[Json], options: dict[str, str]) -> Iterator[str]:
         yield row(widths, cells) + (_usage(job) if usage else "")
         yield from (" " * 45 + host for host in slots[1:])
         if with_reasons:
-            yield from (f" {reason['text']};" for reason in job["reasons"])
+            yield from (f" {with_local_times(reason['text'])};" for reason in job["reasons"])
 
 
 def _usage(job: Json) -> str:
@@ -165,6 +171,7 @@ class _Format:
             self._columns.append((name, int((match[2] or "").rstrip("-") or 0)))
         if not self._columns:
             raise invalid("-o names no field")
+        self.names = [name for name, _ in self._columns]
 
     def _values(self, job: Json) -> list[str]:
         return ["" if (value := FIELDS[name](job)) is None else str(value) for name, _ in self._columns]
@@ -178,7 +185,7 @@ class _Format:
             yield self._delimiter.join(fitted)
 
     def as_json(self, jobs: list[Json], missing: list[str]) -> str:
-        names = [name for name, _ in self._columns]
+        names = self.names
         records = [dict(zip(map(str.upper, names), self._values(job), strict=True)) for job in jobs]
         # PSI/J asks for just these, and fails every job that it watches if one of them has text.
         if names == ["jobid", "stat", *_REASON_FIELDS]:

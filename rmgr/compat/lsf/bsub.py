@@ -17,6 +17,7 @@ from rmgr.compat.lsf.ids import host_selector, read_ids, shown_id
 from rmgr.compat.lsf.request import GRAMMAR, REFUSED, VALUED, LsfSubmission, combine
 from rmgr.compat.options import Grammar
 from rmgr.compat.script import directive_lines, read_directives, with_interpreter
+from rmgr.compat.sending import send
 from rmgr.model.errors import Refusal, invalid, quoted
 
 TYPE_CHECKING = False
@@ -43,10 +44,10 @@ _CHANGEABLE = ("-J", "-q", "-n", "-M", "-W", "-R", "-w", "-b", "-sp", "-gpu", "-
 def bsub(call: Invocation) -> int:
     try:
         job = _translate(call)
-        request = job.request(call.connection)
+        request = job.request(call)
         if job.options.keys() & {"-I", "-Ip", "-Is"}:
             return _interact(call, job, request)
-        submitted = call.connection.post("/v1/jobs", request)
+        submitted = send(call, request, job.queues)
     except Refusal as refusal:
         # With no answer from a master, it may have been submitted.
         end = "\n" if "\n" in refusal.message else ". "
@@ -151,7 +152,7 @@ def _add_variables(job: LsfSubmission, home: str) -> None:
 
 
 def _reply(job: LsfSubmission, submitted: Json) -> None:
-    which = "queue" if "queue" in job.fields else "default queue"
+    which = "queue" if job.queues else "default queue"
     say(f"Job <{submitted['id']}> is submitted to {which} <{submitted['queue']}>.")
 
 
@@ -169,7 +170,7 @@ def _interact(call: Invocation, job: LsfSubmission, request: Json) -> int:
     def started(record: Json) -> None:
         complain(f"<<Starting on {record['hosts'][0]['name']}>>")
 
-    return Attached(call.connection, request, "-I" not in job.options, submitted, started).run()
+    return Attached(call, request, job.queues, "-I" not in job.options, submitted, started).run()
 
 
 def bmod(call: Invocation) -> int:
@@ -190,6 +191,9 @@ def bmod(call: Invocation) -> int:
             raise invalid(f"{flag} {value} cannot be changed; submit the job again")
     job = LsfSubmission(given, UNITS[unit_for_limits(call.home)])
     job.settle_amounts()
+    if len(job.queues) > 1:
+        raise invalid("-q: a job is moved to one queue")
+    job.fields |= {"queue": job.queues[0]} if job.queues else {}
     # Whether a job may span hosts was settled when it was submitted.
     job.fields.pop("pe", None)
     if fixed := job.fields.keys() & {"array", "use"}:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 
-from rmgr.cli.output import say
+from rmgr.cli.output import reasons_text, say
 from rmgr.compat.acting import FINISHED, MISSING, act_on
 from rmgr.compat.invocation import Invocation, complain
 from rmgr.compat.listing import elements, find_job
@@ -80,6 +80,8 @@ def bpeek(call: Invocation) -> int:
         raise invalid(f"job {job['id']} is an array; name one element, like {job['id']}[1]")
     if not job["started_at"]:
         complain(f"Job <{shown_id(job['id'])}> : Not yet started.")
+        if reasons := reasons_text(job):
+            complain(f" {reasons};")
         return FAILED
     request = job["request"]
     apart = request["stderr"] not in (None, request["stdout"]) and "-f" not in options

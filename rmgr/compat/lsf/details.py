@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 
+from rmgr.cli.output import with_local_times
 from rmgr.compat.columns import epoch, local, row
 from rmgr.compat.listing import memory_limit, note_of, shell_status, slots_of
 from rmgr.compat.lsf import jobfields
@@ -39,7 +40,7 @@ def long_form(jobs: list[Json]) -> Iterator[str]:
             yield from ("", " MEMORY USAGE:", f" MAX MEM: {jobfields.megabytes(job['peak_mem'])};")
         if job["reasons"] and job["state"] in _REASON_HEADINGS:
             yield f" {_REASON_HEADINGS[job['state']]} REASONS:"
-            yield from (f" {reason['text']};" for reason in job["reasons"])
+            yield from (f" {with_local_times(reason['text'])};" for reason in job["reasons"])
         if where := job["request"]["where"]:
             yield from ("", " RESOURCE REQUIREMENT DETAILS:", f" Effective: select[{where}]")
         yield ""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from rmgr.cli.output import reasons_text
 from rmgr.compat.columns import local
 from rmgr.compat.listing import (
     index_of,
@@ -9,7 +10,6 @@ from rmgr.compat.listing import (
     note_of,
     number_of,
     phase,
-    reasons_of,
     shell_status,
     slots_of,
 )
@@ -73,7 +73,7 @@ def exec_hosts(job: Json) -> str:
 def exit_reason(job: Json) -> str:
     if not job["finished"] or job["state"] == "done" or job["end_reason"] == "exit":
         return ""
-    return f"{_TERMINATIONS.get(job['end_reason'], 'TERM_UNKNOWN')}: {reasons_of(job) or job['end_reason']}"
+    return f"{_TERMINATIONS.get(job['end_reason'], 'TERM_UNKNOWN')}: {reasons_text(job) or job['end_reason']}"
 
 
 def megabytes(size: int | None) -> str:
@@ -106,9 +106,9 @@ FIELDS: dict[str, Callable[[Json], object]] = {
     "command": command,
     "exit_code": lambda job: shell_status(job) if job["finished"] and job["state"] != "done" else "",
     "exit_reason": exit_reason,
-    "kill_reason": lambda job: reasons_of(job) if job["state"] == "cancelled" else "",
-    "pend_reason": lambda job: reasons_of(job) if job["state"] == "pending" else "",
-    "suspend_reason": lambda job: reasons_of(job) if job["state"] == "suspended" else "",
+    "kill_reason": lambda job: reasons_text(job) if job["state"] == "cancelled" else "",
+    "pend_reason": lambda job: reasons_text(job) if job["state"] == "pending" else "",
+    "suspend_reason": lambda job: reasons_text(job) if job["state"] == "suspended" else "",
     "from_host": lambda job: note_of(job, "submit_host"),
     "first_host": lambda job: job["hosts"][0]["name"] if job["hosts"] else "",
     "exec_host": exec_hosts,

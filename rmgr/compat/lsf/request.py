@@ -84,9 +84,7 @@ class LsfSubmission(Submission):
                     value, fields["array"] = array[1], array[2] + (array[3] or "")
                 fields["name"] = value or None
             case "-q":
-                if len(value.split()) != 1:
-                    raise invalid(f"a job has one queue, not {quoted(value)}")
-                fields["queue"] = value.strip()
+                self.queues = value.split() or [value]
             case "-n":
                 least, comma, most = value.partition(",")
                 fields |= {"slots": values.whole(least), "max_slots": values.whole(most) if comma else None}

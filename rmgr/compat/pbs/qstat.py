@@ -6,17 +6,18 @@ import json
 from collections.abc import Iterator
 
 from rmgr import __version__
-from rmgr.cli.output import write
+from rmgr.cli.output import reasons_text, write
 from rmgr.client.messages import path_of
 from rmgr.compat.columns import clock_text, local, one_word, row, show
 from rmgr.compat.invocation import Invocation, complain
 from rmgr.compat.listing import (
+    as_tools_need,
     elements,
     find_job,
     has_reason,
     note_of,
     phase,
-    reasons_of,
+    read_by_a_tool,
     recently,
     search,
     shell_status,
@@ -58,6 +59,9 @@ def qstat(call: Invocation) -> int:
             else:
                 complain(f"qstat: Unknown Job Id {word.strip()}")
                 status = UNKNOWN_JOB
+    # Parsl's queries, for Torque and for Pro.
+    if words and words[0][:1].isdigit() and options.keys() in (set(), {"-x", "-f", "-F"}):
+        jobs = as_tools_need(jobs)
     if "-t" in options:
         jobs = list(elements(call.connection, jobs, finished_too=True))
     if letters := "RS" * ("-r" in options) + "QHW" * ("-i" in options):
@@ -73,9 +77,13 @@ def qselect(call: Invocation) -> int:
     options = Grammar("-x", "-u -s -q -N -A", attached="-u -s -q").read_only_options(call.words)
     history = "-x" in options or bool(set(options.get("-s", "")) & set("CF"))
     letters = options.get("-s", "QHWRSF").replace("C", "F")
+    jobs = _in_queue(call, options | ({"-x": ""} if history else {}), options.get("-q", ""))
+    # To batchtools, a job that is in neither this list nor that of -s QW has expired.
+    if letters == "EHRT":
+        letters += "S" * read_by_a_tool()
     show(
         shown_id(job)
-        for job in _in_queue(call, options | ({"-x": ""} if history else {}), options.get("-q", ""))
+        for job in jobs
         if _state(job, True) in letters and options.get("-N", job["name"]) == job["name"]
         if options.get("-A") in (None, note_of(job, "account"))
     )
@@ -157,7 +165,7 @@ def _attributes(job: Json, history: bool) -> Json:
         "Rerunable": str(request["rerunnable"]),
         "Resource_List": {name: amount for name, amount in asked.items() if amount},
         "array_indices_submitted": request["array"] if job["counts"] else None,
-        "comment": reasons_of(job),
+        "comment": reasons_text(job),
         "Exit_status" if history else "exit_status": _exit_status(job) if job["finished"] else None,
     }
     return {name: value for name, value in attributes.items() if value not in (None, "")}

@@ -15,6 +15,7 @@ from rmgr.compat.pbs import SERVER
 from rmgr.compat.pbs.ids import queue_in, read_id, shown_id
 from rmgr.compat.pbs.resources import SHAPES, read_resources
 from rmgr.compat.script import read_directives, with_interpreter
+from rmgr.compat.sending import send
 from rmgr.compat.submission import Submission, absolute, in_directory
 from rmgr.model.errors import invalid, quoted
 
@@ -66,7 +67,7 @@ class PbsSubmission(Submission):
             case "-N":
                 fields["name"] = value
             case "-q":
-                fields["queue"] = queue_in(value)
+                self.queues = [queue] if (queue := queue_in(value)) else []
             case "-l":
                 for item in split_list(value):
                     name, _, amount = item.partition("=")
@@ -118,10 +119,10 @@ def _dependency(text: str) -> str:
 
 def qsub(call: Invocation) -> int:
     job = _translate(call)
-    request = job.request(call.connection) | ({} if job.umask is None else {"umask": job.umask})
+    request = job.request(call) | ({} if job.umask is None else {"umask": job.umask})
     if "-I" in job.options:
-        return _interact(call, request)
-    submitted = call.connection.post("/v1/jobs", request)
+        return _interact(call, request, job.queues)
+    submitted = send(call, request, job.queues)
 
     def reply() -> None:
         if "-z" not in job.options:
@@ -202,7 +203,7 @@ def _add_variables(job: PbsSubmission, job_id: str, home: str) -> None:
     job.env["PBS_ENVIRONMENT"] = "PBS_INTERACTIVE" if "-I" in job.options else "PBS_BATCH"
 
 
-def _interact(call: Invocation, request: Json) -> int:
+def _interact(call: Invocation, request: Json, queues: list[str]) -> int:
     from rmgr.compat.following import Attached
 
     def submitted(job: Json) -> None:
@@ -211,4 +212,4 @@ def _interact(call: Invocation, request: Json) -> int:
     def started(job: Json) -> None:
         print(f"qsub: job {shown_id(job)} ready\n", flush=True)
 
-    return Attached(call.connection, request, os.isatty(0), submitted, started).run()
+    return Attached(call, request, queues, os.isatty(0), submitted, started).run()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from rmgr.cli.output import reasons_text
 from rmgr.compat.columns import clock_text, local, show, xml_text
 from rmgr.compat.invocation import Invocation, complain
 from rmgr.compat.listing import (
@@ -14,7 +15,6 @@ from rmgr.compat.listing import (
     indices_in,
     note_of,
     number_of,
-    reasons_of,
     search,
     shell_status,
     slots_of,
@@ -87,7 +87,7 @@ def _facts(call: Invocation, job: Json) -> Json:
         if task["started_at"]:
             used = f"cpu={clock_text(task['cpu_seconds'])}, maxvmem={task['peak_mem'] / 2**20:.3f}M"
             facts[f"usage {index_of(task) or 1:>9}"] = used
-    return facts | {"scheduling info": reasons_of(job)}
+    return facts | {"scheduling info": reasons_text(job)}
 
 
 def _as_xml(jobs: list[Json]) -> Iterator[str]:
@@ -124,7 +124,7 @@ def _account(job: Json) -> Json:
     if job["end_reason"] == "exit" or job["state"] == "done":
         failed = "0"
     else:
-        failed = f"{100 if job['started_at'] else 1:<3} : {reasons_of(job) or job['end_reason']}"
+        failed = f"{100 if job['started_at'] else 1:<3} : {reasons_text(job) or job['end_reason']}"
     return {
         "qname": job["queue"],
         "hostname": job["hosts"][0]["name"] if job["hosts"] else "UNKNOWN",

@@ -6,8 +6,18 @@ from collections.abc import Iterator
 
 from rmgr.compat.columns import local, one_word, show, xml_text
 from rmgr.compat.invocation import Invocation
-from rmgr.compat.listing import elements, has_reason, index_of, number_of, phase, search, slots_of
+from rmgr.compat.listing import (
+    as_tools_need,
+    elements,
+    has_reason,
+    index_of,
+    number_of,
+    phase,
+    search,
+    slots_of,
+)
 from rmgr.compat.options import Grammar
+from rmgr.compat.sending import matching_queues
 from rmgr.compat.sge.control import users_in
 from rmgr.model.errors import invalid, quoted
 
@@ -38,12 +48,18 @@ def qstat(call: Invocation) -> int:
 
         queues = [name.partition("@")[0] for name in options["-q"].split(",")]
         wholes = [job for job in wholes if any(fnmatchcase(job["queue"], name) for name in queues)]
+        if not wholes:
+            # Refused for a misspelt name.
+            matching_queues(call.connection, [name or "*" for name in queues])
     wanted = [word for letter, words in _SELECTED.items() if letter in letters for word in words]
     jobs = [
         job
         for job in elements(call.connection, wholes, finished_too, fold="d" not in grouping)
         if state(job) in wanted or ("a" in letters and not job["finished"])
     ]
+    # Parsl's query. It does know a held job.
+    if not options:
+        jobs = as_tools_need(jobs, held_too=False)
     jobs.sort(key=lambda job: job["state"] == "pending")
     if "-xml" in options:
         show(_as_xml(jobs))

@@ -12,6 +12,7 @@ from rmgr.compat.invocation import Invocation
 from rmgr.compat.listing import elements, find_job, search, shell_status
 from rmgr.compat.options import Grammar, split_list
 from rmgr.compat.script import read_directives, with_interpreter
+from rmgr.compat.sending import send
 from rmgr.compat.sge import ARCH
 from rmgr.compat.submission import Submission, absolute, in_directory
 from rmgr.model.errors import Refusal, invalid, quoted
@@ -94,6 +95,9 @@ def _path(text: str) -> str:
 
 
 class SgeSubmission(Submission):
+    # Parsl allows Grid Engine 60 s.
+    parsl_seconds = 50.0
+
     def __init__(self, given: Given) -> None:
         super().__init__()
         self.options = dict(given)
@@ -173,11 +177,11 @@ class SgeSubmission(Submission):
 
     def _queue(self, text: str) -> None:
         places = [place.partition("@") for place in split_list(text)]
-        if len({queue for queue, _, _ in places}) != 1:
-            raise invalid(f"a job has one queue, not {quoted(text)}")
-        self.fields["queue"] = None if places[0][0] in ("", "*") else places[0][0]
+        self.queues = list(dict.fromkeys(queue or "*" for queue, _, _ in places))
+        if not places or (len(self.queues) > 1 and len({hosts for _, _, hosts in places}) > 1):
+            raise invalid(f"{quoted(text)} cannot be honoured: name queues, with the same hosts for each")
         if all(hosts for _, _, hosts in places):
-            self.fields["hosts"] = [hosts for _, _, hosts in places]
+            self.fields["hosts"] = list(dict.fromkeys(hosts for _, _, hosts in places))
 
     def _resource(self, option: str, value: str) -> None:
         name, fields = option.removeprefix("-l "), self.fields
@@ -220,7 +224,7 @@ class SgeSubmission(Submission):
 def qsub(call: Invocation) -> int:
     try:
         job = _translate(call)
-        submitted = call.connection.post("/v1/jobs", job.request(call.connection))
+        submitted = send(call, job.request(call), job.queues)
     except Refusal as refusal:
         raise Refusal(refusal.code, f"Unable to run job: {refusal.message}") from None
     label = submitted["id"] + (f".{job.task_range()}" if job.tasks else "")

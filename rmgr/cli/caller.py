@@ -1,0 +1,42 @@
+"""Whoever ran a command. A job that is submitted after they have given up is one that nobody knows of."""
+
+from __future__ import annotations
+
+import os
+
+from rmgr.client.messages import path_of
+from rmgr.model.errors import Refusal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from rmgr.client.messages import Json
+    from rmgr.client.transport import Connection
+
+
+class Caller:
+    def __init__(self) -> None:
+        self._parent = os.getppid()
+        self._kept_waiting = False
+
+    def require_present(self, _delay: float = 0) -> None:
+        """For a request that is held up. One that is not goes through, as in `(bsub job &)`."""
+        self._kept_waiting = True
+        if self._has_gone():
+            raise Refusal("no_master", "its caller went away while no master answered, so it has given up")
+
+    def submit(self, connection: Connection, request: Json) -> Json:
+        job = connection.post("/v1/jobs", request)
+        if self._kept_waiting and self._has_gone():
+            connection.masters.on_delay = None
+            connection.post(path_of("jobs", job["id"], "kill"), {})
+            self.require_present()
+        return job
+
+    def _has_gone(self) -> bool:
+        import select
+
+        # With no event asked for, poll reports only a lost reader, a hang-up or a closed descriptor.
+        output = select.poll()
+        output.register(1, 0)
+        unread = any(events & (select.POLLERR | select.POLLHUP) for _, events in output.poll(0))
+        return unread or os.getppid() != self._parent

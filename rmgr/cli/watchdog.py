@@ -1,0 +1,75 @@
+"""Ends an attached job whose command was killed outright, and so could not do that itself.
+
+A shell in a session of its own waits for the end of a pipe. Unless it was told that all is well, it then runs
+this module.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from contextlib import suppress
+
+from rmgr.cli.wait import OUTAGE_SECONDS
+from rmgr.client.discovery import local_endpoints
+from rmgr.client.messages import path_of
+from rmgr.client.transport import Connection
+from rmgr.model.errors import Refusal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from rmgr.client.messages import Json
+
+# In the background, so that it is no descendant for whoever kills a whole tree of processes.
+_SHELL = """exec 3<&0
+{ while IFS= read -r line; do told=$line; done <&3; [ "$told" = over ] || exec "$@" "$told"; } &"""
+_NOTE = "attached_by"
+_LATEST_JOBS = 1000
+
+
+class Watchdog:
+    def __init__(self) -> None:
+        self._mark = os.urandom(8).hex()
+        reader, self._pipe = os.pipe()
+        command = ["sh", "-c", _SHELL, "watchdog", sys.executable, "-P", "-m", __name__, self._mark]
+        # It must hold nothing whose end the command's caller waits for.
+        others = (int(fd) for fd in os.listdir("/proc/self/fd"))
+        files = [
+            (os.POSIX_SPAWN_DUP2, reader, 0),
+            *((os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)),
+            *((os.POSIX_SPAWN_CLOSE, fd) for fd in others if fd > 2),
+        ]
+        shell = os.posix_spawn("/bin/sh", command, os.environ | {"told": ""}, file_actions=files, setsid=True)
+        os.close(reader)
+        with suppress(ChildProcessError):
+            os.waitpid(shell, 0)
+
+    def marked(self, request: Json) -> Json:
+        """So that the job can be found if the command is killed before it learns the id."""
+        return request | {"notes": request.get("notes", {}) | {_NOTE: self._mark}}
+
+    def watch(self, connection: Connection, job: str) -> None:
+        self._tell(f"{job} {connection.masters.endpoints[0].directory or ''}")
+
+    def dismiss(self) -> None:
+        self._tell("over")
+        os.close(self._pipe)
+
+    def _tell(self, line: str) -> None:
+        with suppress(BrokenPipeError):
+            os.write(self._pipe, os.fsencode(line) + b"\n")
+
+
+def _end_job(mark: str, told: str) -> None:
+    job, _, directory = told.partition(" ")
+    connection = Connection(local_endpoints(directory) if directory else None, OUTAGE_SECONDS)
+    connection.masters.expected = True
+    latest = () if job else connection.items("/v1/jobs", last=_LATEST_JOBS)
+    job = next((each["id"] for each in latest if each["request"]["notes"].get(_NOTE) == mark), job)
+    if job:
+        connection.post(path_of("jobs", job, "kill"), {})
+
+
+if __name__ == "__main__":
+    with suppress(Refusal):
+        _end_job(*sys.argv[1:])
