@@ -68,6 +68,7 @@ async def cluster(call: Call) -> views.Cluster:
         indices=indices,
         dropped=dict(call.master.dropped),
         you=views.Identity(call.caller.user or None, call.caller.role),
+        lsf_reserve_per_slot=plan.cluster.lsf_reserve_per_slot,
     )
 
 

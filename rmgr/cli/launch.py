@@ -10,7 +10,7 @@ import threading
 from queue import SimpleQueue
 
 from rmgr.cli.arguments import Parser, positive
-from rmgr.cli.origin import current_dir, environment, utf8
+from rmgr.cli.origin import current_dir, environment, split_environment, utf8
 from rmgr.cli.output import warn
 from rmgr.cli.tasks import ENDING_SIGNALS, RemoteTask, supervise, write_all
 from rmgr.cli.wait import ride_out_restarts
@@ -165,7 +165,7 @@ class Tasks:
         return status or (128 + self._signal if self._signal and self._by_lines else 0)
 
     def _work(self) -> int:
-        cwd, env = utf8(current_dir(), "the directory"), environment()
+        cwd, env = utf8(current_dir(), "the directory"), split_environment(environment())[0]
         for rank, request in enumerate(self._requests):
             if self._signal:
                 break

@@ -17,6 +17,7 @@ from rmgr.cli.arguments import (
     slot_range,
 )
 from rmgr.cli.output import warn
+from rmgr.cli.paths import expand_directory, expand_file
 from rmgr.model.errors import Refusal, check_typography, invalid, quoted
 from rmgr.model.units import parse_signal, parse_size
 
@@ -74,7 +75,7 @@ def add_changeable_options(parser: Parser) -> None:
 
 def add_job_options(parser: Parser) -> None:
     add_changeable_options(parser)
-    add, path = parser.value, os.path.expanduser
+    add, path = parser.value, expand_file
     add("--use", read=_resources, action="extend", metavar="NAME=N", help="a counted resource; repeatable")
     add(
         "--hosts", read=_host_list, metavar="LIST", help="only these hosts, in this order, like a,a,node[1-4]"
@@ -92,7 +93,7 @@ def add_job_options(parser: Parser) -> None:
     parser.switch("--exclusive", help="share its hosts with no other job")
     add("--retries", read=quantity, metavar="N", help="run it again this many times if it fails")
     add("--mode", metavar="NAME", help="a mode that its hosts must be switched to")
-    add("--cwd", read=path, metavar="DIR", help="default: the current directory")
+    add("--cwd", read=expand_directory, metavar="DIR", help="default: the current directory")
     add("--env", read=_variable, action="append", metavar="K=V", help="set a variable; repeatable")
     parser.switch("--no-inherit-env", help="leave out your environment")
     add(

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import os
+import pwd
 
-from rmgr.cli.output import warn
+from rmgr.cli.ulimits import chosen_ulimits
 from rmgr.model.errors import invalid, quoted
 
-_SECRETS = (b"RMGR_TOKEN", b"RMGR_JOIN")
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from rmgr.client.messages import Json
+
+_SECRETS = ("RMGR_TOKEN", "RMGR_JOIN")
 
 
 def utf8(text: str, what: str) -> str:
@@ -32,25 +37,53 @@ def script_field(script: bytes) -> dict[str, str]:
             return {"script": script.decode()}
         except UnicodeDecodeError:
             pass
-    from binascii import b2a_base64
-
-    return {"script_base64": b2a_base64(script, newline=False).decode()}
+    return {"script_base64": _base64(script)}
 
 
-def environment(quiet: bool = False) -> dict[str, str]:
-    """Less what is secret, or is not UTF-8 and so cannot be sent."""
-    variables = {}
-    for name, value in os.environb.items():
+def environment() -> dict[str, str]:
+    """Less what is secret."""
+    return {name: value for name, value in os.environ.items() if name and name not in _SECRETS}
+
+
+def split_environment(env: dict[str, str]) -> tuple[dict[str, str], list[bytes]]:
+    """The variables that are UTF-8, and the others as NAME=VALUE."""
+    text, others = {}, []
+    for name, value in env.items():
         try:
-            if name and name not in _SECRETS:
-                variables[name.decode()] = value.decode()
+            text[os.fsencode(name).decode()] = os.fsencode(value).decode()
         except UnicodeDecodeError:
-            if not quiet:
-                warn(f"the variable {name.decode(errors='replace')} is not UTF-8, and is left out")
-    return variables
+            others.append(os.fsencode(f"{name}={value}"))
+    return text, others
 
 
-def current_umask() -> int:
+def process_fields(env: dict[str, str]) -> Json:
+    """The fields of a request that make the job's process like this one, with these variables."""
+    text, others = split_environment(env)
     umask = os.umask(0o077)
     os.umask(umask)
-    return umask
+    return {
+        "env": text,
+        "env_base64": [_base64(entry) for entry in others] or None,
+        "umask": umask,
+        "ulimits": chosen_ulimits() or None,
+        "group": _chosen_group(),
+    }
+
+
+def _chosen_group() -> str | None:
+    """The primary group after `sg` or `newgrp`."""
+    try:
+        if pwd.getpwuid(os.getuid()).pw_gid == os.getgid():
+            return None
+        import grp
+
+        return grp.getgrgid(os.getgid()).gr_name
+    except KeyError:
+        # An id with no name means nothing on another host.
+        return None
+
+
+def _base64(data: bytes) -> str:
+    from binascii import b2a_base64
+
+    return b2a_base64(data, newline=False).decode()

@@ -8,7 +8,7 @@ import os
 from rmgr.cli.arguments import Parser
 from rmgr.cli.caller import Caller
 from rmgr.cli.options import add_job_options, check_alternatives, overlay, read_directives, request_fields
-from rmgr.cli.origin import current_dir, current_umask, environment, script_field, utf8
+from rmgr.cli.origin import current_dir, environment, process_fields, script_field, utf8
 from rmgr.cli.output import say, show_json, warn, warn_if_it_never_fits
 from rmgr.cli.script import check_directives, read_script, with_own_interpreter
 from rmgr.client.transport import Connection
@@ -92,8 +92,8 @@ def job_request(options: Json) -> Json:
     if not os.path.isabs(cwd):
         cwd = os.path.normpath(os.path.join(current_dir(), cwd))
     request["cwd"] = utf8(cwd, "the directory")
-    request["env"] = ({} if request.pop("no_inherit_env", False) else environment()) | request.get("env", {})
-    request["umask"] = current_umask()
+    inherited = {} if request.pop("no_inherit_env", False) else environment()
+    request |= process_fields(inherited | request.get("env", {}))
     if "hostfile" in request:
         request["hosts"] = _read_hostfile(request.pop("hostfile"))
     return request

@@ -6,6 +6,7 @@ import os
 import re
 
 from rmgr.cli.launch import MAX_TASKS, Tasks, allow_many_sockets, this_job
+from rmgr.cli.origin import split_environment
 from rmgr.client.messages import path_of
 from rmgr.compat.invocation import Invocation
 from rmgr.compat.options import Grammar
@@ -16,7 +17,7 @@ from rmgr.model.textfile import read_text
 
 # Each host has its own value of these.
 _OF_THIS_HOST = re.compile(
-    r"RMGR_.*|HYDRA_.*|.*_MCA_.*_(agent|hostfile)|.*(HOST|NODE)FILE|CUDA_VISIBLE_DEVICES|HOSTNAME|PWD"
+    r"RMGR_.*|HYDRA_.*|.*_MCA_.*_(agent|hostfile)|.*(HOST|NODE)FILE|CUDA_VISIBLE_DEVICES|HOSTNAME|PWD|TMPDIR"
 )
 
 
@@ -60,7 +61,7 @@ def _run(name: str, hosts: list[str], command: list[str], with_input: bool, with
         raise Refusal("over_limit", f"{len(hosts)} tasks are over the limit of {MAX_TASKS}")
     if not with_input:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    own = own_environment() if with_env else {}
+    own = split_environment(own_environment())[0] if with_env else {}
     env = {variable: value for variable, value in own.items() if not _OF_THIS_HOST.fullmatch(variable)}
     requests = [{"host": host, "command": command, "env": env} for host in hosts]
     allow_many_sockets()

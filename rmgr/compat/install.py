@@ -48,11 +48,8 @@ def install(dialect: str, home: Path) -> None:
     files = {f"bin/{name}": _launcher(dialect, name, home, mark) for name in COMMANDS[dialect]}
     files["env.sh"] = f"{mark}\n{_exports(dialect, home)}"
     if dialect == "lsf":
-        # The site may have changed the unit. No spaces: dask cannot read them.
-        if not (home / "conf/lsf.conf").exists():
-            files["conf/lsf.conf"] = f"{mark}\nLSF_UNIT_FOR_LIMITS=MB\nLSB_JOB_MEMLIMIT=Y\n"
-        parameters = f"{mark}\nBegin Parameters\nRESOURCE_RESERVE_PER_TASK = N\nEnd Parameters\n"
-        files[f"conf/lsbatch/{_cluster_name()}/configdir/lsb.params"] = parameters
+        # The site may have changed these.
+        files |= {name: text for name, text in _lsf_files(mark).items() if not (home / name).exists()}
     for name in files:
         _refuse_to_replace(home / name, mark)
     for name, text in files.items():
@@ -62,12 +59,20 @@ def install(dialect: str, home: Path) -> None:
         link.symlink_to(".")
 
 
-def _cluster_name() -> str:
+def _lsf_files(mark: str) -> dict[str, str]:
     try:
-        name: str = Connection().get("/v1/cluster")["name"]
+        cluster = Connection().get("/v1/cluster")
     except Refusal:
-        return _DEFAULT_CLUSTER
-    return name if re.fullmatch(r"\w[\w.-]*", name) else _DEFAULT_CLUSTER
+        cluster = {}
+    name = cluster["name"] if re.fullmatch(r"\w[\w.-]*", cluster.get("name", "")) else _DEFAULT_CLUSTER
+    per_task = "NY"[bool(cluster.get("lsf_reserve_per_slot"))]
+    # No spaces in lsf.conf: dask cannot read them.
+    settings = f"LSF_UNIT_FOR_LIMITS=MB\nLSB_JOB_MEMLIMIT=Y\nRESOURCE_RESERVE_PER_TASK={per_task}\n"
+    parameters = f"Begin Parameters\nRESOURCE_RESERVE_PER_TASK = {per_task}\nEnd Parameters\n"
+    return {
+        "conf/lsf.conf": f"{mark}\n{settings}",
+        f"conf/lsbatch/{name}/configdir/lsb.params": f"{mark}\n{parameters}",
+    }
 
 
 def _launcher(dialect: str, command: str, home: Path, mark: str) -> str:

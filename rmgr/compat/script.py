@@ -37,8 +37,3 @@ def read_directives(script: bytes, marker: str, grammar: Grammar) -> Given:
             raise invalid(f"line {line} of the script: {refusal.message}") from None
         given += options
     return given
-
-
-def with_interpreter(script: bytes, interpreter: str) -> bytes:
-    body = script.partition(b"\n")[2] if script.startswith(b"#!") else script
-    return b"#!" + interpreter.encode(errors="surrogateescape") + b"\n" + body

@@ -6,9 +6,11 @@ import os
 import re
 import sys
 
-from rmgr.cli.origin import current_dir, current_umask, environment, script_field
+from rmgr.cli.origin import current_dir, environment, process_fields, script_field
+from rmgr.cli.paths import expand_directory
 from rmgr.compat import values
 from rmgr.compat.invocation import Invocation, this_host
+from rmgr.compat.login import PATH_FIRST, PATH_LAST
 from rmgr.compat.options import split_list
 from rmgr.model.errors import Refusal, nearest, quoted
 from rmgr.model.limits import MAX_NAME_CHARS, MAX_TEXT_CHARS
@@ -32,12 +34,13 @@ _SETTINGS = ("RMGR_DIR", "RMGR_URL", "RMGR_CA", "RMGR_OUTAGE_WAIT", "RMGR_SUSPEN
 
 
 def absolute(path: str) -> str:
+    """Of a directory that an option names."""
+    path = expand_directory(path)
     return os.path.normpath(path if os.path.isabs(path) else os.path.join(current_dir(), path))
 
 
 def own_environment() -> dict[str, str]:
-    """With no warning, since tools read what a submission prints."""
-    return {name: value for name, value in environment(quiet=True).items() if name not in _OF_THE_PARENT}
+    return {name: value for name, value in environment().items() if name not in _OF_THE_PARENT}
 
 
 def in_directory(pattern: str, base: str, default_name: str) -> str:
@@ -112,11 +115,24 @@ class Submission:
             if name in own:
                 self.env[prefix + name] = own[name]
         self.env |= {prefix + "HOST": this_host(), prefix + "WORKDIR": current_dir()}
+        # So that the job's host makes it one of its own.
+        self.withheld |= {"TMPDIR", "TMP"}
+        self.prepare_login(home)
         if not self.inherit:
             # So that the job finds these commands, and they find the cluster.
             path = f"{home}/bin:/usr/local/bin:/usr/bin:/bin:{os.path.dirname(sys.executable)}"
             kept = {name: os.environ[name] for name in _SETTINGS if name in os.environ}
             self.env = {"PATH": path, **kept, **self.env}
+
+    def prepare_login(self, home: str) -> None:
+        """What a job needs if it reads the login files. A PATH that it was given comes before theirs."""
+        given = (own_environment() if self.inherit else {}) | self.env
+        self.env |= {
+            PATH_FIRST: given.get("PATH") or f"{home}/bin",
+            PATH_LAST: os.path.dirname(sys.executable),
+        }
+        # At level 1, Debian's ~/.bash_logout clears the console, and under `set -e` that fails the job.
+        self.env["SHLVL"] = "1"
 
     def request(self, call: Invocation) -> Json:
         if (self.fields.get("name") or "").startswith("parsl."):
@@ -129,9 +145,8 @@ class Submission:
             **(script_field(self.script) if self.script else {}),
             "where": self.condition(),
             "notes": {"submit_host": this_host(), **self.notes},
-            "env": {name: inherited[name] for name in inherited.keys() - self.withheld} | self.env,
+            **process_fields({name: inherited[name] for name in inherited.keys() - self.withheld} | self.env),
             "env_patterns": self.patterns,
-            "umask": current_umask(),
         }
 
     def condition(self) -> str | None:

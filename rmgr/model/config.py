@@ -41,6 +41,7 @@ class ClusterConfig(Struct, frozen=True):
     fair_share_half_life: Duration = 86400.0
     shares: dict[str, Annotated[float, Meta(gt=0)]] = field(default_factory=dict)
     backfill: bool = True
+    lsf_reserve_per_slot: bool = False
     max_array_size: Positive = 10_000_000
     retention: Duration = 90 * 86400.0
 

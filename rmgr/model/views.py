@@ -343,6 +343,8 @@ class Cluster(Struct):
     # Datagrams and frames that were dropped, by cause.
     dropped: dict[str, int]
     you: Identity
+    # Whether bsub counts rusage[mem] for each slot.
+    lsf_reserve_per_slot: bool = False
 
 
 class Token(Struct):

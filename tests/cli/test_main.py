@@ -94,7 +94,7 @@ def test_the_common_commands_import_little(master, argv):
     # -S, since a virtual environment's start-up may import what the command must not.
     root = Path(__file__).parents[2]
     done = subprocess.run([sys.executable, "-S", "-c", code], cwd=root, capture_output=True, text=True)
-    assert done.returncode == 0 and set(done.stderr.split()) <= {"errno"}
+    assert done.returncode == 0 and set(done.stderr.split()) <= {"errno", "pwd", "resource"}
 
 
 def test_open_slots_agrees_with_the_model():

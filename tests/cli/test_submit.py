@@ -2,6 +2,7 @@ import io
 import json
 import os
 import shutil
+from base64 import b64encode
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -45,7 +46,7 @@ def test_every_option_reaches_the_request(submit, tmp_path):
         pe="m*", array="1-9%2", depend="done(3) && done(4) && (a||b)", hold=True, exclusive=True,
         rerunnable=False, retries=2, mode="hpm", priority=-5, cwd=str(tmp_path / "sub"), env={"K": "a=b"},
         stdout="o", stderr="e", stdin="i", append=True, slots_per_host=2, suspend_signal=10, kill_signal=2,
-        begin=datetime(2027, 1, 31, 18, tzinfo=UTC), umask=request.umask,
+        begin=datetime(2027, 1, 31, 18, tzinfo=UTC), umask=request.umask, ulimits=request.ulimits,
     )  # fmt: skip
 
 
@@ -153,8 +154,8 @@ def test_bytes_that_are_not_utf8(rmgr, master, monkeypatch):
         status, _, err = rmgr("submit", *argv)
         assert (status, master.seen) == (1, []) and "not UTF-8" in err
     monkeypatch.setenv("ODD", "\udcff")
-    assert "ODD" in rmgr("submit", "--", "true").err
-    assert "ODD" not in master.seen[0].body["env"]
+    assert rmgr("submit", "--", "true").err == ""
+    assert master.seen[0].body["env_base64"] == [b64encode(b"ODD=\xff").decode()]
 
 
 @pytest.mark.parametrize(

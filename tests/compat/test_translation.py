@@ -25,7 +25,7 @@ def translate(dialect, line):
     assert others == []
     if dialect == "lsf":
         job = LsfSubmission(given, M)
-        job.settle_amounts()
+        job.settle_amounts(lambda: False)
     else:
         job = sge.SgeSubmission(given) if dialect == "sge" else pbs.PbsSubmission([], given)
     fields = job.fields | {"where": job.condition(), "queue": ",".join(job.queues) or None}

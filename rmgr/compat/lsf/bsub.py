@@ -12,11 +12,12 @@ from rmgr.client.messages import path_of
 from rmgr.compat import values
 from rmgr.compat.invocation import Invocation, complain, this_host
 from rmgr.compat.listing import memory_limit
-from rmgr.compat.lsf.conf import UNITS, unit_for_limits
+from rmgr.compat.login import as_login_command, as_login_script, interpreter_of, with_shell
+from rmgr.compat.lsf.conf import UNITS, reserves_per_slot, unit_for_limits
 from rmgr.compat.lsf.ids import host_selector, read_ids, shown_id
 from rmgr.compat.lsf.request import GRAMMAR, REFUSED, VALUED, LsfSubmission, combine
 from rmgr.compat.options import Grammar
-from rmgr.compat.script import directive_lines, read_directives, with_interpreter
+from rmgr.compat.script import directive_lines, read_directives
 from rmgr.compat.sending import send
 from rmgr.model.errors import Refusal, invalid, quoted
 
@@ -80,10 +81,11 @@ def _translate(call: Invocation) -> LsfSubmission:
         job.note("command", line)
     job.name_by_default(line)
     job.fields.setdefault("cwd", current_dir())
-    job.settle_amounts()
+    job.settle_amounts(lambda: reserves_per_slot(call))
     job.settle_output()
     if "-L" in job.options:
         _use_login_shell(job, job.options["-L"])
+        job.prepare_login(call.home)
     if "hosts" in job.fields:
         job.fields["hosts"] = [host_selector(call.connection, name) for name in job.fields["hosts"]]
     _add_variables(job, call.home)
@@ -121,12 +123,10 @@ def _use_login_shell(job: LsfSubmission, shell: str) -> None:
     if not re.fullmatch(r"/\S+", shell):
         raise invalid(f"-L: {quoted(shell)} is not the absolute path of a shell")
     if job.script is None:
-        job.fields["command"][:1] = [shell, "-l"]
-        return
-    first = os.fsdecode(job.script.partition(b"\n")[0])
-    if first.startswith("#!") and re.split(r"[/\s]", first.strip())[-1] not in ("sh", shell.split("/")[-1]):
-        raise invalid(f"-L cannot be honoured for a script that begins {quoted(first)}")
-    job.script = with_interpreter(job.script, f"{shell} -l")
+        job.fields["command"] = as_login_command(shell, job.fields["command"][-1])
+    else:
+        plain = interpreter_of(job.script) == "sh"
+        job.script = as_login_script(with_shell(job.script, shell) if plain else job.script, shell)
 
 
 def _add_variables(job: LsfSubmission, home: str) -> None:
@@ -190,7 +190,7 @@ def bmod(call: Invocation) -> int:
         elif flag not in _CHANGEABLE or (flag == "-R" and "span" in value.lower()):
             raise invalid(f"{flag} {value} cannot be changed; submit the job again")
     job = LsfSubmission(given, UNITS[unit_for_limits(call.home)])
-    job.settle_amounts()
+    job.settle_amounts(lambda: reserves_per_slot(call))
     if len(job.queues) > 1:
         raise invalid("-q: a job is moved to one queue")
     job.fields |= {"queue": job.queues[0]} if job.queues else {}

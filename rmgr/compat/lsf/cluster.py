@@ -13,7 +13,7 @@ from rmgr.compat import values
 from rmgr.compat.columns import epoch, row, show
 from rmgr.compat.invocation import Invocation, complain
 from rmgr.compat.listing import phase, slots_by_host
-from rmgr.compat.lsf.conf import unit_for_limits
+from rmgr.compat.lsf.conf import reserves_per_slot, unit_for_limits
 from rmgr.compat.lsf.ids import host_selector
 from rmgr.compat.options import Grammar
 from rmgr.model.errors import invalid, quoted
@@ -123,7 +123,11 @@ def bparams(call: Invocation) -> int:
     settings = (
         ("The queue of a job that names none", "DEFAULT_QUEUE", queue),
         ("The project of a job that names none", "DEFAULT_PROJECT", "default"),
-        ("Whether rusage amounts count for each task", "RESOURCE_RESERVE_PER_TASK", "N"),
+        (
+            "Whether rusage amounts count for each task",
+            "RESOURCE_RESERVE_PER_TASK",
+            "NY"[reserves_per_slot(call)],
+        ),
     )
     for meaning, key, value in settings:
         show([*(("", f"{meaning}:") if "-l" in options else ()), f"    {key} = {value}"])
@@ -139,7 +143,7 @@ def _show_configuration(call: Invocation, daemon: str) -> int:
         "LSF_CONFDIR": f"{call.home}/conf",
         "LSF_ENVDIR": f"{call.home}/conf",
         "LSF_UNIT_FOR_LIMITS": unit_for_limits(call.home),
-        "RESOURCE_RESERVE_PER_TASK": "N",
+        "RESOURCE_RESERVE_PER_TASK": "NY"[reserves_per_slot(call)],
     }
     show([f"{daemon} configuration at {time.ctime()}", *(f"    {k} = {v}" for k, v in settings.items())])
     return 0

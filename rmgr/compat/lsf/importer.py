@@ -87,6 +87,8 @@ def _parameter(setting: Setting, draft: Draft, user_groups: dict[str, list[str]]
             cluster.values["default_queue"] = fields.safe_name(first)
             if others:
                 raise Unsupported("only the first is the default")
+        case "RESOURCE_RESERVE_PER_SLOT" | "RESOURCE_RESERVE_PER_TASK":
+            cluster.values["lsf_reserve_per_slot"] = fields.boolean(setting.value)
         case "JOB_TERMINATE_INTERVAL":
             for queue in draft.section("queues").values():
                 queue.values["kill_grace"] = fields.whole(setting.value)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 
+from rmgr.cli.paths import expand_file
 from rmgr.compat import values
 from rmgr.compat.lsf.expressions import dependency, host_order, sections, selection
 from rmgr.compat.options import Grammar, split_list
@@ -13,6 +14,8 @@ from rmgr.model.errors import invalid, quoted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from rmgr.compat.options import Given
 
 _NOTED = {
@@ -62,6 +65,10 @@ def combine(directives: Given, command_line: Given) -> Given:
     return kept + command_line
 
 
+def _path(text: str) -> str:
+    return values.path_pattern(expand_file(text, _PATH_PATTERNS), _PATH_PATTERNS)
+
+
 class LsfSubmission(Submission):
     def __init__(self, given: Given, unit: int) -> None:
         super().__init__()
@@ -71,6 +78,7 @@ class LsfSubmission(Submission):
         self._selections: list[str] = []
         self._span: dict[str, int] = {}
         self._memory: dict[str, int] = {}
+        self._memory_scope_given = False
         self._gpus_per_task = False
         self.take(given, self._read)
         self.take([("-R", body) for body in self._selections], self._select)
@@ -119,7 +127,7 @@ class LsfSubmission(Submission):
             case "-r" | "-rn":
                 fields["rerunnable"] = flag == "-r"
             case "-i":
-                fields["stdin"] = values.path_pattern(value, _PATH_PATTERNS)
+                fields["stdin"] = _path(value)
             case "-cwd":
                 if re.search("%[A-Z]", value):
                     raise invalid(f"{quoted(value)} cannot be honoured: no directory is made for a job")
@@ -155,7 +163,8 @@ class LsfSubmission(Submission):
         if scope not in ("", "job") and (name, scope) != ("mem", "task"):
             raise invalid(f"{resource}={text} cannot be honoured: give the amount for the whole job")
         if name == "mem":
-            self._memory["per_slot" if scope else "reserved"] = values.size(amount, self._unit)
+            self._memory["per_slot" if scope == "task" else "reserved"] = values.size(amount, self._unit)
+            self._memory_scope_given = bool(scope)
         elif name in ("tmp", "swp", "swap"):
             self._selections.append(f"{name} >= {amount}")
         elif name in _GPU_RESOURCES:
@@ -193,8 +202,8 @@ class LsfSubmission(Submission):
             elif equals or name in os.environ:
                 self.env[name] = value if equals else os.environ[name]
 
-    def settle_amounts(self) -> None:
-        """What depends on several options."""
+    def settle_amounts(self, per_slot: Callable[[], bool]) -> None:
+        """What depends on several options. `per_slot` asks whether the site counts rusage for each slot."""
         fields, span = self.fields, self._span
         slots = fields.get("slots") or span.get("nodes", 1)
         most = fields.get("max_slots") or slots
@@ -217,6 +226,12 @@ class LsfSubmission(Submission):
         # Preferences among hosts come before any order.
         if "+" in self.options.get("-m", ""):
             fields.pop("order", None)
+        memory = self._memory
+        if "reserved" in memory and not self._memory_scope_given and per_slot():
+            memory["per_slot"] = memory.pop("reserved")
+            # Under such a site's rules -M is often a slot's too, as Toil sends it.
+            if memory.get("limit", 0) < memory["per_slot"] * slots:
+                memory["limit"] = memory.get("limit", 0) * most
         self._settle_memory(slots)
 
     def _settle_memory(self, slots: int) -> None:
@@ -238,7 +253,7 @@ class LsfSubmission(Submission):
         for field, flag, suffix in (("stdout", "-o", "out"), ("stderr", "-e", "err")):
             path = self.options.get(flag + "o", self.options.get(flag))
             if path is not None:
-                pattern = values.path_pattern(path, _PATH_PATTERNS)
+                pattern = _path(path)
                 self.fields[field] = pattern = in_directory(pattern, self.fields["cwd"], f"{stem}.{suffix}")
                 # A file named after the job is new, so either way will do.
                 if "%A" not in pattern and pattern != os.devnull:

@@ -7,14 +7,16 @@ import re
 
 from rmgr.cli.origin import current_dir
 from rmgr.cli.output import say
+from rmgr.cli.paths import expand_file
 from rmgr.cli.script import check_directives, header, read_script, with_own_interpreter
 from rmgr.compat import values
 from rmgr.compat.invocation import Invocation, this_host
+from rmgr.compat.login import as_login_script, with_shell
 from rmgr.compat.options import Grammar, split_list, split_words
 from rmgr.compat.pbs import SERVER
 from rmgr.compat.pbs.ids import queue_in, read_id, shown_id
 from rmgr.compat.pbs.resources import SHAPES, read_resources
-from rmgr.compat.script import read_directives, with_interpreter
+from rmgr.compat.script import read_directives
 from rmgr.compat.sending import send
 from rmgr.compat.submission import Submission, absolute, in_directory
 from rmgr.model.errors import invalid, quoted
@@ -142,7 +144,7 @@ def _translate(call: Invocation) -> PbsSubmission:
     shell = shell if re.fullmatch(r"/\S*sh", shell) else "/bin/sh"
     if words[:1] == ["--"] or (not words and ("-I", "") in given):
         job = PbsSubmission([], given)
-        job.fields["command"] = words[1:] if words else [job.options.get("-S", shell)]
+        job.fields["command"] = words[1:] if words else [job.options.get("-S", shell), "-l"]
         job.name_by_default("STDIN")
     elif len(words) > 1:
         raise invalid(f"{quoted(words[1])} follows the script; give its arguments with -F")
@@ -154,7 +156,8 @@ def _translate(call: Invocation) -> PbsSubmission:
         if "-S" not in job.options:
             script = with_own_interpreter(script, path)
         own_shell = "-S" not in job.options and script.startswith(b"#!")
-        job.script = script if own_shell else with_interpreter(script, job.options.get("-S", shell))
+        shell = job.options.get("-S", shell)
+        job.script = as_login_script(script if own_shell else with_shell(script, shell), shell)
         job.fields["command"] = split_words(job.options.get("-F", ""))
         job.name_by_default(os.path.basename(words[0]) if words and words != ["-"] else "STDIN")
     if "limit" in job.options and "array" in job.fields:
@@ -181,7 +184,7 @@ def _name_files(job: PbsSubmission, job_id: str) -> None:
             if host not in ("localhost", this_host(), this_host().partition(".")[0]):
                 raise invalid(f"-{letter}: {quoted(path)} cannot be honoured: files are not copied to a host")
             path = rest
-        pattern = values.path_pattern(path, patterns)
+        pattern = values.path_pattern(expand_file(path, patterns), patterns)
         pattern = in_directory(pattern, here, f"%x.{letter}%A{index}")
         # Torque gives each element a file of its own, whatever the name.
         if "-t" in options and "%a" not in pattern and pattern != os.devnull:

@@ -6,12 +6,14 @@ import os
 import re
 
 from rmgr.cli.output import say
+from rmgr.cli.paths import expand_file
 from rmgr.cli.script import check_directives, read_script, with_own_interpreter
 from rmgr.compat import values
 from rmgr.compat.invocation import Invocation
 from rmgr.compat.listing import elements, find_job, search, shell_status
+from rmgr.compat.login import as_login_command, as_login_script, interpreter_of, with_shell
 from rmgr.compat.options import Grammar, split_list
-from rmgr.compat.script import read_directives, with_interpreter
+from rmgr.compat.script import read_directives
 from rmgr.compat.sending import send
 from rmgr.compat.sge import ARCH
 from rmgr.compat.submission import Submission, absolute, in_directory
@@ -50,6 +52,8 @@ GRAMMAR = Grammar(
     },
 )
 _OPEN_SLOTS = 9_999_999
+# Grid Engine's usual login_shells.
+_LOGIN_SHELLS = ("sh", "bash", "ksh", "csh", "tcsh")
 _USR1, _USR2 = 10, 12
 _MEMORY_LIMITS = ("h_vmem", "h_rss", "h_data", "m_mem_free", "mem")
 _MEMORY_BOOKINGS = ("mem_free", "mf", "virtual_free", "vf")
@@ -66,7 +70,7 @@ _PATH_PATTERNS = {
         ("JOB_NAME", "%x"),
         ("USER", "%u"),
         ("HOSTNAME", "%h"),
-        ("HOME", values.literal(os.path.expanduser("~"))),
+        ("SGE_TASK_ID", "%a"),
     )
     for spelling in (f"${name}", f"${{{name}}}")
 }
@@ -91,7 +95,7 @@ def _size(text: str) -> int:
 def _path(text: str) -> str:
     if re.match(r"[\w.-]+:", text) and ("," in text or text.partition(":")[2].startswith("/")):
         raise invalid(f"{quoted(text)} cannot be honoured: a path is the same on every host")
-    return values.path_pattern(os.path.expanduser(text.removeprefix(":")), _PATH_PATTERNS)
+    return values.path_pattern(expand_file(text.removeprefix(":"), _PATH_PATTERNS), _PATH_PATTERNS)
 
 
 class SgeSubmission(Submission):
@@ -153,7 +157,7 @@ class SgeSubmission(Submission):
             case "-hold_jid" | "-hold_jid_ad":
                 self.predecessors |= dict.fromkeys(split_list(value), flag == "-hold_jid_ad")
             case "-cwd" | "-wd":
-                fields["cwd"] = absolute(os.path.expanduser(value))
+                fields["cwd"] = absolute(value)
             case "-o" | "-e" | "-i":
                 fields[{"-o": "stdout", "-e": "stderr", "-i": "stdin"}[flag]] = _path(value)
             case "-j" | "-b" | "-sync" | "-shell":
@@ -244,18 +248,21 @@ def _translate(call: Invocation) -> SgeSubmission:
     if job.switched["-b"]:
         if not words:
             raise invalid("-b y needs a command")
-        shell = [job.options.get("-S", "/bin/sh"), "-c", " ".join(words)]
-        job.fields["command"] = shell if job.switched["-shell"] else words
+        shell, line = job.options.get("-S", "/bin/sh"), " ".join(words)
+        logs_in = os.path.basename(shell) in _LOGIN_SHELLS
+        command = as_login_command(shell, line) if logs_in else [shell, "-c", line]
+        job.fields["command"] = command if job.switched["-shell"] else words
     else:
         path = words[0] if words else "-"
         script = read_script(path)
         check_directives(script, "#$")
         job = SgeSubmission([*read_directives(script, "#$", GRAMMAR), ("-hard", ""), *given])
-        job.script = (
-            with_interpreter(script, job.options["-S"])
+        script = (
+            with_shell(script, job.options["-S"])
             if "-S" in job.options
             else with_own_interpreter(script, path)
         )
+        job.script = as_login_script(script) if interpreter_of(script) in _LOGIN_SHELLS else script
         job.fields["command"] = words[1:]
     program = (words[0].split() or ["job"])[0] if job.switched["-b"] else "".join(words[:1])
     job.name_by_default(os.path.basename(program) if program not in ("", "-") else "STDIN")
