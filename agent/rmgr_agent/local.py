@@ -9,8 +9,8 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import re
-from collections import Counter
-from http import HTTPStatus
+import resource
+from collections import Counter, defaultdict
 from typing import Protocol
 
 import msgspec
@@ -20,14 +20,19 @@ from rmgr.model.errors import Refusal, invalid
 from rmgr.model.hostnames import short_name
 from rmgr.model.requests import LockHostsRequest, UnlockHostsRequest
 from rmgr.system.accounts import Account, Accounts, LookupFailed, peer_uid
+from rmgr.system.peers import has_hung_up, last_answer, turn_away
 from rmgr_agent.condition import CONDITION_REQUEST, Condition
 from rmgr_agent.joining import CONNECTION_ERRORS
 
-MAX_CONNECTIONS_PER_USER = 2500
+MAX_CONNECTIONS_PER_USER = 10_000
+_MOST_BEYOND_LIMIT = 64
+_RETRY_SECONDS = 5
 _REQUEST_SECONDS = 10.0
 _MASTER_SECONDS = 3.0
 _MAX_OFFLINE_BODY_BYTES = 64 * 1024
 _LOCK_ROUTE = re.compile(rb"POST /v1/hosts/-/(lock|unlock)[ ?]")
+_URGENT_ROUTE = re.compile(rb"[A-Z]+ /v1/[^ ?]+/(lock|unlock|kill)[ ?]")
+_WAIT = re.compile(rb"[A-Z]+ [^ ]*[?&]wait=")
 
 Pipe = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
@@ -53,6 +58,8 @@ class LocalSocket:
         self._host = host
         self._accounts = accounts
         self._open: Counter[int] = Counter()
+        # By user, oldest first, each with whether it is a lock or a kill.
+        self._beyond_limit: defaultdict[int, dict[asyncio.StreamWriter, bool]] = defaultdict(dict)
         self._relays: set[asyncio.StreamWriter] = set()
 
     def drop_relays(self) -> None:
@@ -62,18 +69,20 @@ class LocalSocket:
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         uid = peer_uid(writer.get_extra_info("socket"))
-        self._open[uid] += 1
+        # Each takes two descriptors, and nobody is to have more than a quarter of them.
+        most = min(MAX_CONNECTIONS_PER_USER, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8)
+        full = None
+        if self._open[uid] < most:
+            self._open[uid] += 1
+        else:
+            limit = f"the agent on {self._host.name} takes {most} from one user"
+            full = Refusal("too_many", f"too many open requests: {limit}")
+            self._let_in_beyond_limit(uid, writer, full)
         try:
-            account = await self._account(uid)
-            if account and self._open[uid] <= MAX_CONNECTIONS_PER_USER:
-                await self._serve(account, reader, writer)
+            if account := await self._account(uid):
+                await self._serve(account, reader, writer, full)
         except Refusal as refusal:
-            title = HTTPStatus(refusal.status).phrase
-            _answer(
-                writer,
-                refusal.status,
-                views.Problem("about:blank", title, refusal.status, refusal.message, refusal.code),
-            )
+            _answer(writer, refusal)
             # Closing with a request unread would reset the connection, and lose the answer.
             with contextlib.suppress(OSError):
                 async with asyncio.timeout(_REQUEST_SECONDS):
@@ -82,8 +91,18 @@ class LocalSocket:
         except (OSError, EOFError, asyncio.LimitOverrunError, asyncio.CancelledError):
             pass
         finally:
-            self._open[uid] -= 1
+            self._open[uid] -= full is None
+            self._beyond_limit[uid].pop(writer, None)
             writer.close()
+
+    def _let_in_beyond_limit(self, uid: int, writer: asyncio.StreamWriter, full: Refusal) -> None:
+        """It may be a lock. The oldest that is not makes room."""
+        others = self._beyond_limit[uid]
+        others[writer] = False
+        if len(others) > _MOST_BEYOND_LIMIT:
+            oldest = next(other for other, is_urgent in others.items() if not is_urgent)
+            del others[oldest]
+            turn_away(oldest.transport, full, _RETRY_SECONDS)
 
     async def _account(self, uid: int) -> Account | None:
         try:
@@ -92,12 +111,23 @@ class LocalSocket:
             raise Refusal("lookup_failed", f"on {self._host.name}, {failure}") from None
 
     async def _serve(
-        self, account: Account, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+        self,
+        account: Account,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+        full: Refusal | None,
     ) -> None:
         async with asyncio.timeout(_REQUEST_SECONDS):
             request = await reader.readuntil(b"\r\n\r\n")
+            if full and _WAIT.match(request) and not _URGENT_ROUTE.match(request):
+                _answer(writer, full, _RETRY_SECONDS)
+                return
+            if full and not (_URGENT_ROUTE.match(request) and writer in self._beyond_limit[account.uid]):
+                raise full
+            if full:
+                self._beyond_limit[account.uid][writer] = True
             if request.startswith(CONDITION_REQUEST):
-                _answer(writer, 200, self._host.condition())
+                _answer(writer, self._host.condition())
                 return
             own_lock = None
             if route := _LOCK_ROUTE.match(request):
@@ -121,6 +151,12 @@ class LocalSocket:
                         "no_master",
                         f"the agent on {self._host.name} has no master in reach: {error or 'no answer'}",
                     ) from None
+        try:
+            _require_client(writer)
+        except ConnectionError:
+            if relay:
+                relay[1].transport.abort()
+            raise
         if relay:
             relay[1].write(request)
             if own_lock and not await self._is_acted_on(account, own_lock, relay[0], writer):
@@ -129,7 +165,8 @@ class LocalSocket:
         if relay:
             await self._splice((reader, writer), relay)
         elif own_lock:
-            _answer(writer, 200, await self._host.lock_alone(account, own_lock))
+            _require_client(writer)
+            _answer(writer, await self._host.lock_alone(account, own_lock))
 
     async def _is_acted_on(
         self,
@@ -166,8 +203,8 @@ class LocalSocket:
     async def _splice(self, client: Pipe, master: Pipe) -> None:
         self._relays.add(master[1])
         copies = [
-            asyncio.create_task(_copy(client[0], master[1])),
-            asyncio.create_task(_copy(master[0], client[1])),
+            asyncio.create_task(_copy(client, master[1], while_there=True)),
+            asyncio.create_task(_copy(master, client[1], while_there=False)),
         ]
         try:
             await asyncio.wait(copies, return_when=asyncio.FIRST_COMPLETED)
@@ -178,15 +215,21 @@ class LocalSocket:
                 copy.cancel()
 
 
-async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+async def _copy(source: Pipe, writer: asyncio.StreamWriter, while_there: bool) -> None:
     with contextlib.suppress(OSError):
-        while (data := await reader.read(256 * 1024)) and not writer.is_closing():
+        while (data := await source[0].read(256 * 1024)) and not writer.is_closing():
+            if while_there:
+                _require_client(source[1])
             writer.write(data)
             await writer.drain()
 
 
-def _answer(writer: asyncio.StreamWriter, status: int, document: object) -> None:
-    body, kind = msgspec.json.encode(document), "json" if status == 200 else "problem+json"
-    head = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nContent-Type: application/{kind}\r\n"
+def _require_client(client: asyncio.StreamWriter) -> None:
+    """Whoever has given up on a change takes it for not made, and the master cannot see that they have."""
+    if client.is_closing() or has_hung_up(client.get_extra_info("socket")):
+        raise ConnectionResetError("the client has gone")
+
+
+def _answer(writer: asyncio.StreamWriter, document: object, retry_seconds: int | None = None) -> None:
     if not writer.is_closing():
-        writer.write(f"{head}Content-Length: {len(body)}\r\nConnection: close\r\n\r\n".encode() + body)
+        writer.write(last_answer(document, retry_seconds))

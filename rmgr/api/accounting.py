@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import re
+from dataclasses import astuple
 
 from rmgr.api.call import Call, Paging, bad_cursor, comma_list
 from rmgr.api.jobviews import attempt_view
+from rmgr.api.reports import SHELF, work_out
 from rmgr.api.routing import Routes
 from rmgr.model import views
 from rmgr.model.records import split_job_id
 from rmgr.model.requests import Instant
 from rmgr.model.views import Page
 from rmgr.store.history import AttemptFilter, History
-from rmgr.store.usage import GROUPINGS, sum_up
+from rmgr.store.usage import GROUPINGS, Tally
 
 routes = Routes()
 
@@ -53,10 +55,12 @@ async def list_attempts(call: Call, query: AttemptsQuery) -> Page[views.Attempt]
     wanted = query.filter()
     wanted.job = split_job_id(query.job) if query.job else None
     await call.term.committed()
-    found, more = await call.master.read(
+    found, more, damaged = await call.master.read(
         History.attempts, wanted, (float(cursor[1]), int(cursor[2])), query.size
     )
-    return call.page([attempt_view(attempt) for attempt in found], more and f"{more[0]!r}:{more[1]}")
+    page = call.page([attempt_view(attempt) for attempt in found], more and f"{more[0]!r}:{more[1]}")
+    page.damaged = damaged
+    return page
 
 
 @routes.add("GET", "/v1/usage")
@@ -65,8 +69,21 @@ async def usage(call: Call, query: UsageQuery) -> Page[views.Usage]:
     by, zone = comma_list(query.by, GROUPINGS, "something to group by"), call.state.plan.book.zone
     known = call.state.hosts.look_up(query.host) if query.host else None
     host = known.name if known else query.host
+    cursor = re.fullmatch("([0-9]{1,18}):([0-9]{1,9})", query.cursor or "0:0")
+    if cursor is None:
+        raise bad_cursor(query.cursor)
     await call.term.committed()
-    rows = await call.master.read_at_length(
-        lambda history: sum_up(history.all_attempts(query.filter()), by, host, zone)
-    )
-    return call.page_of(rows, query)
+    # Every page is of the attempts that had ended before the first.
+    wanted, start, shelf = query.filter(), int(cursor[2]), call.request.app[SHELF]
+    wanted.up_to = int(cursor[1]) if query.cursor else await call.master.read(History.last_attempt)
+    key = (call.caller.user, astuple(wanted), tuple(by), host, zone)
+    kept = shelf.get(key) if query.cursor else None
+    report = kept or await work_out(call.master, Tally(wanted, by, host, zone))
+    rows = report.rows[start : start + query.size]
+    page: Page[views.Usage] = call.page([])
+    page.items, count = await call.page_views(rows, lambda _, row: row)
+    page.damaged = 0 if start else report.damaged
+    if start + count < len(report.rows):
+        page.next = f"{wanted.up_to}:{start + count}"
+        shelf.put(key, report)
+    return page

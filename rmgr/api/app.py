@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Awaitable, Callable
 from functools import cache
 
 import msgspec
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 
 from rmgr.api import (
     accounting,
@@ -25,6 +23,7 @@ from rmgr.api import (
     site,
     tasks,
 )
+from rmgr.api.reports import SHELF, Shelf
 from rmgr.api.routing import json_response, problem, serve
 from rmgr.api.watch import WATCH, Watch
 from rmgr.master.master import Master
@@ -36,19 +35,6 @@ ROUTES = [
     for module in (site, hosts, history, jobs, tasks, queues, accounting, backup, events, metrics, signin)
     for route in module.routes
 ]
-# A long list of hosts goes in a query.
-_MAX_LINE_BYTES = 64 * 1024
-
-
-def _is_worth_logging(record: logging.LogRecord) -> bool:
-    """Malformed HTTP is the client's fault, and it is told. The error quotes the request, token and all."""
-    return not (
-        record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError)
-    )
-
-
-_server_log = logging.getLogger(__name__)
-_server_log.addFilter(_is_worth_logging)
 
 
 @web.middleware
@@ -91,6 +77,7 @@ def make_runner(master: Master) -> web.AppRunner:
 
     app = web.Application(middlewares=[_as_problems], client_max_size=MAX_BODY_BYTES)
     app[WATCH] = Watch(master)
+    app[SHELF] = Shelf()
     app[signin.USED_LINKS] = {}
     app.cleanup_ctx.append(app[WATCH].running)
     app.on_response_prepare.append(_count)
@@ -101,11 +88,4 @@ def make_runner(master: Master) -> web.AppRunner:
         # `-` in a host's place stands for the hosts that the body names.
         path = route.path.replace("/hosts/{name}", "/hosts/{name:(?!-/)[^/]+}")
         app.router.add_route(route.method, path, serve(master, route))
-    return web.AppRunner(
-        app,
-        logger=_server_log,
-        access_log=None,
-        shutdown_timeout=1.0,
-        keepalive_timeout=75,
-        max_line_size=_MAX_LINE_BYTES,
-    )
+    return web.AppRunner(app, shutdown_timeout=1.0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from hashlib import blake2b
@@ -12,6 +13,7 @@ import msgspec
 from aiohttp import web
 from msgspec import Meta, Struct
 
+from rmgr.api.connections import connection_of
 from rmgr.core import lookup, tokens
 from rmgr.core.access import Caller
 from rmgr.core.hosts import Host
@@ -21,7 +23,7 @@ from rmgr.core.work import Task, Work
 from rmgr.master.master import Master
 from rmgr.master.term import Term
 from rmgr.model.errors import Refusal, invalid, quoted
-from rmgr.model.limits import MAX_PAGE, MAX_WAIT_SECONDS
+from rmgr.model.limits import MAX_PAGE, MAX_PAGE_BYTES, MAX_WAIT_SECONDS
 from rmgr.model.reasons import word
 from rmgr.model.records import split_job_id
 from rmgr.model.views import HostStatus, Page
@@ -44,7 +46,7 @@ class Query(Struct, forbid_unknown_fields=True):
 
 
 class Paging(Query):
-    # The most items to give. More than 1,000 is read as 1,000.
+    # The most items to give. More than 1,000 is read as 1,000, and a page of large items ends at 4 MiB.
     limit: Annotated[int, Meta(ge=1)] = MAX_PAGE
     # The `next` of the page before.
     cursor: str | None = None
@@ -73,6 +75,7 @@ class Call:
         self.caller = caller
         self.request = request
         self._body = body
+        self._has_begun = False
         # A bad key is refused even where the change is safe to repeat without one.
         self.idempotency_key = None if request.method == "GET" else self._read_key()
 
@@ -104,10 +107,17 @@ class Call:
         """Makes the change unless this request is a repeat. Returns what the change named, then or now."""
         subject = self.repeated()
         if subject is None:
-            subject = change() or ""
+            subject = self._change(change) or ""
             if key := self.idempotency_key:
                 self.term.apply(tokens.remember_reply, key, self._fingerprint(), subject)
         return subject
+
+    def _change(self, change: Callable[[], str | None]) -> str | None:
+        """A request of several steps is not left half done."""
+        if not self._has_begun:
+            connection_of(self.request).require_client()
+        self._has_begun = True
+        return change()
 
     async def job(self, id: str) -> Job:
         job = await self.job_or_none(id)
@@ -155,14 +165,26 @@ class Call:
             yield items[start : start + size]
 
     async def views(self, items: Sequence[T], view: Callable[[State, T], V | None]) -> list[V]:
-        """Each is encoded at once, or a whole page would be in one turn. So the list is only good for a reply."""
+        return (await self.page_views(items, view, math.inf))[0]
+
+    async def page_views(
+        self, items: Sequence[T], view: Callable[[State, T], V | None], room: float = MAX_PAGE_BYTES
+    ) -> tuple[list[V], int]:
+        """As many as fill a page, and the number of items that went into them.
+
+        Each is encoded at once, or a whole page would be in one turn. So the list is only good for a reply.
+        """
         shown: list[Any] = []
+        count = 0
         async for some in self.in_turns(items, _LOOKS_PER_VIEW):
             state = self.state
-            shown += [
-                msgspec.Raw(_encode(found)) for item in some if (found := view(state, item)) is not None
-            ]
-        return shown
+            for item in some:
+                count += 1
+                if (found := view(state, item)) is not None:
+                    shown.append(msgspec.Raw(_encode(found)))
+                    if (room := room - len(shown[-1])) < 0:
+                        return shown, count
+        return shown, count
 
     async def work(self, work: Work[T], wanted: Callable[[], object]) -> T | None:
         """None if it was given up, being no longer `wanted`."""

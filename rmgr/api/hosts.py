@@ -114,14 +114,15 @@ async def _listing(call: Call, query: HostsQuery, kind: type[V], view: Callable[
             and (not where or where.evaluate(host.site.load, host.site.facts))
         ]
         if len(found) > query.size:
-            page.next = found[query.size - 1].name if by_name else str(hosts.index(found[query.size], start))
             break
 
     def some_fields(state: State, host: Host) -> Any:
         whole = view(state, host)
         return {field: getattr(whole, field) for field in fields}
 
-    page.items = await call.views(found[: query.size], some_fields if fields else view)
+    page.items, count = await call.page_views(found[: query.size], some_fields if fields else view)
+    if count < len(found):
+        page.next = found[count - 1].name if by_name else str(hosts.index(found[count], start))
     return page
 
 

@@ -130,7 +130,10 @@ async def list_jobs(call: Call, query: JobsQuery) -> Page[views.Job]:
         return job_view(state, job) if not states or job.record.state in states else None
 
     await learn_fits(call, map(call.state.jobs.get, [record.id for record in records]))
-    page.items = await call.views(records, view)
+    page.items, count = await call.page_views(records, view)
+    if count < len(records):
+        last = records[count - 1]
+        more = last.number, -1 if last.index is None else last.index
     page.next = more and f"{more[0]}:{more[1]}"
     return page
 

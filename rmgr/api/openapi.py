@@ -147,7 +147,7 @@ def _operation(route: Route, references: dict[Any, Json], schemas: dict[str, Jso
     if any(parameter["name"] == "fields" for parameter in parameters):
         reply = _or_cut_to_fields(reply, schemas)
     changes = route.method != "GET"
-    statuses = {400, 401, 403, 404, 409, 503} | ({413, 422, 429} if changes else set())
+    statuses = {400, 401, 403, 404, 409, 429, 503} | ({413, 422} if changes else set())
     responses: Json = {
         str(route.status): {"description": "Done.", "content": {route.media: {"schema": reply}}}
     }

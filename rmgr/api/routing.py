@@ -6,7 +6,6 @@ import logging
 import re
 from collections.abc import Awaitable, Callable
 from datetime import datetime
-from http import HTTPStatus
 from typing import Any, NamedTuple, TypeVar, get_type_hints
 
 import msgspec
@@ -14,19 +13,29 @@ from aiohttp import web
 from msgspec import inspect
 
 from rmgr.api.call import Call
+from rmgr.api.connections import connection_of
 from rmgr.api.credentials import identify, is_session
+from rmgr.api.quotas import Holder, Passing, holder_of
 from rmgr.core import access
+from rmgr.core.access import Caller
 from rmgr.master.master import Master
+from rmgr.master.readers import ASKER
+from rmgr.master.term import Term
 from rmgr.model.errors import Refusal, invalid, nearest
 from rmgr.model.limits import MAX_BODY_BYTES
-from rmgr.model.views import Problem
+from rmgr.system.peers import problem_of
 
 Handler = Callable[..., Awaitable[Any]]
 H = TypeVar("H", bound=Handler)
 _encode = msgspec.json.Encoder().encode
 _FIRST_YEAR, _LAST_YEAR = 1900, 2999
+_CLIENT_GONE = 499
 # Where the caller has shown no token.
 _MAX_OPEN_BODY_BYTES = 8192
+# Less than this fits the kernel's buffers, and is not worth counting.
+_LARGE_BYTES = 64 * 1024
+# What someone must be able to do whose own programs have used up their share.
+_URGENT_PATHS = ("/lock", "/unlock", "/kill")
 log = logging.getLogger(__name__)
 
 
@@ -92,13 +101,13 @@ def json_response(value: object, status: int = 200, content_type: str = "applica
 
 def problem(refusal: Refusal) -> web.Response:
     status = refusal.status
-    detail = refusal.message.encode(errors="replace").decode()
-    document = Problem("about:blank", HTTPStatus(status).phrase, status, detail, refusal.code)
-    response = json_response(document, status, "application/problem+json")
+    response = json_response(problem_of(refusal), status, "application/problem+json")
     if status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
     if status == 503:
         response.headers["Retry-After"] = "1"
+    if isinstance(refusal, Passing):
+        response.headers["Retry-After"] = str(refusal.seconds)
     return response
 
 
@@ -143,12 +152,26 @@ def _check_years(body: msgspec.Struct, fields: list[str]) -> None:
             raise ValueError(f"`{name}` must be in the years {_FIRST_YEAR} to {_LAST_YEAR}")
 
 
-async def _read_bytes(request: web.Request) -> bytes:
+async def _send(request: web.Request, response: web.StreamResponse, holder: Holder) -> web.StreamResponse:
+    """A reply that nobody reads stays in memory, so it counts against its user until it has left."""
+    body = response.body if isinstance(response, web.Response) else None
+    if request.method == "GET" and isinstance(body, bytes) and len(body) > _LARGE_BYTES:
+        with connection_of(request).quotas.carrying(holder, len(body)):
+            await response.prepare(request)
+            await response.write_eof()
+    return response
+
+
+async def _read_bytes(request: web.Request, holder: Holder) -> bytes:
     too_large = Refusal("too_large", f"the request's body is over the limit of {MAX_BODY_BYTES} bytes")
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise too_large
+    size = (request.content_length or MAX_BODY_BYTES) if request.body_exists else 0
     try:
-        return await request.read()
+        if size <= _LARGE_BYTES:
+            return await request.read()
+        with connection_of(request).quotas.carrying(holder, size):
+            return await request.read()
     except web.HTTPRequestEntityTooLarge:
         raise too_large from None
     except (web.RequestPayloadError, ConnectionError) as error:
@@ -158,17 +181,25 @@ async def _read_bytes(request: web.Request) -> bytes:
 def serve(master: Master, route: Route) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
     decode = msgspec.json.Decoder(route.body).decode if route.body else None
     time_fields = _time_fields(route.body) if route.body else []
+    is_urgent = route.path.endswith(_URGENT_PATHS)
 
-    async def answer(request: web.Request) -> web.StreamResponse:
+    async def admit(request: web.Request) -> web.StreamResponse:
         term = master.serving()
         caller = await identify(master, term, request)
         for_anyone = route.open or (route.public and term.state.plan.cluster.anonymous_read)
         if caller.role == "anonymous" and not for_anyone:
             raise access.forbid(caller, "use the API")
-        if not route.open:
-            master.admit(request.protocol)
         if not (route.dashboard or for_anyone) and is_session(request):
             raise Refusal("forbidden", "a dashboard's session cannot be used for this; use a token")
+        connection, holder = connection_of(request), holder_of(caller)
+        if route.open:
+            return await answer(request, term, caller, holder)
+        ASKER.set(holder)
+        with connection.serving(caller, route.method == "GET", is_urgent, "wait" in request.query):
+            connection.quotas.count_request(holder._replace(urgent=is_urgent))
+            return await _send(request, await answer(request, term, caller, holder), holder)
+
+    async def answer(request: web.Request, term: Term, caller: Caller, holder: Holder) -> web.StreamResponse:
         arguments: dict[str, Any] = dict(request.match_info)
         if route.query:
             arguments["query"] = _read_query(request, route.query)
@@ -180,13 +211,15 @@ def serve(master: Master, route: Route) -> Callable[[web.Request], Awaitable[web
             raise Refusal(
                 "too_large", f"this route takes a body of a stated length, up to {_MAX_OPEN_BODY_BYTES} bytes"
             )
-        raw = await _read_bytes(request) if route.body else b""
+        raw = await _read_bytes(request, holder) if route.body else b""
         if decode and route.body:
             try:
                 arguments["body"] = decode(raw.removeprefix(b"\xef\xbb\xbf").strip() or b"{}")
                 _check_years(arguments["body"], time_fields)
             except (msgspec.DecodeError, ValueError, RecursionError) as error:
                 raise _misfit("the body", error, route.body) from None
+        if route.method != "GET":
+            connection_of(request).require_client()
         call = Call(master, term, caller, request, raw)
         try:
             reply = await route.handler(call, **arguments)
@@ -202,13 +235,17 @@ def serve(master: Master, route: Route) -> Callable[[web.Request], Awaitable[web
 
     async def handle(request: web.Request) -> web.StreamResponse:
         try:
-            return await answer(request)
+            response = await admit(request)
         except Refusal as refusal:
-            return problem(refusal)
+            response = problem(refusal)
         except ConnectionError:
-            raise
+            # Nobody will read it.
+            return web.Response(status=_CLIENT_GONE)
         except Exception as error:
             log.exception("a fault in %s %s", route.method, route.path)
             return problem(Refusal("internal", f"the master met a fault: {error!r}"))
+        if (is_urgent or response.status == 429) and not connection_of(request).may_stay:
+            response.force_close()
+        return response
 
     return handle

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from datetime import datetime
 
 from rmgr.cli.arguments import Parser, past_time, words_of
-from rmgr.cli.output import printable, show_json, show_table, write
+from rmgr.cli.output import printable, show_json, show_table, warn, write
 from rmgr.client.transport import Connection
 from rmgr.model.units import format_duration, format_size
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 _GROUPS = ("user", "queue", "host", "name", "day", "week", "month")
 _TIMES = ("slot_seconds", "cpu_seconds", "run_seconds", "suspended_seconds")
-_FIGURES = ("attempts", "failed", *_TIMES, "peak_mem")
+_FIGURES = ("attempts", "failed", *_TIMES, "peak_mem", "cancelled", "unstarted")
 _SWF_FAILED, _SWF_COMPLETED, _SWF_CANCELLED, _SWF_UNKNOWN = 0, 1, 5, -1
 
 
@@ -45,11 +45,11 @@ def run(argv: list[str]) -> int:
         parser.error("give only one of --json, --csv and --swf")
     filters = {name: getattr(arguments, name) for name in ("user", "queue", "since", "until")}
     if arguments.swf:
-        attempts = Connection().items("/v1/attempts", **filters)
+        attempts = _items("/v1/attempts", **filters)
         for line in swf_lines(x for x in attempts if arguments.host in (None, *x["hosts"])):
             write(line)
         return 0
-    rows = list(Connection().items("/v1/usage", by=arguments.by, host=arguments.host, **filters))
+    rows = list(_items("/v1/usage", by=arguments.by, host=arguments.host, **filters))
     if arguments.json:
         show_json(rows)
     elif arguments.csv:
@@ -59,11 +59,25 @@ def run(argv: list[str]) -> int:
     return 0
 
 
+def _items(path: str, **query: object) -> Iterator[Json]:
+    connection, cursor, damaged = Connection(), None, 0
+    while True:
+        page = connection.get(path, **query, cursor=cursor)
+        damaged += page.get("damaged", 0)
+        yield from page["items"]
+        if (cursor := page["next"]) is None:
+            break
+    if damaged:
+        warn(f"damaged records of attempts that are left out: {damaged}; the master's log names them")
+
+
 def _show_table(groups: list[str], rows: list[Json]) -> None:
     header = (
         *map(str.upper, groups),
         "ATTEMPTS",
         "FAILED",
+        "CANCELLED",
+        "UNSTARTED",
         "SLOT_TIME",
         "CPU",
         "RUN",
@@ -75,6 +89,8 @@ def _show_table(groups: list[str], rows: list[Json]) -> None:
             *(row["group"].get(name) for name in groups),
             row["attempts"],
             row["failed"],
+            row.get("cancelled", 0),
+            row.get("unstarted", 0),
             *(format_duration(row[name]) for name in _TIMES),
             format_size(row["peak_mem"]),
         )
@@ -88,7 +104,7 @@ def _show_csv(groups: list[str], rows: list[Json]) -> None:
     writer.writerow([*groups, *_FIGURES])
     for row in rows:
         labels = [_as_text(row["group"].get(name, "")) for name in groups]
-        writer.writerow([*labels, *(round(row[name], 3) for name in _FIGURES)])
+        writer.writerow([*labels, *(round(row.get(name, 0), 3) for name in _FIGURES)])
 
 
 def _as_text(cell: str) -> str:
@@ -104,7 +120,8 @@ def swf_lines(attempts: Iterable[Json]) -> Iterator[str]:
     queues: dict[str, int] = {}
     last_end: dict[str, float] = {}
     for attempt in attempts:
-        if attempt["task"] is None:
+        # A host that could not start it only made it wait longer.
+        if attempt["task"] is None and (attempt["started_at"] or attempt["end_reason"] == "killed"):
             # A later attempt began to wait when the one before it ended.
             submitted = last_end.get(attempt["job"]) or _epoch(attempt["submitted_at"])
             last_end[attempt["job"]] = _epoch(attempt["ended_at"])

@@ -135,7 +135,7 @@ class Tries:
         self._in_doubt.discard(endpoint)
 
     def answered(self, refusal: Refusal | None, headers: Mapping[str, str]) -> float | None:
-        """None for a success, and for a 503 the pause before the next try. Any other refusal is raised."""
+        """None for a success, and for a 503 or a limit that passes the pause before the next try. Others are raised."""
         self._learn(headers.get("rmgr-masters", ""))
         if refusal is not None and refusal.status == 503:
             self._met_standby |= refusal.code == "not_leader"
@@ -144,9 +144,18 @@ class Tries:
             return self._next(refusal.message)
         self._masters.reached = True
         self._masters.endpoints = sorted(self._masters.endpoints, key=lambda each: each is not self.endpoint)
-        if refusal is not None:
+        if refusal is None:
+            return None
+        pause = headers.get("retry-after", "")
+        if refusal.status != 429 or not pause.isdecimal():
             raise refusal
-        return None
+        # A limit that passes by itself.
+        if self._failing_since is None:
+            self._failing_since = time.monotonic()
+        if time.monotonic() + int(pause) - self._failing_since > self._masters.retry_seconds:
+            raise refusal
+        self._report(f"{refusal.message}; still trying")
+        return int(pause)
 
     def _learn(self, urls: str) -> None:
         masters = self._masters

@@ -63,7 +63,6 @@ def run(argv: list[str]) -> int:
     )
     arguments = parser.parse_args(argv[1:])
     daemon.claim_directory(arguments.dir)
-    daemon.allow_many_files()
     options = Options(arguments.dir, arguments.config, advertise=arguments.advertise)
     return run_master(_serve(options, *arguments.listen))
 

@@ -18,6 +18,7 @@ import uvloop
 from aiohttp import web
 
 from rmgr.api.app import make_runner
+from rmgr.api.connections import Connections
 from rmgr.master.links import AgentConnection, Switchboard
 from rmgr.master.listeners import Listeners
 from rmgr.master.master import Master, Options
@@ -36,6 +37,7 @@ log = logging.getLogger(__name__)
 
 def run_master(main: Coroutine[Any, Any, int]) -> int:
     daemon.become_daemon("master", "master")
+    daemon.allow_many_files()
     # A commit waits this long, at each of its steps, for a busy event loop to let it run.
     sys.setswitchinterval(0.0005)
     # Young objects are collected in small batches. The old are left to `_collect_now_and_then`.
@@ -66,8 +68,8 @@ async def serving(options: Options, bind: Callable[[int | None], Listeners]) -> 
         stack.push_async_callback(runner.cleanup)
         # Before the runner, so that it has no long poll to wait for.
         stack.push_async_callback(master.step_down)
-        new_http = runner.server
-        assert new_http
+        assert runner.server
+        new_http = Connections(master, runner.server).new
         tls = master.certificates.context
         board = Switchboard(
             master.serving, master.authority.certificate, new_http, master.dropped, master.admit

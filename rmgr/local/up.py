@@ -7,12 +7,14 @@ import asyncio
 import contextlib
 import logging
 import os
+import resource
 import secrets
 import shlex
 import shutil
 import signal
 import socket
 import sys
+from functools import partial
 
 from rmgr.core import tokens
 from rmgr.core.access import Caller
@@ -33,6 +35,8 @@ MAX_HOSTS = 256
 _JOIN_TOKEN_SECONDS = 600
 _STOP_SECONDS = 10.0
 _PORT_FILE = "port"
+# From before the master raises its own. Jobs are to get these.
+_OPEN_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)
 # What rmgr-agent leaves in its directory once it has joined.
 _AGENT_IDENTITY_FILE = "identity.json"
 
@@ -156,6 +160,7 @@ class _Agent:
             stdin=asyncio.subprocess.DEVNULL,
             stdout=asyncio.subprocess.DEVNULL,
             start_new_session=True,
+            preexec_fn=partial(resource.setrlimit, resource.RLIMIT_NOFILE, _OPEN_FILES),
         )
         await self._process.wait()
         if not self._stopping and not self._master.serving().state.hosts.exactly(self.name):

@@ -11,7 +11,6 @@ import socket
 import time
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Concatenate, ParamSpec, TypeVar
@@ -27,6 +26,7 @@ from rmgr.master.leadership import Leadership, Turn
 from rmgr.master.listeners import Listeners
 from rmgr.master.loading import load_cluster
 from rmgr.master.porch import Porch
+from rmgr.master.readers import Reader
 from rmgr.master.term import Term
 from rmgr.master.writer import Writer
 from rmgr.model.addresses import is_loopback, join_address
@@ -92,10 +92,9 @@ class Master:
         self._store = Store(database, must_exist=self._has_run)
         self._leadership: Leadership | None = None
         self._standing_by = False
-        self._history = History(database)
         self._writer = Writer()
-        self._reader = ThreadPoolExecutor(1, "store-reader")
-        self._reporter = ThreadPoolExecutor(1, "store-reporter")
+        self._reader = Reader(database, "store-reader")
+        self._reporter = Reader(database, "store-reporter")
         self._trouble = "it is starting"
         self.loaded = self._file or load_text("")
 
@@ -174,7 +173,8 @@ class Master:
         await self._disconnect()
 
     async def _disconnect(self) -> None:
-        await asyncio.get_running_loop().run_in_executor(self._reader, self._history.close)
+        self._reporter.disconnect_soon()
+        await self._reader.disconnect()
         await self._write(self._store.close)
 
     def admit(self, connection: object) -> None:
@@ -233,23 +233,11 @@ class Master:
     async def read(
         self, search: Callable[Concatenate[History, P], R], *args: P.args, **kwargs: P.kwargs
     ) -> R:
-        try:
-            call = partial(search, self._history, *args, **kwargs)
-            return await asyncio.get_running_loop().run_in_executor(self._reader, call)
-        except StoreError as error:
-            raise Refusal("store_unavailable", str(error)) from None
+        return await self._reader.read(lambda history: search(history, *args, **kwargs))
 
     async def read_at_length(self, search: Callable[[History], R]) -> R:
         """On a connection and a thread apart, so that a long report holds up no listing."""
-
-        def read() -> R:
-            with contextlib.closing(History(self.database)) as history:
-                return search(history)
-
-        try:
-            return await asyncio.get_running_loop().run_in_executor(self._reporter, read)
-        except StoreError as error:
-            raise Refusal("store_unavailable", str(error)) from None
+        return await self._reporter.read(search)
 
     async def _choose_configuration(self) -> None:
         """A file replaces the stored configuration, unless it only says where the store is."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import resource
 import socket
 import ssl
 from collections import Counter
@@ -15,6 +16,11 @@ MAX_STRANGERS = 2048
 # A handshake takes a millisecond or so. The rest wait in the kernel, and the loop stays quick.
 _ACCEPTS_PER_TURN = 8
 _OUT_OF_FILES_SECONDS = 0.1
+
+
+def most_strangers() -> int:
+    """On each port."""
+    return min(MAX_STRANGERS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8)
 
 
 @dataclass
@@ -66,7 +72,7 @@ class Porch:
                 self._loop.remove_reader(self._listener)
                 self._loop.call_later(_OUT_OF_FILES_SECONDS, self._listen)
                 return
-            if len(self._strangers) >= MAX_STRANGERS:
+            if len(self._strangers) >= most_strangers():
                 self._dropped["connection_crowded"] += 1
                 self._turn_away(next(iter(self._strangers)))
             self._serve(connection, self._new_protocol())

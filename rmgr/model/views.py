@@ -22,6 +22,8 @@ class Page(Struct, Generic[T]):
     next: str | None
     # Events after this one are not yet in the listing.
     event_id: str
+    # Of usage and attempts: the records that were left out because they cannot be read.
+    damaged: int = 0
 
 
 class Problem(Struct):
@@ -226,6 +228,7 @@ class Attempt(Struct):
 class Usage(Struct):
     # The values of what was grouped by: user, queue, host, name, day, week or month.
     group: dict[str, str]
+    # With those that failed or were cancelled.
     attempts: int
     failed: int
     slot_seconds: float
@@ -233,6 +236,10 @@ class Usage(Struct):
     run_seconds: float
     suspended_seconds: float
     peak_mem: int
+    # Killed, or ended or requeued by a person or by the queue's policy.
+    cancelled: int = 0
+    # Times that a host could not start the command. These are not among the attempts.
+    unstarted: int = 0
 
 
 class Environment(Struct):

@@ -2,18 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import msgspec
 
+from rmgr.model.limits import MAX_PAGE_BYTES
 from rmgr.model.records import AttemptRecord, JobRecord
 from rmgr.store.database import Connection, Database, Row, StoreError
 from rmgr.store.schema import WHOLE
+from rmgr.system.daemon import Throttle
 
-_decode_job = msgspec.msgpack.Decoder(JobRecord).decode
-_decode_attempt = msgspec.msgpack.Decoder(AttemptRecord).decode
-_ATTEMPTS_PER_READ = 2000
+R = TypeVar("R", JobRecord, AttemptRecord)
+_IF_SMALL = "CASE WHEN length(body) <= 8192 THEN body END"
+_YEAR_3000 = 32_503_680_000
+log = logging.getLogger(__name__)
+
+
+def _decoder(kind: type[R]) -> Callable[[bytes], R]:
+    """Any damage is a DecodeError: also text that is not UTF-8, and a time that no calendar has."""
+    decode = msgspec.msgpack.Decoder(kind).decode
+
+    def checked(body: bytes) -> R:
+        try:
+            record = decode(body)
+        except UnicodeError as error:
+            raise msgspec.DecodeError(str(error)) from None
+        for seconds in (record.submitted_at, record.started_at, record.ended_at, record.run_seconds):
+            if seconds and not abs(seconds) < _YEAR_3000:
+                raise msgspec.DecodeError(f"{seconds} is not a time")
+        return record
+
+    return checked
+
+
+_decode_job = _decoder(JobRecord)
+_decode_attempt = _decoder(AttemptRecord)
 
 
 @dataclass
@@ -39,6 +65,8 @@ class AttemptFilter:
     queue: str | None = None
     since: float | None = None
     until: float | None = None
+    # Only those that were in the store when `last_attempt` gave this.
+    up_to: int | None = None
 
 
 def _literally(text: str) -> str:
@@ -59,6 +87,7 @@ class History:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._connection: Connection | None = None
+        self._complaints = Throttle()
 
     def _execute(self, sql: str, parameters: Sequence[object] = ()) -> list[Row]:
         self._connection = self._connection or self._database.connect()
@@ -112,10 +141,12 @@ class History:
             where += " AND ended_at IS NULL"
         if not wanted.elements_too and wanted.array is None:
             where += " AND element = -1"
-        sql = f"SELECT number, element, body FROM jobs WHERE {where} AND (number, element) > (?, ?)"
-        rows = self._execute(
-            f"{sql} ORDER BY number, element LIMIT ?", [*parameters, *wanted.states, *after, limit + 1]
+        sql = f"SELECT number, element, {_IF_SMALL} FROM jobs WHERE {where} AND (number, element) > (?, ?)"
+        sql, large = (
+            f"{sql} ORDER BY number, element",
+            "SELECT body FROM jobs WHERE number = ? AND element = ?",
         )
+        rows, limit = self._page(sql, [*parameters, *wanted.states, *after], limit, large)
         records = []
         for _, _, body in rows[:limit]:
             try:
@@ -127,8 +158,8 @@ class History:
 
     def attempts(
         self, wanted: AttemptFilter, after: tuple[float, int], limit: int
-    ) -> tuple[list[AttemptRecord], tuple[float, int] | None]:
-        """By when they ended, with where to go on if there are more."""
+    ) -> tuple[list[AttemptRecord], tuple[float, int] | None, int]:
+        """By when they ended, with where to go on if there are more, and how many were damaged."""
         number, index = wanted.job or (None, None)
         where, parameters = _where(
             {
@@ -138,18 +169,38 @@ class History:
                 "queue = ?": wanted.queue,
                 "ended_at >= ?": wanted.since,
                 "ended_at < ?": wanted.until,
+                # The sum keeps it from being searched by this column.
+                "id + 0 <= ?": wanted.up_to,
             }
         )
-        sql = f"SELECT ended_at, id, body FROM attempts WHERE {where} AND (ended_at, id) > (?, ?)"
-        rows = self._execute(f"{sql} ORDER BY ended_at, id LIMIT ?", [*parameters, *after, limit + 1])
+        sql = f"SELECT ended_at, id, {_IF_SMALL} FROM attempts WHERE {where} AND (ended_at, id) > (?, ?)"
+        large = "SELECT body FROM attempts WHERE ended_at = ? AND id = ?"
+        rows, limit = self._page(f"{sql} ORDER BY ended_at, id", [*parameters, *after], limit, large)
+        attempts = []
+        for _, id, body in rows[:limit]:
+            try:
+                attempts.append(_decode_attempt(body))
+            except (msgspec.DecodeError, TypeError) as error:
+                if self._complaints.allows(str(id)):
+                    log.warning("row %s of attempts in %s cannot be read: %s", id, self._database.name, error)
         more = (rows[limit - 1][0], rows[limit - 1][1]) if len(rows) > limit else None
-        return [_decode_attempt(body) for _, _, body in rows[:limit]], more
+        return attempts, more, len(rows[:limit]) - len(attempts)
 
-    def all_attempts(self, wanted: AttemptFilter) -> Iterator[AttemptRecord]:
-        after: tuple[float, int] | None = (0.0, 0)
-        while after:
-            some, after = self.attempts(wanted, after, _ATTEMPTS_PER_READ)
-            yield from some
+    def last_attempt(self) -> int:
+        return int(self._execute("SELECT coalesce(max(id), 0) FROM attempts")[0][0])
+
+    def _page(self, sql: str, parameters: list[object], limit: int, large: str) -> tuple[list[Row], int]:
+        """Rows of two keys and a body, and how many of them make the page. `large` reads a body that `sql` left out."""
+        rows, size = self._execute(f"{sql} LIMIT ?", [*parameters, limit + 1]), 0
+        for count, (*key, body) in enumerate(rows[:limit], 1):
+            if body is None:
+                # It may have been purged since.
+                body = next((found for (found,) in self._execute(large, key)), b"")
+                rows[count - 1] = (*key, body)
+            size += len(body) if isinstance(body, bytes) else 0
+            if size > MAX_PAGE_BYTES:
+                return rows, count
+        return rows, limit
 
     def unused_blobs(self) -> list[str]:
         used = "SELECT env FROM jobs WHERE element = -1 UNION SELECT script FROM jobs WHERE element = -1"

@@ -2,47 +2,77 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from datetime import datetime, tzinfo
 
+from rmgr.model.limits import MAX_PAGE
 from rmgr.model.records import AttemptRecord
 from rmgr.model.views import Usage
+from rmgr.store.history import AttemptFilter, History
 
 _PERIODS = {"day": "%Y-%m-%d", "week": "%G-W%V", "month": "%Y-%m"}
 GROUPINGS = ("user", "queue", "host", "name", *_PERIODS)
+# Someone, or the queue's policy, ended it on purpose.
+_CANCELLING = frozenset({"killed", "stopped", "evicted", "moved", "requeue"})
 
 
-def sum_up(
-    attempts: Iterable[AttemptRecord], by: Sequence[str], only_host: str | None, zone: tzinfo
-) -> list[Usage]:
-    """By host, a job on several is split between them in proportion to its slots."""
-    totals: dict[tuple[str, ...], Usage] = {}
-    for attempt in attempts:
-        shares = {"": 1.0}
-        if only_host or "host" in by:
-            slots = sum(attempt.hosts.values())
-            shares = {
-                h: n / slots
-                for h, n in attempt.hosts.items()
-                if not only_host or h.lower() == only_host.lower()
-            }
-        for host, share in shares.items():
-            key = tuple(host if field == "host" else _value(attempt, field, zone) for field in by)
-            usage = totals.get(key)
+class Tally:
+    def __init__(self, wanted: AttemptFilter, by: Sequence[str], only_host: str | None, zone: tzinfo) -> None:
+        self._wanted, self._by, self._only_host, self._zone = wanted, by, only_host, zone
+        self._totals: dict[tuple[str, ...], Usage] = {}
+        self._after = (0.0, 0)
+        self.damaged = 0
+
+    def step(self, history: History) -> bool:
+        """Adds some more. False once it has them all."""
+        attempts, after, damaged = history.attempts(self._wanted, self._after, MAX_PAGE)
+        self.damaged += damaged
+        for attempt in attempts:
+            self._add(attempt)
+        self._after = after or self._after
+        return after is not None
+
+    def rows(self) -> list[Usage]:
+        return [self._totals[key] for key in sorted(self._totals)]
+
+    def _shares(self, attempt: AttemptRecord) -> dict[str, float]:
+        """By host, a job on several is split between them in proportion to its slots."""
+        if not self._only_host and "host" not in self._by:
+            return {"": 1.0}
+        slots, only = sum(attempt.hosts.values()) or 1, self._only_host
+        return {
+            host: n / slots for host, n in attempt.hosts.items() if not only or host.lower() == only.lower()
+        }
+
+    def _add(self, attempt: AttemptRecord) -> None:
+        for host, share in self._shares(attempt).items():
+            key = tuple(host if field == "host" else self._value(attempt, field) for field in self._by)
+            usage = self._totals.get(key)
             if usage is None:
-                usage = totals[key] = Usage(dict(zip(by, key, strict=True)), 0, 0, 0.0, 0.0, 0.0, 0.0, 0)
+                group = dict(zip(self._by, key, strict=True))
+                usage = self._totals[key] = Usage(group, 0, 0, 0.0, 0.0, 0.0, 0.0, 0)
             usage.cpu_seconds += attempt.cpu_seconds * share
             usage.peak_mem = max(usage.peak_mem, attempt.peak_mem)
             if attempt.task is None:
-                usage.attempts += 1
-                usage.failed += attempt.result.reason.code != "exit" or attempt.result.exit_code != 0
+                _count(usage, attempt)
                 usage.slot_seconds += attempt.run_seconds * attempt.slots * share
                 usage.run_seconds += attempt.run_seconds
                 usage.suspended_seconds += attempt.suspended_seconds
-    return [totals[key] for key in sorted(totals)]
+
+    def _value(self, attempt: AttemptRecord, field: str) -> str:
+        if field in _PERIODS:
+            return datetime.fromtimestamp(attempt.ended_at, self._zone).strftime(_PERIODS[field])
+        return str(getattr(attempt, field))
 
 
-def _value(attempt: AttemptRecord, field: str, zone: tzinfo) -> str:
-    if field in _PERIODS:
-        return datetime.fromtimestamp(attempt.ended_at, zone).strftime(_PERIODS[field])
-    return str(getattr(attempt, field))
+def _count(usage: Usage, attempt: AttemptRecord) -> None:
+    result = attempt.result
+    if result.reason.code in _CANCELLING:
+        usage.attempts += 1
+        usage.cancelled += 1
+    elif result.unstarted:
+        # A job that went on to run elsewhere has not failed, and has not run twice.
+        usage.unstarted += 1
+    else:
+        usage.attempts += 1
+        usage.failed += result.reason.code != "exit" or result.exit_code != 0

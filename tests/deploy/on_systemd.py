@@ -15,6 +15,7 @@ from tests.e2e.lab import ROOT
 SECTION = (ROOT / "README.md").read_text().partition("## Deploying")[2]
 INSTALL_MASTER, INSTALL_HOST = re.search(r"```sh\n(.*?)```", SECTION, re.DOTALL)[1].splitlines()
 JOBS_CGROUP = "/sys/fs/cgroup/system.slice/rmgr-jobs.service"
+UNITS = "-u rmgr-master -u rmgr-agent -u rmgr-jobs"
 LINKED = "systemctl show -p StatusText rmgr-agent | grep -q =linked"
 
 
@@ -35,7 +36,7 @@ def guest():
 @pytest.fixture(autouse=True)
 def no_daemon_has_logged_a_fault(guest):
     yield
-    assert "Traceback" not in guest.run("journalctl -q -u 'rmgr-*' --cursor-file /root/cursor -o short")
+    assert "Traceback" not in guest.run(f"journalctl -q {UNITS} --cursor-file /root/cursor -o short")
 
 
 class Job:

@@ -68,7 +68,11 @@ def test_a_backup_is_of_one_moment_and_restores_into_either(store, database, tar
     assert all(job.held_by for job in after.jobs)
     assert after.next_number == restored.next_number >= before.next_number + 1_000_000
     assert 1_000_000 < restored.epoch < copy.raise_epoch() < 2**32
-    assert [each.job for each in closing(History(target)).all_attempts(AttemptFilter())] == ["1", "2", "4.1"]
+    assert [each.job for each in closing(History(target)).attempts(AttemptFilter(), (0.0, 0), 100)[0]] == [
+        "1",
+        "2",
+        "4.1",
+    ]
     check_invariants(Cluster(lab.state.plan, lab.now, after).state, True)
 
 

@@ -80,11 +80,13 @@ def test_jobs_are_searched_and_paged(store, history):
 
 def test_attempts_are_searched_and_paged(store, history):
     lab = fill(lab_on(store))
-    first, more = history.attempts(AttemptFilter(), (0.0, 0), 2)
-    rest, end = history.attempts(AttemptFilter(), more, 2)
+    first, more, _ = history.attempts(AttemptFilter(), (0.0, 0), 2)
+    rest, end, _ = history.attempts(AttemptFilter(), more, 2)
     assert ([attempt.job for attempt in first + rest], end) == (["1", "2", "4.1"], None)
-    assert [attempt.job for attempt in history.all_attempts(AttemptFilter(job=(4, 1)))] == ["4.1"]
-    assert not list(history.all_attempts(AttemptFilter(since=lab.wall + 0.001)))
+    assert [attempt.job for attempt in history.attempts(AttemptFilter(job=(4, 1)), (0.0, 0), 100)[0]] == [
+        "4.1"
+    ]
+    assert not history.attempts(AttemptFilter(since=lab.wall + 0.001), (0.0, 0), 100)[0]
 
 
 def test_a_purge_takes_only_what_ended_before_the_retention(store, history):
@@ -100,7 +102,7 @@ def test_a_purge_takes_only_what_ended_before_the_retention(store, history):
     while store.purge(lab.wall - 5):
         pass
     assert ids(history, finished_too=True, elements_too=True) == "3 3.1 3.2 4"
-    assert [attempt.job for attempt in history.all_attempts(AttemptFilter())] == ["4"]
+    assert [attempt.job for attempt in history.attempts(AttemptFilter(), (0.0, 0), 100)[0]] == ["4"]
     assert history.unused_blobs() == [old]
     store.drop_blobs([old, live], unused_below=3)
     assert history.blob(old) is None and history.blob(live)
