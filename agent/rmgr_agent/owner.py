@@ -15,7 +15,7 @@ from rmgr.model.records import LockRecord
 from rmgr.model.requests import LockHostsRequest, UnlockHostsRequest
 from rmgr.model.users import is_listed
 from rmgr.system.accounts import Account
-from rmgr.system.daemon import system_now
+from rmgr.system.daemon import Throttle, system_now
 from rmgr.wire.messages import Locks, Settings, Stamp
 from rmgr_agent.guard import Guard, LockBook
 from rmgr_agent.jobs.attempt import Attempt
@@ -41,17 +41,34 @@ class Owner:
         self._welcome: Stamp | None = None
         # One thread, so that writes land in order and no sync holds up a freeze.
         self._writer = ThreadPoolExecutor(1, "state-files")
+        # Those whose last write failed, with what they are to hold.
+        self._unsaved: dict[StateFile[Any], object] = {}
+        self._complaints = Throttle()
+        self._saving: asyncio.Future[OSError | None] | None = None
+        if not self._locks_file.has_room():
+            self._save(self._locks_file, self.book)
+        if self.settings and not self._settings_file.has_room():
+            self._save(self._settings_file, self.settings)
 
     def _save(self, file: StateFile[Any], content: object) -> asyncio.Future[OSError | None]:
         def write() -> OSError | None:
             try:
                 file.write(content)
             except OSError as error:
-                log.warning("cannot write %s: %s", file.path, error.strerror)
+                if self._complaints.allows(file.path):
+                    log.warning("cannot write %s, and will keep trying: %s", file.path, error.strerror)
+                self._unsaved[file] = content
                 return error
+            self._unsaved.pop(file, None)
             return None
 
-        return asyncio.get_running_loop().run_in_executor(self._writer, write)
+        self._saving = asyncio.get_running_loop().run_in_executor(self._writer, write)
+        return self._saving
+
+    def save_again(self) -> None:
+        if self._saving and self._saving.done():
+            for file, content in list(self._unsaved.items()):
+                self._save(file, content)
 
     def take_settings(self, settings: Settings) -> None:
         if settings != self.settings:
@@ -125,14 +142,21 @@ class Owner:
             )
         else:
             self.book = before.changed(account.name, None)
-        if error := await self._save(self._locks_file, self.book):
-            self.book = before
-            raise Refusal("store_unavailable", f"cannot write {self._locks_file.path}: {error.strerror}")
+        # The jobs stop whatever the disk does.
         self.review()
+        saving = self._save(self._locks_file, self.book)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_CONFIRM_SECONDS):
                 while self._moving():
                     await self._runner.stepped.wait()
+                await asyncio.shield(saving)
+        if error := saving.result() if saving.done() else TimeoutError(0, "the disk does not answer"):
+            done = "locked" if isinstance(request, LockHostsRequest) else "unlocked"
+            raise Refusal(
+                "conflict",
+                f"{self._host} is {done}, but its agent would forget that if it restarted now: "
+                f"cannot write {self._locks_file.path}: {error.strerror}",
+            )
         return views.HostsResult([self._view()], [self._host] if self._moving() else [], offline=True)
 
     def _moving(self) -> list[str]:
