@@ -29,6 +29,7 @@ from rmgr_agent.jobs.files import JobFiles
 from rmgr_agent.jobs.keeperlink import KeeperLink
 from rmgr_agent.jobs.runner import Runner
 from rmgr_agent.jobs.spool import Spool
+from rmgr_agent.jobs.tmpdirs import TmpDirs
 from rmgr_agent.jobs.workplace import Premises
 from rmgr_agent.joining import CONNECTION_ERRORS, Identity
 from rmgr_agent.keeper.main import SPOOL
@@ -77,8 +78,9 @@ class Agent:
         self._accounts = Accounts()
         self._keeper = KeeperLink(directory, options.cgroup)
         spool = Spool(os.path.join(directory, SPOOL), boot_id())
-        self._premises = Premises(self.name, spool, JobFiles(directory), self._keeper)
-        self._runner = Runner(self._premises, self._accounts, self._send)
+        tmpdirs = TmpDirs(directory, self.name)
+        self._premises = Premises(self.name, spool, JobFiles(directory), tmpdirs, self._keeper)
+        self._runner = Runner(self._premises, self._accounts, self._send, self._push)
         self._meter = Meter(self.name, self._push)
         self._owner = Owner(directory, self.name, self._runner, self._meter)
         self._modes = Modes(directory, self.name, self._send)
@@ -142,6 +144,7 @@ class Agent:
             self._meter.sample()
             self._push()
             self._runner.tick()
+            self._owner.save_again()
 
     def _push(self) -> None:
         if not self._measuring:
@@ -368,7 +371,7 @@ class Agent:
                 case wire.StartTask():
                     tasks.start(question)
                 case wire.ReadTask():
-                    reply.output = await tasks.streams(question).read(question.after, question.wait)
+                    reply.output = await tasks.read(question)
                 case wire.WriteTask():
                     reply.taken = await tasks.streams(question).write(question)
                 case wire.ControlTask():

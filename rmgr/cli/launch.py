@@ -32,6 +32,8 @@ _LONGEST_LINE_BYTES = 2**20
 # Between passing a signal on and killing the tasks that are left.
 _GRACE_SECONDS = 10
 _CANNOT_START = 127
+# As rmgr wait says that there is none. The task has run, and may have succeeded.
+_NO_STATUS = 125
 
 
 def run(argv: list[str]) -> int:
@@ -197,6 +199,8 @@ class Tasks:
             warn(f"{self._requests[rank]['host']}: {last['error']}")
         if last["signal"]:
             self._results.put(128 + last["signal"])
+        elif last["error"] == "status lost":
+            self._results.put(_NO_STATUS)
         else:
             self._results.put(_CANNOT_START if last["exit_code"] is None else last["exit_code"])
 

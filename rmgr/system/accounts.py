@@ -47,6 +47,8 @@ class Account(NamedTuple):
     shell: str
     group_ids: tuple[int, ...]
     groups: frozenset[str]
+    # The name of each of `group_ids`, where it has one.
+    group_names: tuple[str | None, ...] = ()
 
 
 class _Socket(Protocol):
@@ -104,13 +106,13 @@ def look_up(who: str | int) -> Account | None:
             _confirm_absent("getpwuid_r" if isinstance(who, int) else "getpwnam_r", who)
             return _by_number(who) if isinstance(who, int) or who == str(os.geteuid()) else None
         ids = tuple(os.getgrouplist(entry.pw_name, entry.pw_gid))
-        names = frozenset(filter(None, map(_group_name, ids)))
+        names = tuple(map(_group_name, ids))
     except OSError as error:
         # sssd and nslcd give ENOENT while they are down.
         cause = "is not running" if error.errno == errno.ENOENT else f"failed ({error.strerror})"
         raise LookupFailed(who, f"the directory service {cause}", error.errno or errno.EIO) from None
-    shell = entry.pw_shell or "/bin/sh"
-    return Account(entry.pw_name, entry.pw_uid, entry.pw_gid, entry.pw_dir, shell, ids, names)
+    shell, groups = entry.pw_shell or "/bin/sh", frozenset(filter(None, names))
+    return Account(entry.pw_name, entry.pw_uid, entry.pw_gid, entry.pw_dir, shell, ids, groups, names)
 
 
 def _has_name(account: Account | None) -> bool:

@@ -330,6 +330,9 @@ class Lab:
                 daemon.kill()
         eventually(lambda: not self._kill_leftovers())
         for directory in directories:
+            for journal in filter(Path.is_file, directory.glob("spool/*")):
+                for tmpdir in set(re.findall(rb'"tmpdir":"(/[^"]*/rmgr-[^"]+)"', journal.read_bytes())):
+                    shutil.rmtree(tmpdir, ignore_errors=True)
             remove_cgroup(directory)
             if (files := directory / "files").is_symlink():
                 shutil.rmtree(files.resolve(), ignore_errors=True)

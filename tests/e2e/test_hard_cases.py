@@ -175,20 +175,3 @@ def test_a_caller_with_no_token_cannot_send_a_large_body(lab):
     assert (
         lab.request("POST", "/v1/dashboard/sessions", b"", {"Content-Length": "100000"}, tcp=True)[0] == 413
     )
-
-
-def test_after_an_agents_restart_no_input_is_repeated_and_lost_output_is_named(lab):
-    lab.start()
-    id = lab.submit("echo first; cat >input", attach=True)
-    lab.until(id, "running")
-    main, outputs = f"/v1/jobs/{id}/tasks/main", []
-    for _ in range(2):
-        output = lab.api("GET", f"{main}/output?after=0&wait=30")
-        outputs.append(base64.b64decode(output["stdout"]) + base64.b64decode(output["stderr"]))
-        lab.api("POST", f"{main}/input", {"sequence": 1, "data": base64.b64encode(b"once\n").decode()})
-        lab.agents["a"].kill()
-        lab.agents["a"].start()
-    lab.api("POST", f"{main}/input", {"sequence": 2, "eof": True})
-    lab.wait(id)
-    assert (outputs[0], b"output was lost" in outputs[1]) == (b"first\n", True)
-    assert (lab.work / "input").read_text() == "once\n"

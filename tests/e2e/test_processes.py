@@ -154,7 +154,7 @@ def test_a_job_inherits_no_descriptor_and_no_ignored_signal(lab, cgroup):
     id = lab.submit("", command=["grep", "-E", "^Sig(Ign|Blk)", "/proc/self/status"])
     listing = lab.submit("", command=["ls", "/proc/self/fd"])
     lab.wait(id), lab.wait(listing)
-    assert [int(line.split()[1], 16) & 0x7FFFFFFF for line in lab.output(id).splitlines()] == [0, 0]
+    assert [int(line.split()[1], 16) for line in lab.output(id).splitlines()] == [0, 0]
     assert lab.output(listing).split() == ["0", "1", "2", "3"]
 
 

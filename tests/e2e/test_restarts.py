@@ -117,7 +117,7 @@ def test_a_stalled_master_blames_no_live_host_and_still_finds_a_dead_one(lab):
     assert [event["type"] for event in lab.events(id)] == ["job.submitted", "job.running"]
 
 
-def test_jobs_run_on_when_their_parent_is_killed_and_no_status_is_invented(lab, cgroup):
+def test_jobs_run_on_when_their_parent_is_killed_and_keep_their_status(lab, cgroup):
     lab.start(cgroup=cgroup)
     counter = Counter(lab)
     id = lab.submit(f"{counter.loop}; exit 5")
@@ -134,10 +134,7 @@ def test_jobs_run_on_when_their_parent_is_killed_and_no_status_is_invented(lab, 
     counter.moves()
     counter.finish()
     job = lab.wait(id)
-    # Without a cgroup the job has a parent of its own, which has seen the true status.
-    assert (job["state"], job["end_reason"], job["exit_code"]) == (
-        ("failed", "status_lost", None) if cgroup else ("failed", "exit", 5)
-    )
+    assert (job["state"], job["end_reason"], job["exit_code"]) == ("failed", "exit", 5)
 
 
 def test_a_host_with_no_keeper_takes_no_job(lab):

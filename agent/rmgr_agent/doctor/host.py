@@ -82,7 +82,10 @@ def _of_running_agent(agent: Condition) -> Iterator[Finding]:
     else:
         mend = "mend what is found below; journalctl -u rmgr-agent has the agent's own account"
         yield Finding("agent", "error", f"{agent.name} has no link to a master", mend)
-    if agent.unready:
+    if agent.unready and (agent.cgroup or agent.why_no_cgroup):
+        mend = "the host takes jobs again by itself once that has passed"
+        yield Finding("agent", "error", f"no job can start for now: {agent.unready}", mend)
+    elif agent.unready:
         mend = "systemctl start rmgr-jobs; if that is active, see journalctl -u rmgr-jobs"
         yield Finding("keeper", "error", agent.unready, mend)
     if agent.only_user:

@@ -45,6 +45,9 @@ class Hands(Protocol):
 
     def signal(self, number: int, only: Process | None = None) -> None: ...
 
+    def halt_start(self, process: Process) -> bool:
+        """Whether it is certain that the process has not run its program, and now never will."""
+
     def kill(self) -> None: ...
 
     def is_empty(self) -> bool: ...
@@ -54,6 +57,10 @@ class Hands(Protocol):
     def ran_out_of_memory(self) -> bool: ...
 
     def clean_up(self) -> None: ...
+
+
+def _time_limit(seconds: float) -> Reason:
+    return Reason("time_limit", threshold=seconds, unit="seconds")
 
 
 class Attempt:
@@ -88,8 +95,14 @@ class Attempt:
     def take_event(self, event: Line) -> None:
         if event["event"] == "orphaned":
             self.end(Reason("orphaned"), event["at"], 0.0)
-        else:
-            name = event["process"]
+        elif event["event"] == "overdue":
+            # An agent that has hung may get round to the limit itself before it hears of this.
+            progress, at = self.progress, event["at"]
+            if progress.result is None and (progress.ending is None or at < progress.ending_since):
+                progress.ending, progress.ending_since = _time_limit(event["limit"]), at
+                # The keeper has sent the signal.
+                progress.kill_at = at + event["grace"]
+        elif name := event.get("process"):
             if name not in self.processes:
                 self.processes[name] = Process(name)
             self.processes[name].take(event)
@@ -152,6 +165,26 @@ class Attempt:
         if progress.pause in ("freezing", "frozen"):
             suspended += max(0.0, now - max(progress.pause_since, began_at))
         return max(0.0, now - began_at - suspended), suspended
+
+    def deadline(self, now: float) -> Line | None:
+        """When and how the keeper is to end it, should there be no agent by then."""
+        progress, order = self.progress, self.progress.order
+        if progress.ending and not progress.killed:
+            return {"at": progress.kill_at or progress.ending_since + order.kill_grace}
+        if progress.pause in ("freezing", "frozen"):
+            return None
+        for name in ("pe_stop", "post"):
+            if (step := self.processes.get(name)) and step.began_at and not step.ended:
+                return {"at": max(step.began_at, self._thawed_at) + CLEAN_UP_SECONDS}
+        if order.time_limit is None or not self.first_host or progress.ending or self._has_ended(MAIN):
+            return None
+        return {
+            # One that is being spawned counts from now.
+            "at": (self._began_at() or now) + progress.suspended_seconds + order.time_limit,
+            "limit": order.time_limit,
+            "grace": order.kill_grace,
+            "signal": int(self.start.launch.kill_signal or signal.SIGTERM),
+        }
 
     def report(self, now: float) -> Report:
         progress = self.progress
@@ -235,7 +268,7 @@ class Attempt:
         limit = progress.order.time_limit
         begun = limit is not None and self._began_at() is not None and not self._has_ended(MAIN)
         if limit is not None and begun and self._is_due(now + limit - self._seconds(now)[0], now):
-            self.end(Reason("time_limit", threshold=limit, unit="seconds"), now, progress.order.kill_grace)
+            self.end(_time_limit(limit), now, progress.order.kill_grace)
         for name, process in self.processes.items():
             if process.ended or process.began_at is None:
                 continue
@@ -244,6 +277,11 @@ class Attempt:
             if name.startswith(("suspend", "resume")):
                 allowed = self.start.command_timeout
             if self._is_due(since + (allowed if process.running else min(allowed, START_SECONDS)), now):
+                # A command that is said not to have run is tried again, and the news of this one may only be late.
+                if name == MAIN and not process.running and not self.hands.halt_start(process):
+                    process.running = process.pid is not None
+                    self._poll(now)
+                    continue
                 self.hands.signal(signal.SIGKILL, process)
                 # It may be stuck in the kernel, where no signal reaches it.
                 process.lost = True

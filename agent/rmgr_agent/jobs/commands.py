@@ -20,7 +20,15 @@ from rmgr_agent.jobs.progress import MAIN, attempt_name
 DEFAULT_OUTPUT = "rmgr-%j.out"
 DEFAULT_PATH = f"/usr/local/bin:/usr/bin:/bin:{os.path.dirname(sys.executable)}"
 # A job that was submitted by a job must not take these for its own.
-_NOT_INHERITED = ("RMGR_ARRAY_ID", "RMGR_ARRAY_INDEX", "RMGR_PE", "RMGR_RANK", "RMGR_SIZE")
+_NOT_INHERITED = (
+    "RMGR_ARRAY_ID",
+    "RMGR_ARRAY_INDEX",
+    "RMGR_PE",
+    "RMGR_RANK",
+    "RMGR_SIZE",
+    "RMGR_EXIT_STATUS",
+    "RMGR_END_REASON",
+)
 _decode_env = msgspec.msgpack.Decoder(dict[str, str]).decode
 
 
@@ -79,9 +87,9 @@ class Commands:
         }
 
     def truncated(self) -> list[str]:
-        """A later attempt keeps what the first wrote, and elements that share a file keep each other's output."""
+        """A later run keeps what the first wrote, and elements that share a file keep each other's output."""
         launch = self.start.launch
-        if launch.append or self.attempt > 1:
+        if launch.append or (self.attempt > 1 and not self.start.first_run):
             return []
         patterns = {"stdout": launch.stdout or DEFAULT_OUTPUT, "stderr": launch.stderr or ""}
         return [
@@ -115,6 +123,9 @@ class Commands:
         start, account = self.start, self.account
         env = {"HOME": account.home, "USER": account.name, "LOGNAME": account.name, "SHELL": account.shell}
         env |= {"PATH": DEFAULT_PATH, **MPI_DEFAULTS, **(_decode_env(start.env) if start.env else {})}
+        for entry in start.launch.env_bytes:
+            name, _, value = entry.decode(errors="surrogateescape").partition("=")
+            env[name] = value
         for name in _NOT_INHERITED:
             env.pop(name, None)
         return {**env, **self.own_variables, "PWD": self.cwd}

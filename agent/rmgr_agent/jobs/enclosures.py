@@ -8,7 +8,7 @@ import signal
 from collections.abc import Callable, Iterable
 
 from rmgr_agent.jobs.progress import Process
-from rmgr_agent.keeper import cgroups, processes
+from rmgr_agent.keeper import cgroups, processes, strays
 from rmgr_agent.keeper.processes import read
 from rmgr_agent.load.procfs import number_after
 
@@ -32,17 +32,30 @@ def owned_bytes(pids: Iterable[int]) -> int:
 
 
 class Cgroup:
-    def __init__(self, path: str) -> None:
+    """And its strays, which have been moved out of it, and get signals instead."""
+
+    def __init__(self, path: str, known: Callable[[], Iterable[Process]], orphans: strays.Orphans) -> None:
         self.path: str | None = path
         self._path = path
-        self.limits_memory = False
+        self._known = known
+        self._orphans = orphans
+        self._has_memory_limit = False
+        self._tagged: list[int] = []
+        # As last seen. They stay in reach even if they lose their tag, or their parent.
+        self._strays: list[processes.Root] = []
+        # CPU time in ticks: of those strays, and of all that there have been.
+        self._stray_ticks = self._all_stray_ticks = 0
+
+    @property
+    def limits_memory(self) -> bool:
+        return self._has_memory_limit and not self._strays
 
     def make(self, mem: int | None, cpus: tuple[int, ...]) -> None:
         with contextlib.suppress(FileExistsError):
             os.mkdir(self._path)
             os.chmod(self._path, 0o755)
-        self.limits_memory = mem is not None and os.path.exists(f"{self._path}/memory.max")
-        if self.limits_memory:
+        self._has_memory_limit = mem is not None and os.path.exists(f"{self._path}/memory.max")
+        if self._has_memory_limit:
             cgroups.write(self._path, "memory.max", str(mem))
             self._try("memory.swap.max", "0")
             self._try("memory.oom.group", "1")
@@ -56,29 +69,58 @@ class Cgroup:
     def _number(self, name: str, label: bytes) -> float:
         return number_after(label, read(f"{self._path}/{name}")) or 0
 
+    def _find_strays(self, inside: list[int]) -> list[int]:
+        known = list(self._known())
+        roots = [root for process in known if process.status is None for root in process.roots]
+        self._tagged = self._orphans.of(self._path, known[0].uid) if known else []
+        found = strays.find(self._path, inside, [*roots, *self._strays], self._tagged)
+        stats = {pid: fields for pid in found if (fields := processes.stat_of(pid))}
+        self._strays = [(pid, int(fields[19]), True) for pid, fields in stats.items()]
+        ticks = sum(int(field) for fields in stats.values() for field in fields[11:15])
+        self._all_stray_ticks += max(0, ticks - self._stray_ticks)
+        self._stray_ticks = ticks
+        return found
+
+    def _strays_now(self) -> list[int]:
+        return self._find_strays(cgroups.members(self._path))
+
     def members(self) -> list[int]:
-        return cgroups.members(self._path)
+        inside = cgroups.members(self._path)
+        return inside + self._find_strays(inside)
 
     def freeze(self) -> bool:
         self._try("cgroup.freeze", "1")
-        return bool(self._number("cgroup.events", b"frozen "))
+        return _stop(self._strays_now) and bool(self._number("cgroup.events", b"frozen "))
 
     def thaw(self) -> None:
+        # First, so that no shell sees that its child was stopped.
+        processes.signal_all(reversed(self._strays_now()), signal.SIGCONT)
         self._try("cgroup.freeze", "0")
 
     def kill(self) -> None:
+        # Stopped first, so that none can fork faster than it is killed.
+        if found := self._strays_now():
+            processes.signal_all(found, signal.SIGSTOP)
+            found = self._strays_now()
         cgroups.kill(self._path)
+        processes.signal_all(found, signal.SIGKILL)
 
     def is_empty(self) -> bool:
-        return not self._number("cgroup.events", b"populated ")
+        # An orphan that went during the look may have left a child.
+        return not (self._number("cgroup.events", b"populated ") or self._find_strays([]) or self._tagged)
 
     def cpu_seconds(self) -> float:
-        return self._number("cpu.stat", b"usage_usec ") / 1e6
+        """That of strays is as of the last look, unless a process of the job has waited for them."""
+        seen = (
+            self._number("cpu.stat", b"usage_usec ") / 1e6
+            + self._all_stray_ticks / processes.TICKS_PER_SECOND
+        )
+        return max(seen, sum(process.cpu_seconds for process in self._known()))
 
     def ran_out_of_memory(self) -> bool:
         # `oom` counts hits of this limit; `oom_kill` alone may be the whole machine's shortage.
         events = ("memory.events", b"\noom "), ("memory.events", b"\noom_kill ")
-        return self.limits_memory and all(self._number(*event) for event in events)
+        return self._has_memory_limit and all(self._number(*event) for event in events)
 
     def remove(self) -> None:
         try:
@@ -106,11 +148,7 @@ class Tree:
         return processes.members(self._roots())
 
     def freeze(self) -> bool:
-        """Parents first, so that no shell sees its child stop. A fork or an exit between two looks shows."""
-        before = self.members()
-        moving = [pid for pid in before if not _stands_still(pid)]
-        processes.signal_all(moving, signal.SIGSTOP)
-        return not moving and self.members() == before
+        return _stop(self.members)
 
     def thaw(self) -> None:
         processes.signal_all(reversed(self.members()), signal.SIGCONT)
@@ -139,6 +177,14 @@ class Tree:
 
     def remove(self) -> None:
         """They have gone by themselves."""
+
+
+def _stop(look: Callable[[], list[int]]) -> bool:
+    """Parents first, so that no shell sees its child stop. A fork or an exit between two looks shows."""
+    before = look()
+    moving = [pid for pid in before if not _stands_still(pid)]
+    processes.signal_all(moving, signal.SIGSTOP)
+    return not before or (not moving and look() == before)
 
 
 def _stands_still(pid: int) -> bool:

@@ -22,7 +22,7 @@ class JobFiles:
     def __init__(self, agent_directory: str) -> None:
         self.agent_directory = agent_directory
         self._link = os.path.join(agent_directory, "files")
-        self._private = os.geteuid() == 0 and not _open_to_all(agent_directory)
+        self._private = os.geteuid() == 0 and not is_open_to_all(agent_directory)
         self._directory: str | None = None
         # By kind and content: when it was last seen to be there, and its path.
         self._shared: dict[tuple[str, bytes], tuple[float, str]] = {}
@@ -95,7 +95,7 @@ def _is_ours_alone(path: str) -> bool:
     return stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and not status.st_mode & 0o022
 
 
-def _open_to_all(directory: str) -> bool:
+def is_open_to_all(directory: str) -> bool:
     path = os.path.realpath(directory)
     while os.stat(path).st_mode & stat.S_IXOTH:
         if path == "/":

@@ -8,7 +8,7 @@ import logging
 import os
 import socket
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import msgspec
 
@@ -52,10 +52,15 @@ class KeeperLink:
         # The present keeper's greeting.
         self.hello: Line | None = None
 
-    def send(self, request: Line, at_once: bool = False) -> bool:
+    @property
+    def is_current(self) -> bool:
+        """False for a keeper from before an upgrade, which ignores `probe`, `deadline`, `keep` and `hold`."""
+        return self.hello is not None and "warden" in self.hello
+
+    def send(self, request: Line, at_once: bool = False, descriptors: Sequence[int] = ()) -> bool:
         if self._channel is None or self.hello is None:
             return False
-        self._channel.send(request)
+        self._channel.send(request, descriptors)
         if at_once:
             self._flush()
         elif not self._flush_due:

@@ -11,6 +11,7 @@ from rmgr.model.reasons import Reason
 from rmgr.model.records import Result
 from rmgr.wire.messages import Order
 from rmgr_agent.keeper.channel import Line
+from rmgr_agent.keeper.child import SHORTAGES
 from rmgr_agent.keeper.processes import Root
 
 MAIN = "main"
@@ -21,6 +22,12 @@ def attempt_name(job: str, attempt: int) -> str:
     return f"{job}-{attempt}"
 
 
+def host_fault(what: str, error: OSError) -> Result:
+    """For a command that has not run."""
+    reason = Reason("host_fault", detail=f"{what}: {error.strerror}")
+    return Result(reason, unstarted=True, passing=error.errno in SHORTAGES)
+
+
 class Progress(Struct, omit_defaults=True):
     """The agent's own part. Times are on CLOCK_MONOTONIC, which all processes share until a reboot."""
 
@@ -28,6 +35,8 @@ class Progress(Struct, omit_defaults=True):
     order: Order
     # None: its processes are kept in reach by shepherds.
     cgroup: str | None = None
+    # Its private temporary directory.
+    tmpdir: str | None = None
     # Set while the agent, cut off, has decided otherwise than the order.
     local_reasons: tuple[Reason, ...] | None = None
     pause: Literal["none", "warning", "freezing", "frozen"] = "none"
@@ -57,17 +66,20 @@ class Process:
         self.name = name
         # The identity of the keeper that began to fork it.
         self.keeper: str | None = None
+        self.uid: int | None = None
         self.pid: int | None = None
         self.roots: list[Root] = []
         self.began_at: float | None = None
         self.running = False
         self.error: str | None = None
-        self.fault = False
+        self.fault = self.passing = False
         self.status: int | None = None
         self.ended_at: float | None = None
         self.lost = False
         # Nobody is left to wait for it on our behalf.
         self.unwatched = False
+        # When it was first found to have gone with no word of its end.
+        self.missed_at: float | None = None
         self.cpu_seconds = 0.0
         self.peak_mem = 0
 
@@ -75,7 +87,7 @@ class Process:
         """Safe to repeat."""
         kind = event["event"]
         if kind == "forking":
-            self.keeper, self.began_at = event["keeper"], event["at"]
+            self.keeper, self.began_at, self.uid = event["keeper"], event["at"], event.get("uid")
         elif kind in ("forked", "shepherded"):
             root = (event["pid"], event["started"], not event.get("shepherd"))
             self.roots += [root] if root not in self.roots else []
@@ -85,10 +97,11 @@ class Process:
         elif kind == "failed":
             # It may quote a path that is not UTF-8, which no report could carry.
             self.error, self.fault = event["error"].encode(errors="backslashreplace").decode(), event["fault"]
+            self.passing = event.get("passing", False)
         elif kind == "exited":
             self.status, self.ended_at, self.peak_mem = event["status"], event["at"], event["rss"]
         elif kind == "unshepherded":
-            self.unwatched = self.pid is None
+            self.unwatched = not self.pid
         self.cpu_seconds = max(self.cpu_seconds, event.get("cpu", 0.0))
 
     @property
@@ -102,9 +115,8 @@ class Process:
 
     def result(self) -> Result:
         if self.error is not None:
-            return Result(
-                Reason("host_fault" if self.fault else "cannot_start", detail=self.error), unstarted=True
-            )
+            reason = Reason("host_fault" if self.fault else "cannot_start", detail=self.error)
+            return Result(reason, unstarted=True, passing=self.passing)
         if self.status is None:
             return Result(Reason("status_lost"))
         code = os.waitstatus_to_exitcode(self.status)

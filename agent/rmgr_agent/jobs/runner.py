@@ -10,6 +10,7 @@ import os
 import time
 from collections.abc import Callable
 
+import msgspec
 from msgspec.structs import replace
 
 from rmgr.model.errors import Refusal
@@ -18,29 +19,40 @@ from rmgr.model.records import Launch, Result, split_job_id
 from rmgr.system.accounts import Account, Accounts, own_name
 from rmgr.wire.messages import Forget, Order, Report, SendSignal, Start
 from rmgr_agent.jobs.attempt import Attempt
-from rmgr_agent.jobs.enclosures import Tree
-from rmgr_agent.jobs.progress import MAIN, Progress, attempt_name
+from rmgr_agent.jobs.progress import MAIN, Progress, attempt_name, host_fault
 from rmgr_agent.jobs.table import AttemptTable
 from rmgr_agent.jobs.tasks import Tasks
+from rmgr_agent.jobs.troubles import Troubles
 from rmgr_agent.jobs.workplace import Premises, Workplace
 from rmgr_agent.keeper import processes
 from rmgr_agent.keeper.channel import Line
 
 # For jobs that have no memory limit to enforce by sampling.
 _USAGE_EVERY_SECONDS = 10.0
+# For the status of a process that has gone to arrive from the warden.
+_STATUS_SECONDS = 1.0
 log = logging.getLogger(__name__)
 
 
 class Runner:
-    def __init__(self, premises: Premises, accounts: Accounts, send: Callable[[list[Report]], None]) -> None:
+    def __init__(
+        self,
+        premises: Premises,
+        accounts: Accounts,
+        send: Callable[[list[Report]], None],
+        on_readiness: Callable[[], None],
+    ) -> None:
         self.premises = premises
         self.table = AttemptTable(self._create)
         self.workplaces: dict[str, Workplace] = {}
-        self.tasks = Tasks(premises, self.table, self.workplaces, self.account_of, self.touch)
+        self.tasks = Tasks(
+            premises, self.table, self.workplaces, self.account_of, self.touch, self._remove_if_done
+        )
         # Set when attempts have taken a step.
         self.stepped = asyncio.Event()
         self.recovered = asyncio.Event()
         self._accounts = accounts
+        self._troubles = Troubles(accounts, premises.keeper, on_readiness)
         self._send = send
         self._loop = asyncio.get_running_loop()
         self._touched: dict[str, Attempt] = {}
@@ -48,6 +60,8 @@ class Runner:
         self._preparing: set[asyncio.Task[None]] = set()
         self._measured_at: dict[str, float] = {}
         self._unreported: set[str] = set()
+        # Forgotten by the master, but kept on disk and by the keeper until their output has been fetched.
+        self._lingering: set[str] = set()
         self._early_events: list[tuple[Line, list[int]]] = []
         self._cgroup_root: str | None = None
         # This host's CLOCK_BOOTTIME in the newest vector that the master is known to have.
@@ -58,7 +72,9 @@ class Runner:
         return self.table.attempts
 
     def unready(self) -> str | None:
-        return None if self.premises.keeper.hello else "the keeper, the parent of its jobs, is not running"
+        if self.premises.keeper.hello is None:
+            return "the keeper, the parent of its jobs, is not running"
+        return self._troubles.cause()
 
     async def account_of(self, user: str, allow_root: bool) -> Account:
         return self._allowed(await self._accounts.get(user), user, allow_root)
@@ -71,6 +87,15 @@ class Runner:
         if account.uid == 0 and not allow_root:
             raise Refusal("forbidden", f"{user} is root here, and allow_root_jobs in [cluster] is false")
         return account
+
+    def _in_group(self, account: Account, group: str | None) -> Account:
+        # An agent that is not root cannot change it, and its jobs have its own.
+        if group is None or os.geteuid():
+            return account
+        for gid, name in zip(account.group_ids, account.group_names, strict=False):
+            if group in (name, str(gid)):
+                return account._replace(gid=gid)
+        raise Refusal("forbidden", f"{account.name} is not in the group {group} on {self.premises.host}")
 
     # From the master.
 
@@ -112,6 +137,8 @@ class Runner:
             await self.stepped.wait()
         for attempt in list(self.attempts.values()):
             self.forget(Forget(attempt.job, attempt.number))
+        for name in list(self._lingering):
+            self._stop_lingering(name)
         self.table.stamp = (0, 0)
 
     def _create(self, order: Order) -> Attempt:
@@ -119,13 +146,13 @@ class Runner:
         split_job_id(order.job)
         name = attempt_name(order.job, order.attempt)
         cgroup = self._cgroup_root and f"{self._cgroup_root}/job-{name}"
-        progress = Progress(replace(order, start=None), cgroup)
+        self._stop_lingering(name)
+        progress = Progress(replace(order, start=None), cgroup, self.premises.tmpdirs.choose(name))
         attempt = self._enter(Attempt(order.start, progress, self._is_first(order.start.allocation[0].host)))
         try:
             self.premises.spool.create(name, order.start, progress)
         except OSError as error:
-            detail = f"cannot write to {self.premises.spool.directory}: {error.strerror}"
-            attempt.give_up(Result(Reason("host_fault", detail=detail), unstarted=True), time.monotonic())
+            self._give_up(attempt, host_fault(f"cannot write to {self.premises.spool.directory}", error))
             return attempt
         if order.want != "gone" and (account := self._accounts.remembered(order.start.user)):
             self._prepare(attempt, account)
@@ -144,46 +171,69 @@ class Runner:
         return attempt
 
     def _discard(self, attempt: Attempt) -> None:
-        self.premises.spool.remove(attempt.name)
-        self.premises.keeper.send({"do": "forget", "attempt": attempt.name})
         del self.workplaces[attempt.name], self._measured_at[attempt.name]
         self._touched.pop(attempt.name, None)
         self._set_timer(attempt, math.inf)
+        self._lingering.add(attempt.name)
+        self._remove_if_done(attempt.name)
 
-    def _begin_preparing(self, attempt: Attempt) -> None:
+    def _remove_if_done(self, name: str) -> None:
+        if name in self._lingering and not self.tasks.holds(name):
+            self._lingering.remove(name)
+            self.premises.spool.remove(name)
+            self.premises.keeper.send({"do": "forget", "attempt": name})
+
+    def _stop_lingering(self, name: str) -> None:
+        self.tasks.drop(name)
+        self._remove_if_done(name)
+
+    def _give_up(self, attempt: Attempt, result: Result) -> None:
+        if result.passing:
+            self._troubles.note_shortage(result.reason.detail or "")
+        attempt.give_up(result, time.monotonic())
+
+    def _begin_preparing(self, attempt: Attempt, patiently: bool = False) -> None:
         self.workplaces[attempt.name].preparing = True
-        task = asyncio.create_task(self._look_up_and_prepare(attempt))
+        task = asyncio.create_task(self._look_up_and_prepare(attempt, patiently))
         self._preparing.add(task)
         task.add_done_callback(self._preparing.discard)
 
-    async def _look_up_and_prepare(self, attempt: Attempt) -> None:
-        account: Account | OSError | None
+    async def _look_up_and_prepare(self, attempt: Attempt, patiently: bool) -> None:
         try:
-            account = await self._accounts.get(attempt.start.user)
+            account = await self._troubles.look_up(attempt.start.user, patiently)
         except OSError as error:
-            account = error
-        if not attempt.progress.result:
+            if attempt.progress.result:
+                return
+            # It does not mean that there is no such user.
+            failure = Reason("host_fault", detail=error.strerror or str(error))
+            attempt.hands.clean_up()
+            attempt.give_up(Result(failure, unstarted=True, passing=True), time.monotonic())
+        else:
+            if attempt.progress.result:
+                return
             self._prepare(attempt, account)
-            self._step(attempt)
+        self._step(attempt)
 
-    def _prepare(self, attempt: Attempt, account: Account | OSError | None) -> None:
-        workplace, failure = self.workplaces[attempt.name], None
+    def _prepare(self, attempt: Attempt, account: Account | None) -> None:
+        workplace, start = self.workplaces[attempt.name], attempt.start
         try:
-            # A look-up that fails is the host's fault, and does not mean that there is no such user.
-            if isinstance(account, OSError):
-                raise account
-            workplace.prepare(self._allowed(account, attempt.start.user, attempt.start.allow_root))
+            account = self._allowed(account, start.user, start.allow_root)
+            workplace.prepare(self._in_group(account, start.launch.group))
         except Refusal as refusal:
-            failure = Reason("cannot_start", detail=refusal.message)
+            workplace.failure = Result(Reason("cannot_start", detail=refusal.message), unstarted=True)
         except OSError as error:
-            failure = Reason("host_fault", detail=f"cannot make {error.filename}: {error.strerror}")
+            workplace.failure = host_fault(
+                f"cannot make {error.filename or 'its cgroup or its files'}", error
+            )
         workplace.preparing = False
-        if failure and not attempt.processes:
+        if workplace.failure and not attempt.processes:
             workplace.clean_up()
-            attempt.give_up(Result(failure, unstarted=True), time.monotonic())
-        elif failure:
+            self._give_up(attempt, workplace.failure)
+        elif workplace.failure:
             # It is running already, and can still be controlled.
-            log.warning("job %s can start no further process: %s", attempt.job, failure.detail)
+            log.warning(
+                "job %s can start no further process: %s", attempt.job, workplace.failure.reason.detail
+            )
         attempt.ready = True
         self._renew_lease(attempt)
 
@@ -207,6 +257,7 @@ class Runner:
         now = time.monotonic()
         attempt.step(now)
         self._set_timer(attempt, attempt.wake_at)
+        self.workplaces[attempt.name].tell_deadline()
         self.tasks.follow(attempt)
         self.stepped.set()
         self.stepped.clear()
@@ -233,10 +284,10 @@ class Runner:
             if progress.result or not (attempt.ready or attempt.processes):
                 continue
             self._look_after_strays(attempt)
+            workplace.keep_room()
             if progress.pause == "frozen":
-                if isinstance(workplace.enclosure, Tree):
-                    # Anyone may have sent SIGCONT.
-                    workplace.freeze()
+                # Anyone may have sent SIGCONT, or moved a process out of the cgroup.
+                workplace.freeze()
                 continue
             limit = None if workplace.enclosure.limits_memory else attempt.start.mem
             due = now - self._measured_at[attempt.name] >= _USAGE_EVERY_SECONDS
@@ -251,6 +302,7 @@ class Runner:
                 progress.cpu_seconds = max(progress.cpu_seconds, workplace.cpu_seconds())
                 self._unreported.add(attempt.name)
         self.tasks.drop_stale()
+        self.premises.tmpdirs.tick()
 
     def report_usage(self) -> None:
         """In answer to a Ping, so that the master sets the pace."""
@@ -265,10 +317,14 @@ class Runner:
             self._early_events.append((event, descriptors))
         elif event["event"] in ("streams", "log"):
             self.tasks.on_event(event, descriptors)
+        elif event["event"] == "probed":
+            self._troubles.take_probe(event["error"])
         elif attempt := self.attempts.get(event["attempt"]):
+            if event.get("passing") and not attempt.progress.result:
+                self._troubles.note_shortage(event["error"])
             attempt.take_event(event)
             self.touch(attempt)
-        else:
+        elif event["attempt"] not in self._lingering:
             self.premises.keeper.send({"do": "forget", "attempt": event["attempt"]})
 
     def on_keeper_change(self) -> None:
@@ -276,11 +332,15 @@ class Runner:
         if hello is None:
             return
         self._cgroup_root = hello["cgroup"]
+        self.premises.orphans.reapers = [hello[name] for name in ("pid", "warden") if name in hello]
         if not self.recovered.is_set():
             self._recover()
+        elif self.premises.keeper.is_current:
+            self.tasks.hand_over()
         for attempt in self.attempts.values():
             # What the last keeper did not write down, it did not fork.
             attempt.asked.clear()
+            self.workplaces[attempt.name].meet_keeper()
             if not attempt.progress.result:
                 self._read_journal_again(attempt)
                 self._look_after_strays(attempt)
@@ -294,7 +354,7 @@ class Runner:
                 attempt.take_event(event)
 
     def _look_after_strays(self, attempt: Attempt) -> None:
-        hello = self.premises.keeper.hello
+        hello, now = self.premises.keeper.hello, time.monotonic()
         for process in list(attempt.processes.values()):
             if (
                 process.ended
@@ -302,19 +362,24 @@ class Runner:
                 or (process.keeper == hello["keeper"] and not process.unwatched)
             ):
                 continue
-            alive = any(processes.is_alive(pid, started) for pid, started, _ in process.roots)
+            alive = any(
+                processes.is_alive(pid, started) or processes.is_child(pid, started, hello.get("warden", -1))
+                for pid, started, _ in process.roots
+            )
             # After the look, since a shepherd writes the status and only then goes.
             self._read_journal_again(attempt)
             if not process.roots:
                 alive = not attempt.hands.is_empty()
             # With no id known it is in its enclosure or nowhere, so nothing need wait for one.
             process.running, process.pid = process.running or alive, process.pid or 0
-            process.lost = not alive and not process.ended
+            process.missed_at = None if alive else process.missed_at or now
+            process.lost = not process.ended and now - (process.missed_at or now) > _STATUS_SECONDS
             self.touch(attempt)
 
     def _recover(self) -> None:
         """The keeper has done all that the last agent asked of it, so the journals are complete."""
         spool = self.premises.spool
+        kept = {event["attempt"]: event for event, _ in self._early_events if event["event"] == "progress"}
         for name in spool.names():
             try:
                 journal = spool.read(name)
@@ -325,18 +390,22 @@ class Runner:
             if journal is None:
                 spool.remove(name)
                 continue
-            attempt = Attempt(
-                journal.start, journal.progress, self._is_first(journal.start.allocation[0].host)
-            )
+            progress = msgspec.convert(kept[name]["progress"], Progress) if name in kept else journal.progress
+            attempt = Attempt(journal.start, progress, self._is_first(journal.start.allocation[0].host))
             self.attempts[name] = self._enter(attempt)
+            self.workplaces[name].keeper_has_progress = name in kept
             for event in journal.events:
                 attempt.take_event(event)
             if journal.boot_id != spool.boot_id:
                 attempt.after_reboot()
-                self.premises.files.remove(f"{name}.")
+                attempt.hands.clean_up()
             attempt.take_up()
             if not attempt.progress.result:
-                self._begin_preparing(attempt)
+                # A job that is under way does not fail for a directory service.
+                self._begin_preparing(attempt, patiently=bool(attempt.processes) or not attempt.first_host)
+        self.premises.tmpdirs.sweep(
+            {a.progress.tmpdir for a in self.attempts.values() if not a.progress.result}
+        )
         self.recovered.set()
         for event, descriptors in self._early_events:
             self.on_event(event, descriptors)

@@ -17,9 +17,11 @@ from msgspec import Struct
 from rmgr.model.errors import Refusal
 from rmgr.wire.messages import Start
 from rmgr_agent.jobs.progress import Progress
+from rmgr_agent.keeper import kernel
 from rmgr_agent.keeper.channel import Line
 
 SPOOL_VERSION = 1
+_ROOM_BYTES = 8192
 _encode = msgspec.json.Encoder().encode
 
 
@@ -57,6 +59,11 @@ class Spool:
         self._write(
             name, os.O_CREAT | os.O_EXCL, _encode(_Intent(SPOOL_VERSION, self.boot_id, start, progress))
         )
+
+    def keep_room(self, name: str) -> None:
+        """For its next lines, should the disk fill up."""
+        with contextlib.suppress(OSError), open(self.path(name), "r+b", buffering=0) as file:
+            kernel.allocate(file.fileno(), file.seek(0, os.SEEK_END), _ROOM_BYTES)
 
     def append(self, name: str, progress: Progress) -> None:
         # The empty line before it ends whatever a full disk cut short.

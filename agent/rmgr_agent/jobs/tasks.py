@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import json
 import os
 import resource
@@ -11,8 +12,9 @@ from collections.abc import Awaitable, Callable
 from rmgr.model.errors import Refusal
 from rmgr.model.limits import MAX_CHUNK_BYTES
 from rmgr.model.records import Result
+from rmgr.model.views import TaskOutput
 from rmgr.system.accounts import Account
-from rmgr.wire.messages import ControlTask, LogChunk, ReadLog, StartTask, TaskQuestion
+from rmgr.wire.messages import ControlTask, LogChunk, ReadLog, ReadTask, StartTask, TaskQuestion
 from rmgr_agent.jobs.attempt import Attempt
 from rmgr_agent.jobs.commands import Commands
 from rmgr_agent.jobs.progress import MAIN, TASK_PREFIX, attempt_name
@@ -20,6 +22,8 @@ from rmgr_agent.jobs.streams import Streams
 from rmgr_agent.jobs.table import AttemptTable
 from rmgr_agent.jobs.workplace import Premises, Workplace, credentials
 from rmgr_agent.keeper.channel import Line
+from rmgr_agent.keeper.streams import DESCRIPTORS, has_output
+from rmgr_agent.keeper.wards import close_all
 
 MAX_LIVE_TASKS = 1024
 MAX_LOG_READS = 64
@@ -36,12 +40,14 @@ class Tasks:
         workplaces: dict[str, Workplace],
         account_of: Callable[[str, bool], Awaitable[Account]],
         touch: Callable[[Attempt], None],
+        on_release: Callable[[str], None],
     ) -> None:
         self._premises = premises
         self._table = table
         self._workplaces = workplaces
         self._account_of = account_of
         self._touch = touch
+        self._on_release = on_release
         # By attempt, then process.
         self._streams: dict[str, dict[str, Streams]] = {}
         self._log_reads: dict[int, asyncio.Future[list[int]]] = {}
@@ -61,15 +67,34 @@ class Tasks:
             event["event"] == "streams"
             and len(descriptors) == len(event["names"])
             and event["attempt"] in self._table.attempts
+            and not (streams := self.open(event["attempt"], event["process"])).connected
         ):
-            self.open(event["attempt"], event["process"]).connect(
-                dict(zip(event["names"], descriptors, strict=True)), event.get("mark")
-            )
+            ends = dict(zip(event["names"], descriptors, strict=True))
+            try:
+                streams.connect(ends, event.get("mark"))
+            except OSError:
+                close_all(list(ends.values()))
         elif (answer := self._log_reads.get(event.get("number", 0))) and not answer.done():
             answer.set_result(descriptors)
         else:
-            for fd in descriptors:
-                os.close(fd)
+            close_all(descriptors)
+
+    def hand_over(self) -> None:
+        """To a keeper that has taken the place of the one that held them, so that they still outlive the agent."""
+        for attempt, known in self._streams.items():
+            for process, streams in known.items():
+                if streams.connected:
+                    request = {"do": "hold", "attempt": attempt, "process": process, "names": [*streams.ends]}
+                    with contextlib.suppress(OSError):
+                        self._premises.keeper.send(request, True, [*streams.ends.values()])
+
+    def holds(self, attempt: str) -> bool:
+        """Whether it has output that its reader does not."""
+        return any(has_output(streams.ends) for streams in self._streams.get(attempt, {}).values())
+
+    def drop(self, attempt: str) -> None:
+        for streams in self._streams.pop(attempt, {}).values():
+            streams.close()
 
     def follow(self, attempt: Attempt) -> None:
         """Tells the attempt's streams whose process has ended."""
@@ -82,20 +107,32 @@ class Tasks:
                 streams.used_at = asyncio.get_running_loop().time()
                 streams.wake()
 
-    def drop_stale(self) -> None:
+    def _release(self, attempt: str, process: str, streams: Streams) -> None:
+        if streams.connected:
+            streams.close()
+            self._premises.keeper.send({"do": "release", "attempt": attempt, "process": process})
+            self._on_release(attempt)
+
+    def drop_stale(self, pressed: bool = False) -> None:
+        """When `pressed` for descriptors, it does not wait to hear that a last piece has arrived."""
         now = asyncio.get_running_loop().time()
         for attempt, known in list(self._streams.items()):
             for process, streams in list(known.items()):
                 kept = _REPEAT_SECONDS if streams.delivered else _UNREAD_SECONDS
                 expired = streams.result is not None and now - streams.used_at > kept
-                if streams.connected and (streams.delivered or expired):
-                    streams.connected = False
-                    streams.close()
-                    self._premises.keeper.send({"do": "release", "attempt": attempt, "process": process})
+                if expired or (pressed and streams.delivered):
+                    self._release(attempt, process, streams)
                 if expired:
                     del known[process]
             if not known:
                 del self._streams[attempt]
+
+    async def read(self, question: ReadTask) -> TaskOutput:
+        streams = self.streams(question)
+        output = await streams.read(question.after, question.wait)
+        if streams.acknowledged:
+            self._release(attempt_name(question.job, question.attempt), _process_of(question), streams)
+        return output
 
     def start(self, question: StartTask) -> None:
         attempt, name = self._table.find(question.job, question.attempt), TASK_PREFIX + question.task
@@ -114,10 +151,13 @@ class Tasks:
         self._touch(attempt)
 
     def _check_room(self, attempt: Attempt) -> None:
-        """A task holds three descriptors until its output has been fetched. Jobs must still be able to start."""
-        self.drop_stale()
+        """A task holds descriptors until its output has been fetched. Jobs must still be able to start."""
+        # The keeper has each twice while it passes them to a new agent.
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // (2 * DESCRIPTORS + 2)
+        self.drop_stale(
+            pressed=sum(s.connected for known in self._streams.values() for s in known.values()) >= most
+        )
         unread = {name: sum(not s.delivered for s in known.values()) for name, known in self._streams.items()}
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8
         if sum(unread.values()) >= most or unread.get(attempt.name, 0) >= min(MAX_LIVE_TASKS, most // 2):
             raise Refusal(
                 "over_limit", "too many tasks here are running, or have output that nobody has fetched"
@@ -125,6 +165,11 @@ class Tasks:
 
     def streams(self, question: TaskQuestion) -> Streams:
         found = self._streams.get(attempt_name(question.job, question.attempt), {}).get(_process_of(question))
+        attempt = self._table.find(question.job, question.attempt)
+        if found is None and attempt and question.task != MAIN and _process_of(question) in attempt.processes:
+            # Its pipes have gone with an earlier agent and keeper, but its status is known or will be.
+            found = self.open(attempt.name, _process_of(question))
+            self.follow(attempt)
         if found is None:
             raise Refusal("not_found", f"job {question.job} has no task {question.task} here")
         return found
@@ -145,7 +190,10 @@ class Tasks:
         if len(self._log_reads) >= MAX_LOG_READS:
             raise Refusal("too_many", f"{MAX_LOG_READS} output files are being read here already")
         premises, start = self._premises, question.start
-        account = await self._account_of(start.user, start.allow_root)
+        try:
+            account = await self._account_of(start.user, start.allow_root)
+        except OSError as error:
+            raise Refusal("host_unavailable", f"on {premises.host}, {error.strerror}") from None
         paths = Commands(
             question.job, question.attempt, start, account, premises.host, premises.files
         ).paths()

@@ -6,6 +6,7 @@ worked out before the fork, and this module, which the forker loads too, imports
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import errno
 import os
 import resource
@@ -22,6 +23,9 @@ if TYPE_CHECKING:
 
 # A failure that begins so is the host's fault rather than the job's.
 CANNOT_JOIN = "cannot join the cgroup"
+FAILED_STATUS = 127
+# What a host runs short of for a while.
+SHORTAGES = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
 
 def run(steps: Iterable[Step], event_head: str, tell: Iterable[int]) -> NoReturn:
@@ -33,15 +37,28 @@ def run(steps: Iterable[Step], event_head: str, tell: Iterable[int]) -> NoReturn
                 call(*arguments)
         except BaseException as error:
             text = f"{what}: {getattr(error, 'strerror', None) or repr(error)}"
-            fault = "true" if what.startswith(CANNOT_JOIN) else "false"
-            line = f'{event_head},"fault":{fault},"error":{encode_basestring_ascii(text[:1000])}}}\n'
+            # The job's own files and limits can cause the other shortages, on any host.
+            passing = getattr(error, "errno", None) == errno.ENFILE
+            fault = passing or what.startswith(CANNOT_JOIN)
+            flags = f'"fault":{str(fault).lower()},"passing":{str(passing).lower()}'
+            line = f'{event_head},{flags},"error":{encode_basestring_ascii(text[:1000])}}}\n'
             for fd in tell:
-                _try_to_write(fd, line)
+                _try_to_write(fd, "\n" + line)
     finally:
-        os._exit(127)
+        os._exit(FAILED_STATUS)
+
+
+def sign(journal: int, head: bytes) -> None:
+    """The keeper may die before it has written down which process this is."""
+    try:
+        os.write(journal, b"%b%d}\n" % (head, os.getpid()))
+    except OSError:
+        return
 
 
 def _try_to_write(fd: int, text: str) -> None:
+    for number in (_signal.SIGPIPE, _signal.SIGXFSZ):
+        _signal.signal(number, _signal.SIG_IGN)
     try:
         os.write(fd, text.encode(errors="replace"))
     except OSError:
@@ -59,7 +76,17 @@ def open_as(target: int, path: str, flags: int) -> None:
     dup2(fd, target)
 
 
-def execute(paths: list[str], argv: list[str], env: dict[str, str], say_why: bool) -> None:
+def execute(
+    paths: list[str],
+    argv: list[str],
+    env: dict[str, str],
+    say_why: bool | str,
+    spare_tmpdir: str | None = None,
+    is_interpreter: bool = False,
+) -> None:
+    """`say_why`, if it is text, is how a line on stderr begins that gives the cause of a failure."""
+    if spare_tmpdir and not access(env["TMPDIR"] + "/.", os.W_OK | os.X_OK):
+        env["TMPDIR"] = spare_tmpdir
     failure = None
     for path in paths:
         try:
@@ -70,13 +97,35 @@ def execute(paths: list[str], argv: list[str], env: dict[str, str], say_why: boo
             if error.errno == errno.ENOEXEC:
                 execve("/bin/sh", ["/bin/sh", path, *argv[1:]], env)
             if error.errno == errno.ENOENT and os.path.exists(path):
-                error.strerror = "the interpreter on its #! line does not exist (was it saved with CRLF?)"
+                error.strerror = _what_is_missing(path)
             failure = error
     hint = " (a line of shell needs sh -c)" if " " in argv[0] else ""
     failure = failure or OSError(errno.ENOENT, f"no such command{hint}")
+    if is_interpreter:
+        missing = failure.errno == errno.ENOENT and not any(map(os.path.exists, paths))
+        failure.strerror = _bad_interpreter(argv[0], None if missing else failure.strerror)
     if say_why:
-        _try_to_write(2, f"rmgr: cannot run {argv[0]}: {failure.strerror}\n")
+        head = f"cannot run {argv[0]}" if say_why is True else say_why
+        _try_to_write(2, f"rmgr: {head}: {failure.strerror}\n")
     raise failure
+
+
+def _bad_interpreter(name: str, cause: str | None = None) -> str:
+    hint = " (the file was saved with CRLF)" if name.endswith("\r") else ""
+    which = f"cannot be run: {cause}" if cause else f"does not exist{hint}"
+    return f"its #! line names {name!r}, which {which}"
+
+
+def _what_is_missing(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            line = file.readline(4096)
+    except OSError:
+        line = b""
+    if not line.startswith(b"#!"):
+        return "the loader that it was built for does not exist"
+    name = os.fsdecode(line[2:].replace(b"\t", b" ").strip(b" \n").partition(b" ")[0])
+    return _bad_interpreter(name, _what_is_missing(name) if os.path.exists(name) else None)
 
 
 # Those that a step for the forker may name, by their position. Add only at the end.
@@ -93,4 +142,5 @@ CALLS: tuple[Callable[..., object], ...] = (
     dup2,
     resource.setrlimit,
     execute,
+    sign,
 )

@@ -19,7 +19,7 @@ import os
 from rmgr_agent.keeper import child, kernel
 
 # Descriptors that arrive take the lowest free numbers.
-SOCKET_FD, _CGROUP_FD, _JOURNAL_FD, _OUTCOME_FD = 3, 4, 5, 6
+SOCKET_FD, _CGROUP_FD, JOURNAL_FD, _OUTCOME_FD = 3, 4, 5, 6
 MAX_REQUEST_BYTES = 64 * 1024
 
 
@@ -33,7 +33,7 @@ def main() -> None:
     receive = _socket.socket(fileno=SOCKET_FD).recvmsg_into
     fork = kernel.fork_into(_CGROUP_FD, None)
     buffers, room, pid = [bytearray(MAX_REQUEST_BYTES)], _socket.CMSG_LEN(12), 0
-    tell = _JOURNAL_FD, _OUTCOME_FD
+    tell = JOURNAL_FD, _OUTCOME_FD
     while True:
         try:
             os.write(SOCKET_FD, b"%d" % pid)

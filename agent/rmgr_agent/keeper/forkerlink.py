@@ -12,7 +12,7 @@ import time
 from rmgr_agent.keeper import recipe
 from rmgr_agent.keeper.channel import Line
 from rmgr_agent.keeper.child import CALLS
-from rmgr_agent.keeper.forker import MAX_REQUEST_BYTES, SOCKET_FD
+from rmgr_agent.keeper.forker import JOURNAL_FD, MAX_REQUEST_BYTES, SOCKET_FD
 
 IDLE_SECONDS = 10.0
 
@@ -23,7 +23,10 @@ class ForkerDied(Exception):
 
 def _packet(request: Line) -> bytes | None:
     try:
-        steps = [(CALLS.index(call), arguments, what) for call, arguments, what in recipe.steps(request, {})]
+        steps = [
+            (CALLS.index(call), arguments, what)
+            for call, arguments, what in recipe.steps(request, {}, JOURNAL_FD)
+        ]
         # Format 2 marks no string as interned, which would make the child write to the table of those.
         data = marshal.dumps((steps, recipe.failure_head(request)), 2)
     except Exception:

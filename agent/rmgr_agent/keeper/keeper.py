@@ -13,62 +13,61 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
-from rmgr_agent.keeper import cgroups, kernel, logs, processes, recipe, shepherd
+from rmgr_agent.keeper import journal, kernel, logs, processes, recipe, shepherd, strays
 from rmgr_agent.keeper.channel import KEEPER_VERSION, Channel, Line, encode_line
+from rmgr_agent.keeper.deadlines import Deadlines
 from rmgr_agent.keeper.forkerlink import ForkerDied, ForkerLink
-from rmgr_agent.keeper.streams import open_streams
+from rmgr_agent.keeper.streams import DESCRIPTORS, has_output, open_streams
+from rmgr_agent.keeper.wards import Ward, close_all
 
 _AGENT_WAIT_SECONDS = 60.0
-_LEASE_POLL_SECONDS = 0.25
+# For an agent to fetch what jobs that have ended left in their pipes.
+_OUTPUT_WAIT_SECONDS = 600.0
+_POLL_SECONDS = 1.0
 # The news of a fork waits this long, or the agent and the master would take the CPU from the job as it starts.
 _HEAD_START_SECONDS = 0.005
 # Then the agent hears which jobs have ended, and asks for more while the next are being forked.
 _SPAWNS_PER_TURN = 6
 
 
-class _Attempt:
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.journal: int | None = None
-        # Told to each new agent, in case the disk could not take them.
-        self.events: list[bytes] = []
-        # By process. While these are open, a job that writes to a pipe outlives the agent.
-        self.streams: dict[str, dict[str, int]] = {}
-        # By process: how far the agent has got with those streams.
-        self.marks: dict[str, object] = {}
-        self.spawned: set[str] = set()
-        self.roots: list[processes.Root] = []
-        self.cgroup: str | None = None
-        self.orphaned = False
-
-
 class Keeper:
     def __init__(
-        self, listener: socket.socket, spool: str, forker: ForkerLink, hello: Line, stays: bool
+        self,
+        listener: socket.socket,
+        news: tuple[int, int],
+        spool: str,
+        forker: ForkerLink,
+        hello: Line,
+        open_files: int,
     ) -> None:
+        """`news` is the pipe by which shepherds and the warden tell of their children."""
         self._listener = listener
         self._spool = spool
         self._forker = forker
+        self._open_files = open_files
         self._hello = {**hello, "event": "hello", "version": KEEPER_VERSION, "pid": os.getpid()}
-        self._identity = self._hello["keeper"] = f"{os.getpid()}:{processes.start_time(os.getpid())}"
-        self._stays = stays
+        self._identity = self._hello["keeper"] = processes.identity(os.getpid())
         self._patient_until = time.monotonic() + _AGENT_WAIT_SECONDS
+        self._busy_at = time.monotonic()
         self._agent: Channel | None = None
         self._requests: deque[Line] = deque()
-        self._attempts: dict[str, _Attempt] = {}
+        self._attempts: dict[str, Ward] = {}
+        # Those with events that the disk has refused.
+        self._backlog: set[Ward] = set()
+        self._orphans = strays.Orphans()
+        self._orphans.reapers = [os.getpid(), hello["warden"]]
+        self._deadlines = Deadlines(lambda attempt, event: self._tell(attempt, "", event))
         # By process id: the attempt, the process, and whether this is only its shepherd.
-        self._children: dict[int, tuple[_Attempt, str, bool]] = {}
+        self._children: dict[int, tuple[Ward, str, bool]] = {}
         # The pipe that closes when a process has run its program, or says why it could not.
         self._outcomes: dict[tuple[str, str], int] = {}
-        # On CLOCK_BOOTTIME, so that a laptop's sleep counts.
-        self._leases: dict[str, float] = {}
         self._poller = select.epoll()
         self._readers: dict[int, Callable[[], None]] = {}
         self._awaiting_room = False
         self._news_buffer = b""
         self._quiet_until = 0.0
 
-        self._news, self._news_inlet = os.pipe()
+        self._news, self._news_inlet = news
         self._wakeups, wakeup_inlet = os.pipe()
         for fd in (self._news, self._wakeups, wakeup_inlet):
             os.set_blocking(fd, False)
@@ -78,35 +77,50 @@ class Keeper:
         self._watch(self._news, self._read_news)
         self._watch(listener.fileno(), self._accept)
 
-    def run(self) -> None:
-        """Until there is no agent and no job, nor a lease on one that an earlier keeper forked."""
-        while (
-            self._stays
-            or self._agent
-            or self._requests
-            or self._children
-            or self._leases
-            or time.monotonic() < self._patient_until
-        ):
+    def take_over(self) -> None:
+        """From a keeper that has died."""
+        for name in journal.attempts_in(self._spool):
+            attempt = self._attempt(name)
+            attempt.read_journal()
+            self._deadlines.follow(attempt, attempt.deadline)
+
+    def run(self, stays: bool) -> None:
+        while stays or self._is_needed():
             for fd, _ in self._poller.poll(self._timeout()):
                 if reader := self._readers.get(fd):
                     reader()
             self._work(spawns=_SPAWNS_PER_TURN)
-            if self._leases:
-                self._end_orphans()
+            self._deadlines.enforce(has_agent=self._agent is not None)
+            for attempt in list(self._backlog):
+                self._write(attempt)
             self._forker.stop_if_idle()
             if self._agent and time.monotonic() >= self._quiet_until:
                 self._quiet_until = 0.0
                 self._flush(self._agent)
+
+    def _is_needed(self) -> bool:
+        """While there is an agent or a job, or it holds something that the next agent could not find elsewhere."""
+        now, attempts = time.monotonic(), self._attempts.values()
+        if self._agent or self._requests or self._children:
+            self._busy_at = now
+            return True
+        if any(attempt.members() for attempt in attempts):
+            # They may be the warden's, which tells of their end only after it.
+            self._busy_at, self._patient_until = now, now + 2 * _POLL_SECONDS
+        self._read_news()
+        if self._backlog or now < self._patient_until:
+            return True
+        return now < self._busy_at + _OUTPUT_WAIT_SECONDS and any(
+            has_output(ends) for attempt in attempts for ends in attempt.streams.values()
+        )
 
     def _timeout(self) -> float:
         if self._requests:
             return 0
         if self._quiet_until and self._agent:
             return max(0.0, self._quiet_until - time.monotonic())
-        if self._leases:
-            return _LEASE_POLL_SECONDS
-        return -1 if (self._agent or self._children) and not self._forker.running else 1.0
+        idle = self._agent and not self._forker.running and not self._backlog
+        return min(self._deadlines.seconds_left(self._agent is not None), 3600.0 if idle else _POLL_SECONDS)
 
     def _flush(self, agent: Channel) -> None:
         if (unsent := not agent.flush()) != self._awaiting_room:
@@ -130,6 +144,7 @@ class Keeper:
         while self._agent:
             self._read_agent()
         self._work(spawns=len(self._requests))
+        self._read_news()
         self._agent, self._awaiting_room, self._patient_until = Channel(connection), False, 0.0
         self._watch(connection.fileno(), self._read_agent)
         for attempt in self._attempts.values():
@@ -137,6 +152,11 @@ class Keeper:
                 self._offer_streams(attempt, process)
             for line in attempt.events:
                 self._agent.send_encoded(line)
+            if attempt.progress:
+                self._agent.send({"attempt": attempt.name, "event": "progress", "progress": attempt.progress})
+            elif not attempt.events:
+                # Or one that was taken over, and has been removed since, would never be forgotten.
+                self._agent.send({"attempt": attempt.name, "event": "held", "process": ""})
         self._agent.send(self._hello)
 
     def _drop_agent(self) -> None:
@@ -150,7 +170,9 @@ class Keeper:
         lines = self._agent.receive()
         if lines is None:
             self._drop_agent()
-        self._requests.extend(request for request, _ in lines or ())
+        for request, descriptors in lines or ():
+            request["descriptors"] = descriptors
+            self._requests.append(request)
 
     def _work(self, spawns: int) -> None:
         while self._requests and spawns:
@@ -159,33 +181,37 @@ class Keeper:
                 handle(request)
             spawns -= request["do"] == "spawn"
 
-    def _attempt(self, name: str) -> _Attempt:
+    def _attempt(self, name: str) -> Ward:
         if name not in self._attempts:
-            self._attempts[name] = _Attempt(name)
+            self._attempts[name] = Ward(self._spool, name, self._orphans)
         return self._attempts[name]
 
-    def _journal(self, attempt: _Attempt) -> int:
-        if attempt.journal is None:
-            attempt.journal = os.open(os.path.join(self._spool, attempt.name), os.O_WRONLY | os.O_APPEND)
-        return attempt.journal
+    def _write(self, attempt: Ward, *lines: bytes) -> None:
+        attempt.write(*lines)
+        if attempt.unwritten:
+            self._backlog.add(attempt)
+        else:
+            self._backlog.discard(attempt)
 
-    def _tell(self, attempt: _Attempt, process: str, event: Line, write: bool = True) -> None:
+    def _tell(self, attempt: Ward, process: str, event: Line, write: bool = True) -> None:
         line = encode_line({"attempt": attempt.name, "process": process, **event})
-        if write:
-            with contextlib.suppress(OSError):
-                os.write(self._journal(attempt), line)
-        self._pass_on(attempt, line)
+        # A process that was frozen or stuck may end after its attempt has been forgotten.
+        if self._attempts.get(attempt.name) is attempt:
+            if write:
+                self._write(attempt, line)
+            if event["event"] != "deadline":
+                self._pass_on(attempt, line)
 
-    def _pass_on(self, attempt: _Attempt, line: bytes) -> None:
+    def _pass_on(self, attempt: Ward, line: bytes) -> None:
         attempt.events.append(line)
         if self._agent:
             self._agent.send_encoded(line)
 
-    def _offer_streams(self, attempt: _Attempt, process: str) -> None:
+    def _offer_streams(self, attempt: Ward, process: str) -> None:
         ends = attempt.streams[process]
         if self._agent:
             offer = {"attempt": attempt.name, "process": process, "event": "streams", "names": list(ends)}
-            self._agent.send({**offer, "mark": attempt.marks.get(process)}, list(ends.values()))
+            self._agent.send(offer, list(ends.values()))
 
     def _do_spawn(self, request: Line) -> None:
         attempt, process = self._attempt(request["attempt"]), request["process"]
@@ -195,7 +221,8 @@ class Keeper:
         if self._agent and self._agent.is_idle() and not request["attach"]:
             self._quiet_until = time.monotonic() + _HEAD_START_SECONDS
         attempt.spawned.add(process)
-        attempt.cgroup = request["cgroup"]
+        attempt.cgroup, attempt.uid = request["cgroup"], request["uid"]
+        request["open_files"] = self._open_files
         if attempt.orphaned:
             self._tell(
                 attempt, process, {"event": "failed", "error": "the job's lease has run out", "fault": False}
@@ -211,29 +238,29 @@ class Keeper:
                 "event": "forking",
                 "keeper": self._identity,
                 "at": time.monotonic(),
+                "cgroup": attempt.cgroup,
+                "uid": attempt.uid,
             }
             line = encode_line(intent)
-            if os.write(self._journal(attempt), line) < len(line):
-                raise OSError(0, "the spool is full")
+            journal.append(attempt.journal(), line)
             self._pass_on(attempt, line)
+            if request["attach"]:
+                # Nothing may fail once it has been forked, and the agent's copies are made only then.
+                processes.check_descriptors(3 * DESCRIPTORS)
             open_streams(request, ours, theirs)
             outcome, inlet = os.pipe()
             ticks = processes.ticks_now()
-            pid = self._fork(request, self._journal(attempt), theirs, inlet, first)
+            pid = self._fork(request, attempt.journal(), theirs, inlet, first)
         except OSError as error:
-            self._tell(
-                attempt,
-                process,
-                {"event": "failed", "error": f"cannot spawn: {error.strerror}", "fault": True},
-            )
-            _close_all([*ours.values(), outcome])
+            close_all([*ours.values(), outcome])
+            self._tell(attempt, process, shepherd.fault_event("cannot make a process", error))
             return
         except ForkerDied:
             self._tell(attempt, process, {"event": "unshepherded"})
-            _close_all([outcome])
+            close_all([outcome])
             return
         finally:
-            _close_all([*theirs.values(), inlet])
+            close_all([*theirs.values(), inlet])
         shepherded, started = attempt.cgroup is None, processes.start_time_of_child(pid, ticks)
         self._children[pid] = (attempt, process, shepherded)
         attempt.roots.append((pid, started, not shepherded))
@@ -249,8 +276,22 @@ class Keeper:
 
     def _do_fail(self, request: Line) -> None:
         """The agent could not make what the process needs. This puts the failure where all others are."""
-        event = {"event": "failed", "error": request["error"], "fault": True}
+        event = {"event": "failed", "error": request["error"], "fault": request.get("fault", True)}
+        event["passing"] = request.get("passing", False)
         self._tell(self._attempt(request["attempt"]), request["process"], event)
+
+    def _do_probe(self, request: Line) -> None:
+        """Whether the host has got over a shortage: it has what a job with a shepherd and streams would take."""
+        answer: Line = {"event": "probed", "error": None}
+        try:
+            processes.check_descriptors(4 * DESCRIPTORS)
+            for _ in range(2):
+                if not os.fork():
+                    os._exit(0)
+        except OSError as error:
+            answer["error"] = error.strerror
+        if self._agent:
+            self._agent.send(answer)
 
     def _fork(self, request: Line, journal: int, streams: dict[int, int], outcome: int, first: bool) -> int:
         cgroup = request["cgroup"]
@@ -272,10 +313,10 @@ class Keeper:
                 shepherd.run(request, streams, journal, outcome, self._news_inlet)
             # Should it hang or be frozen before its exec, it must not keep other jobs' pipes open.
             shepherd.close_all_but([journal, outcome, *streams.values()])
-            recipe.run_here(request, streams, join, [journal, outcome])
+            recipe.run_here(request, streams, join, journal, outcome)
         return pid
 
-    def _read_outcome(self, attempt: _Attempt, process: str, ended: bool = False) -> None:
+    def _read_outcome(self, attempt: Ward, process: str, ended: bool = False) -> None:
         fd = self._outcomes.get((attempt.name, process))
         if fd is None:
             return
@@ -288,9 +329,9 @@ class Keeper:
         del self._outcomes[attempt.name, process]
         self._unwatch(fd)
         os.close(fd)
-        self._tell(
-            attempt, process, json.loads(failure) if failure else {"event": "running"}, write=not failure
-        )
+        attempt.has_run |= not failure
+        # A failure is in the journal already, unless the disk or the job's own limits refused it.
+        self._tell(attempt, process, json.loads(failure) if failure else {"event": "running"})
 
     def _read_news(self) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -310,7 +351,7 @@ class Keeper:
         elif event["event"] == "exited":
             self._read_outcome(attempt, process, ended=True)
             self._children = {p: c for p, c in self._children.items() if c != (attempt, process, False)}
-        self._tell(attempt, process, event, write=False)
+        self._tell(attempt, process, event, write=event.pop("unwritten", False))
 
     def _reap(self) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -323,9 +364,6 @@ class Keeper:
                 if known := self._children.pop(pid, None):
                     self._quiet_until = 0.0
                     attempt, process, shepherded = known
-                    if attempt.streams and not self._agent:
-                        # What it wrote to its pipes last would go with the keeper.
-                        self._patient_until = time.monotonic() + _AGENT_WAIT_SECONDS
                     self._read_outcome(attempt, process, ended=True)
                     event = {"event": "unshepherded"} if shepherded else shepherd.exit_event(status, usage)
                     self._tell(attempt, process, event)
@@ -345,7 +383,7 @@ class Keeper:
             if self._agent:
                 self._agent.send(answer)
         finally:
-            _close_all(ends)
+            close_all(ends)
 
     def _do_lease(self, request: Line) -> None:
         attempt = self._attempt(request["attempt"])
@@ -354,44 +392,32 @@ class Keeper:
         attempt.roots = list(
             {*attempt.roots, *((pid, started, part) for pid, started, part in request["roots"])}
         )
-        if not attempt.orphaned:
-            self._leases[attempt.name] = request["until"]
+        self._deadlines.lease(attempt, request["until"])
 
-    def _end_orphans(self) -> None:
-        now = time.clock_gettime(time.CLOCK_BOOTTIME)
-        for attempt in [self._attempts[name] for name, until in self._leases.items() if until <= now]:
-            if not attempt.orphaned:
-                attempt.orphaned = True
-                self._tell(attempt, "", {"event": "orphaned", "at": time.monotonic()})
-            if attempt.cgroup:
-                cgroups.kill(attempt.cgroup)
-            left = cgroups.members(attempt.cgroup) if attempt.cgroup else processes.members(attempt.roots)
-            processes.signal_all(() if attempt.cgroup else left, signal.SIGKILL)
-            if not left:
-                del self._leases[attempt.name]
+    def _do_deadline(self, request: Line) -> None:
+        self._deadlines.set(self._attempt(request["attempt"]), request["deadline"])
+
+    def _do_keep(self, request: Line) -> None:
+        self._attempt(request["attempt"]).progress = request["progress"]
+
+    def _do_hold(self, request: Line) -> None:
+        """Streams that an earlier keeper made."""
+        streams, descriptors = self._attempt(request["attempt"]).streams, request["descriptors"]
+        if request["process"] in streams or len(descriptors) < len(request["names"]):
+            close_all(descriptors)
+        else:
+            streams[request["process"]] = dict(zip(request["names"], descriptors, strict=True))
 
     def _do_close_input(self, request: Line) -> None:
         if attempt := self._attempts.get(request["attempt"]):
-            _close_all([attempt.streams.get(request["process"], {}).pop("stdin", -1)])
-
-    def _do_mark(self, request: Line) -> None:
-        if attempt := self._attempts.get(request["attempt"]):
-            attempt.marks[request["process"]] = request["mark"]
+            close_all([attempt.streams.get(request["process"], {}).pop("stdin", -1)])
 
     def _do_release(self, request: Line) -> None:
         if attempt := self._attempts.get(request["attempt"]):
-            attempt.marks.pop(request["process"], None)
-            _close_all(list(attempt.streams.pop(request["process"], {}).values()))
+            close_all(list(attempt.streams.pop(request["process"], {}).values()))
 
     def _do_forget(self, request: Line) -> None:
-        self._leases.pop(request["attempt"], None)
         if attempt := self._attempts.pop(request["attempt"], None):
-            _close_all([fd for ends in attempt.streams.values() for fd in ends.values()])
-            _close_all([-1 if attempt.journal is None else attempt.journal])
-            attempt.journal = None
-
-
-def _close_all(descriptors: list[int]) -> None:
-    for fd in descriptors:
-        if fd >= 0:
-            os.close(fd)
+            self._deadlines.forget(attempt)
+            self._backlog.discard(attempt)
+            attempt.close()

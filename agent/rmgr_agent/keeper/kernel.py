@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import struct
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-_libc = ctypes.PyDLL(None)
+_libc = ctypes.PyDLL(None, use_errno=True)
 _prctl = _libc.prctl
 _CLONE3, _CLONE_PARENT, _CLONE_INTO_CGROUP = ctypes.c_long(435), 0x8000, 0x200000000
 _SET_PARENT_DEATH_SIGNAL, _SET_NAME, _SET_CHILD_SUBREAPER = 1, 15, 36
 _SIGKILL = 9
+_CLOSE_ON_EXEC = 1
+_KEEP_SIZE = 1
+# The number of rt_sigaction.
+_SET_SIGNAL_ACTION = {"x86_64": 13, "aarch64": 134, "riscv64": 134, "ppc64le": 173, "s390x": 174}
+_FIRST_INTERNAL_SIGNAL = 32
 
 
 def become_subreaper(name: bytes) -> None:
@@ -24,6 +30,28 @@ def become_subreaper(name: bytes) -> None:
 def die_with_parent(name: bytes) -> None:
     _prctl(_SET_NAME, name, 0, 0, 0)
     _prctl(_SET_PARENT_DEATH_SIGNAL, _SIGKILL, 0, 0, 0)
+
+
+def reset_internal_signals(first_free: int) -> None:
+    """The C library refuses to touch the signals that it keeps for itself, but its posix_spawn leaves them ignored."""
+    call = _SET_SIGNAL_ACTION.get(os.uname().machine)
+    if call and struct.calcsize("P") == 8:
+        for number in range(_FIRST_INTERNAL_SIGNAL, first_free):
+            _libc.syscall(ctypes.c_long(call), ctypes.c_long(number), bytes(32), None, ctypes.c_size_t(8))
+
+
+def memory_file() -> int:
+    """Some builds of Python have no `os.memfd_create`."""
+    fd: int = _libc.memfd_create(b"rmgr", _CLOSE_ON_EXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
+
+
+def allocate(fd: int, offset: int, size: int) -> bool:
+    """Takes the blocks for that part of a file, and leaves its size as it is."""
+    call = getattr(_libc, "fallocate64", None) or _libc.fallocate
+    return not call(fd, _KEEP_SIZE, ctypes.c_int64(offset), ctypes.c_int64(size))
 
 
 def fork_into(cgroup_fd: int, exit_signal: int | None) -> Callable[[], int]:

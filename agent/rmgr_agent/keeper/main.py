@@ -9,13 +9,16 @@ import signal
 import socket
 import sys
 
-from rmgr_agent.keeper import cgroups, kernel, warden
+from rmgr_agent.keeper import cgroups, kernel
 from rmgr_agent.keeper.channel import KEEPER_SOCKET
 from rmgr_agent.keeper.forkerlink import ForkerLink
 from rmgr_agent.keeper.keeper import Keeper
+from rmgr_agent.keeper.warden import Warden
 
 SPOOL = "spool"
 ALREADY_RUNNING = 3
+# The soft limit that jobs get: as this process was started, before it raised its own.
+_OPEN_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 def _bare_python(module: str) -> list[str]:
@@ -28,12 +31,14 @@ def _bare_python(module: str) -> list[str]:
 
 
 def command(directory: str, cgroup: str, service: bool) -> list[str]:
-    return [*_bare_python("main"), directory, cgroup, "service" if service else "helper"]
+    return [*_bare_python("main"), directory, cgroup, "service" if service else "helper", str(_OPEN_FILES)]
 
 
 def main() -> None:
-    directory, cgroup, role = sys.argv[1:]
-    kernel.become_subreaper(b"rmgr-keeper")
+    directory, cgroup, role = sys.argv[1:4]
+    # An agent that has outlived an upgrade does not give it.
+    open_files = int(sys.argv[4]) if sys.argv[4:] else _OPEN_FILES
+    kernel.become_subreaper(b"rmgr-warden")
     os.umask(0o077)
     os.chdir(directory)
     lock = os.open("keeper.lock", os.O_RDWR | os.O_CREAT, 0o600)
@@ -46,6 +51,7 @@ def main() -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGPIPE, signal.SIGXFSZ}:
         signal.signal(number, signal.SIG_DFL)
+    kernel.reset_internal_signals(signal.SIGRTMIN)
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
@@ -67,17 +73,21 @@ def main() -> None:
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(KEEPER_SOCKET)
     listener.listen()
-    hello = {"cgroup": root, "why_no_cgroup": None if root else why_not}
+    hello = {"cgroup": root, "why_no_cgroup": None if root else why_not, "warden": os.getpid()}
     spool, forker = os.path.join(directory, SPOOL), ForkerLink(_bare_python("forker"))
-    if role == "service":
-        # The lock is the keeper's, which may outlive its warden.
-        fcntl.lockf(lock, fcntl.LOCK_UN)
-        warden.fork_keepers(root)
-        fcntl.lockf(lock, fcntl.LOCK_EX)
-        Keeper(listener, spool, forker, hello, stays=True).run()
-    try:
-        Keeper(listener, spool, forker, hello, stays=False).run()
-    finally:
+    news = os.pipe()
+    warden = Warden(spool, root, news[1], service=role == "service")
+    # Either may outlive the other, so the warden keeps the lock's first byte and the keeper takes the rest.
+    fcntl.lockf(lock, fcntl.LOCK_UN, 0, 1)
+    if warden.fork_keepers():
+        fcntl.lockf(lock, fcntl.LOCK_EX, 0, 1)
+        keeper = Keeper(listener, news, spool, forker, hello, open_files)
+        if warden.dead:
+            keeper.take_over()
+        keeper.run(stays=role == "service")
         forker.stop_and_wait()
-        if root and origin:
-            cgroups.move_out(root, origin)
+        if os.getppid() == hello["warden"]:
+            os._exit(0)
+    if root and origin:
+        cgroups.move_out(root, origin)
+    sys.exit(warden.failed)

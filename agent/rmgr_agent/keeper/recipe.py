@@ -14,20 +14,38 @@ import termios
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NoReturn
 
-from rmgr_agent.keeper import cgroups, child
+from rmgr_agent.keeper import cgroups, child, strays
 from rmgr_agent.keeper.channel import Line, encode_line
 from rmgr_agent.keeper.streams import NAMES
 
 if TYPE_CHECKING:
     from rmgr_agent.keeper.child import Step
 
+_LIMITS = {
+    "as": resource.RLIMIT_AS,
+    "core": resource.RLIMIT_CORE,
+    "cpu": resource.RLIMIT_CPU,
+    "data": resource.RLIMIT_DATA,
+    "fsize": resource.RLIMIT_FSIZE,
+    "memlock": resource.RLIMIT_MEMLOCK,
+    "nofile": resource.RLIMIT_NOFILE,
+    "nproc": resource.RLIMIT_NPROC,
+    "stack": resource.RLIMIT_STACK,
+}
 
-def failure_head(request: Line) -> str:
-    line = encode_line({"attempt": request["attempt"], "process": request["process"], "event": "failed"})
+
+def _head(request: Line, event: str) -> str:
+    line = encode_line({"attempt": request["attempt"], "process": request["process"], "event": event})
     return line.decode().removesuffix("}\n")
 
 
-def run_here(request: Line, streams: dict[int, int], join: str | None, tell: list[int]) -> NoReturn:
+def failure_head(request: Line) -> str:
+    return _head(request, "failed")
+
+
+def run_here(
+    request: Line, streams: dict[int, int], join: str | None, journal: int, outcome: int
+) -> NoReturn:
     """In a fork of the keeper. `streams` are descriptors by the number that they are to have."""
 
     def all_steps() -> Iterator[Step]:
@@ -35,9 +53,9 @@ def run_here(request: Line, streams: dict[int, int], join: str | None, tell: lis
             yield cgroups.write, (join, "cgroup.procs", "0"), f"{child.CANNOT_JOIN} {join}"
         for number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGCHLD):
             yield signal.signal, (number, signal.SIG_DFL), "cannot reset a signal"
-        yield from steps(request, streams)
+        yield from steps(request, streams, journal)
 
-    child.run(all_steps(), failure_head(request), tell)
+    child.run(all_steps(), failure_head(request), (journal, outcome))
 
 
 def credentials(request: Line) -> Iterator[Step]:
@@ -48,7 +66,11 @@ def credentials(request: Line) -> Iterator[Step]:
         yield os.setuid, (request["uid"],), cannot
 
 
-def steps(request: Line, streams: dict[int, int]) -> Iterator[Step]:
+def steps(request: Line, streams: dict[int, int], journal: int) -> Iterator[Step]:
+    if request["cgroup"]:
+        yield child.sign, (journal, f'\n{_head(request, "born")},"pid":'.encode()), ""
+        if tag := strays.tag_limits(request["cgroup"]):
+            yield resource.setrlimit, (strays.RLIMIT_LOCKS, tag), "cannot take its tag"
     yield os.setsid, (), ""
     yield from credentials(request)
     if request["cpus"]:
@@ -62,13 +84,24 @@ def steps(request: Line, streams: dict[int, int]) -> Iterator[Step]:
         yield fcntl.ioctl, (next(iter(streams)), termios.TIOCSCTTY, 0), "cannot take its terminal"
     yield os.chdir, (request["cwd"],), f"cannot enter the directory {request['cwd']}"
     yield from (_open(request, target) for target in range(3) if target not in streams)
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    limits = min(request["open_files"], hard), hard
-    yield resource.setrlimit, (resource.RLIMIT_NOFILE, limits), "cannot limit its open files"
+    yield from _limits(request)
     argv, env = request["argv"], request["env"]
     directories = [""] if "/" in argv[0] else env.get("PATH", "").split(":")
     paths = [f"{directory}/{argv[0]}" if directory else argv[0] for directory in directories]
-    yield child.execute, (paths, argv, env, 2 not in streams), f"cannot run {argv[0]}"
+    script = request.get("is_script", False)
+    what = f"cannot run {'the script' if script else argv[0]}"
+    say_why = 2 not in streams and "say_why_on" in request and f"on {request['say_why_on']}, {what}"
+    yield child.execute, (paths, argv, env, say_why, request.get("spare_tmpdir"), script), what
+
+
+def _limits(request: Line) -> Iterator[Step]:
+    """The submitter's soft limits, within the keeper's hard ones."""
+    for name, asked in {"nofile": request["open_files"], **dict(request.get("ulimits", ()))}.items():
+        if name not in _LIMITS:
+            continue
+        hard = resource.getrlimit(_LIMITS[name])[1]
+        soft = hard if asked is None or 0 <= hard < asked else asked
+        yield resource.setrlimit, (_LIMITS[name], (soft, hard)), f"cannot limit {name}"
 
 
 def _open(request: Line, target: int) -> Step:

@@ -9,8 +9,10 @@ import signal
 import time
 from typing import NoReturn
 
+from rmgr_agent.keeper import journal as journals
 from rmgr_agent.keeper import kernel, recipe
-from rmgr_agent.keeper.channel import Line, encode_line
+from rmgr_agent.keeper.channel import Line
+from rmgr_agent.keeper.child import SHORTAGES
 from rmgr_agent.keeper.processes import start_time
 
 
@@ -18,6 +20,11 @@ def exit_event(status: int, usage: resource.struct_rusage) -> Line:
     """The wait status itself is kept, since `exit 137` and SIGKILL are not the same."""
     cpu, rss = usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
     return {"event": "exited", "status": status, "cpu": cpu, "rss": rss, "at": time.monotonic()}
+
+
+def fault_event(what: str, error: OSError) -> Line:
+    passing = error.errno in SHORTAGES
+    return {"event": "failed", "error": f"{what}: {error.strerror}", "fault": True, "passing": passing}
 
 
 def close_all_but(kept: list[int]) -> None:
@@ -32,10 +39,7 @@ def run(request: Line, streams: dict[int, int], journal: int, outcome: int, news
     """It writes to the journal itself, so a status survives the keeper too."""
 
     def tell(event: Line) -> None:
-        line = encode_line({"attempt": request["attempt"], "process": request["process"], **event})
-        for fd in (journal, news):
-            with contextlib.suppress(OSError):
-                os.write(fd, line)
+        journals.tell(journal, news, {"attempt": request["attempt"], "process": request["process"], **event})
 
     try:
         signal.set_wakeup_fd(-1)
@@ -45,10 +49,10 @@ def run(request: Line, streams: dict[int, int], journal: int, outcome: int, news
         try:
             pid = os.fork()
         except OSError as error:
-            tell({"event": "failed", "error": f"cannot fork: {error.strerror}", "fault": True})
+            tell(fault_event("cannot fork", error))
             os._exit(1)
         if not pid:
-            recipe.run_here(request, streams, None, [journal, outcome])
+            recipe.run_here(request, streams, None, journal, outcome)
         tell({"event": "shepherded", "pid": pid, "started": start_time(pid)})
         close_all_but([journal, news])
         with contextlib.suppress(ChildProcessError):

@@ -4,16 +4,39 @@ from __future__ import annotations
 
 import fcntl
 import os
+import select
 import struct
 import termios
 
+from rmgr_agent.keeper import kernel
 from rmgr_agent.keeper.channel import Line
 
 NAMES = ("stdin", "stdout", "stderr")
+# For each process, at most.
+DESCRIPTORS = 5
 
 
 def set_size(terminal: int, rows: int, columns: int) -> None:
     fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
+
+
+def open_holds(ours: dict[str, int]) -> None:
+    """Adds the files in which the agent holds the pieces that are on their way, so that they outlive it."""
+    ours["held_output"] = kernel.memory_file()
+    ours["held_input"] = kernel.memory_file()
+    if "terminal" in ours:
+        # The kernel moves a terminal's output only into a pipe.
+        ours["relay_out"], ours["relay_in"] = os.pipe()
+
+
+def has_output(ours: dict[str, int]) -> bool:
+    """Whether anything would be lost by closing them."""
+    poller = select.poll()
+    for name in ours.keys() & {"stdout", "stderr", "terminal", "relay_out"}:
+        poller.register(ours[name], select.POLLIN)
+    return any(ready & select.POLLIN for _, ready in poller.poll(0)) or (
+        "held_output" in ours and os.fstat(ours["held_output"]).st_size > 0
+    )
 
 
 def open_streams(request: Line, ours: dict[str, int], theirs: dict[int, int]) -> None:
@@ -28,6 +51,7 @@ def open_streams(request: Line, ours: dict[str, int], theirs: dict[int, int]) ->
         for target in attached:
             readable, writable = os.pipe()
             ours[NAMES[target]], theirs[target] = (readable, writable) if target else (writable, readable)
+    open_holds(ours)
     if os.geteuid() == 0:
         # Or the job could not open /dev/stdout.
         for fd in theirs.values():

@@ -1,0 +1,81 @@
+"""A host that cannot start a job says why, says so only if the command has not run, and gets over what passes."""
+
+import contextlib
+import fcntl
+import signal
+
+import psutil
+
+from tests.e2e.lab import Counter, eventually
+from tests.e2e.test_hard_cases import restart_with
+
+
+@contextlib.contextmanager
+def leased(path):
+    """Whoever executes the file hangs meanwhile. Gives a function that says whether anyone has tried."""
+    with open(path) as file:
+        fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGWINCH)
+        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        yield lambda: fcntl.fcntl(file, fcntl.F_GETLEASE) != fcntl.F_WRLCK
+
+
+def test_a_start_that_hangs_is_given_up_but_not_one_whose_news_is_late(lab):
+    lab.start()
+    patch = "from rmgr_agent.jobs import attempt\nattempt.START_SECONDS = 1.5"
+    restart_with(lab.agents["a"], patch, "rmgr_agent.main")
+    program, counter = lab.work / "program", Counter(lab)
+    program.write_text(f"#!/bin/sh\n{counter.loop}\n")
+    program.chmod(0o755)
+    with leased(program):
+        job = lab.wait(lab.submit("", command=[str(program)], time=0.1))
+    assert job["end_reason"] == "cannot_start" and "did not answer" in job["reasons"][0]["text"]
+    assert counter.count() == 0
+
+    keeper = psutil.Process(lab.agents["a"].keeper_pid())
+    with leased(program) as is_wanted:
+        id = lab.submit("", command=[str(program)])
+        eventually(is_wanted)
+        # It has told of the fork by the time that it has run another job.
+        lab.wait(lab.submit("true"))
+        keeper.suspend()
+    lab.until(id, "running")
+    keeper.resume()
+    counter.moves()
+    counter.finish()
+    assert lab.wait(id)["state"] == "done"
+
+
+def test_a_missing_interpreter_is_worded_in_one_way(lab):
+    lab.start()
+    for name, text in (("plain", "#!/no/such/shell -x\n"), ("crlf", "#!/bin/sh\r\n")):
+        (lab.work / name).write_bytes(text.encode())
+        (lab.work / name).chmod(0o755)
+    missing = "its #! line names '/no/such/shell', which does not exist"
+    for fields, cause in (
+        ({"command": ["./plain"]}, f"cannot run ./plain: {missing}"),
+        ({"command": [], "script": "#!/no/such/shell -x\n"}, f"cannot run the script: {missing}"),
+        ({"command": ["./crlf"]}, r"names '/bin/sh\r', which does not exist (the file was saved with CRLF)"),
+    ):
+        assert cause in lab.wait(lab.submit("", **fields))["reasons"][0]["text"]
+
+
+def test_a_failed_try_writes_only_to_a_file_that_the_next_would_empty(lab):
+    lab.start()
+    (lab.work / "kept").write_text("earlier\n")
+    own = lab.submit("", command=["no-such-command"])
+    lab.wait(own), lab.wait(lab.submit("", command=["no-such-command"], stdout="kept", append=True))
+    assert lab.output(own) == "rmgr: on a, cannot run no-such-command: no such command\n"
+    assert (lab.work / "kept").read_text() == "earlier\n"
+
+
+def test_the_post_command_sees_an_exit_status_only_where_there_is_one(lab):
+    post = "echo ${RMGR_EXIT_STATUS-unset} $RMGR_END_REASON >post$RMGR_JOB_ID"
+    lab.start(f"[queues.normal]\npre_command = 'true'\npost_command = '{post}'")
+    env = {"RMGR_EXIT_STATUS": "0", "PATH": "/bin"}
+    for command, seen in (
+        (["sh", "-c", "exit 3"], "3 exit"),
+        (["sh", "-c", "kill -9 $$"], "137 signal"),
+        (["no-such-command"], "unset cannot_start"),
+    ):
+        job = lab.wait(lab.submit("", command=command, env=env))
+        assert (lab.work / f"post{job['id']}").read_text() == f"{seen}\n"
