@@ -94,6 +94,7 @@ def _help_width() -> int:
 
 
 def job_id(text: str) -> str:
+    check_typography([text])
     if not re.fullmatch(r"[0-9]{1,18}(\.[0-9]{1,18})?", text.strip()):
         raise invalid(f"{quoted(text)} is not a job's id; write it like 41, or 41.7 for an array's element")
     return text.strip()

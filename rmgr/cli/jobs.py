@@ -9,7 +9,7 @@ from rmgr.cli.arguments import Parser, job_id, words_of
 from rmgr.cli.output import counted, local_time, say, show_json, show_table, warn, with_local_times
 from rmgr.client.messages import path_of
 from rmgr.client.transport import Connection
-from rmgr.model.errors import Refusal
+from rmgr.model.errors import Refusal, quoted
 from rmgr.model.units import format_duration
 
 TYPE_CHECKING = False
@@ -71,6 +71,9 @@ def _jobs(argv: list[str]) -> int:
         connection.get(path_of("queues", arguments.queue))
     if arguments.host and not jobs:
         connection.get(path_of("hosts", arguments.host))
+    if arguments.user and not jobs and not _is_known(connection, arguments.user):
+        warn(f"there is no user {quoted(arguments.user)} here, and the cluster has no job of theirs")
+        status = 1
     if arguments.json:
         show_json(jobs)
     elif jobs or not sys.stdout.isatty():
@@ -84,6 +87,17 @@ def _jobs(argv: list[str]) -> int:
             else "No unfinished jobs; --all lists the finished."
         )
     return status
+
+
+def _is_known(connection: Connection, user: str) -> bool:
+    import pwd
+
+    try:
+        return bool(pwd.getpwnam(user))
+    except KeyError:
+        # A client that reaches its master by URL need not have the cluster's accounts.
+        remote = connection.masters.endpoints[0].directory is None
+        return remote or bool(connection.get("/v1/jobs", user=user, all=True, limit=1)["items"])
 
 
 def _passes(job: Json, arguments: Namespace) -> bool:

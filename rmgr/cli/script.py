@@ -6,7 +6,7 @@ import os
 import re
 
 from rmgr.cli.output import warn
-from rmgr.model.errors import invalid, quoted
+from rmgr.model.errors import Refusal, invalid, quoted
 from rmgr.model.limits import MAX_SCRIPT_BYTES
 from rmgr.model.textfile import clean_script, read_bytes
 
@@ -107,3 +107,15 @@ def with_own_interpreter(script: bytes, path: str) -> bytes:
                 f"#!/usr/bin/env {interpreter}, or submit a command that gives it to {interpreter}"
             )
     return script
+
+
+def check_command(program: str, cwd: str) -> None:
+    """A program that is run where it is goes to a shell too, if it has no #! line."""
+    path = os.path.join(cwd, program)
+    if "/" in program and any(path.lower().endswith(suffixes) for suffixes, _ in _LANGUAGES.values()):
+        try:
+            script = read_script(path) if os.path.isfile(path) else b"#!"
+        except Refusal:
+            # What cannot be read here may yet be run there.
+            return
+        with_own_interpreter(script, program)

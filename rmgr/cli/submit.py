@@ -10,7 +10,7 @@ from rmgr.cli.caller import Caller
 from rmgr.cli.options import add_job_options, check_alternatives, overlay, read_directives, request_fields
 from rmgr.cli.origin import current_dir, environment, process_fields, script_field, utf8
 from rmgr.cli.output import say, show_json, warn, warn_if_it_never_fits
-from rmgr.cli.script import check_directives, read_script, with_own_interpreter
+from rmgr.cli.script import check_command, check_directives, read_script, with_own_interpreter
 from rmgr.client.transport import Connection
 from rmgr.model.errors import Refusal, invalid, quoted
 from rmgr.model.limits import MAX_SCRIPT_BYTES
@@ -92,6 +92,8 @@ def job_request(options: Json) -> Json:
     if not os.path.isabs(cwd):
         cwd = os.path.normpath(os.path.join(current_dir(), cwd))
     request["cwd"] = utf8(cwd, "the directory")
+    if script is None:
+        check_command(rest[0], cwd)
     inherited = {} if request.pop("no_inherit_env", False) else environment()
     request |= process_fields(inherited | request.get("env", {}))
     if "hostfile" in request:

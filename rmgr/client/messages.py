@@ -85,9 +85,10 @@ def _encode(body: Mapping[str, object]) -> bytes:
     fields = {name: value for name, value in body.items() if value is not None}
     try:
         return json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode()
-    except UnicodeEncodeError as error:
-        near = error.object[max(0, error.start - 20) : error.end + 20]
-        raise invalid(f"the text near {quoted(near)} is not UTF-8") from None
+    except UnicodeEncodeError:
+        from rmgr.client.wording import not_utf8
+
+        raise invalid(not_utf8(fields) or "the request is not UTF-8") from None
 
 
 def _query_text(value: object) -> str:
@@ -178,9 +179,11 @@ class Reply:
     def refusal(self) -> Refusal | None:
         if 200 <= self.status < 300:
             return None
+        from rmgr.client.wording import plainly
+
         try:
             problem = self.json()
-            return Refusal(str(problem["code"]), str(problem["detail"]))
+            return Refusal(str(problem["code"]), plainly(str(problem["detail"])))
         except (Refusal, KeyError):
             # A proxy in front of a master that is down answers so.
             code = "no_master" if self.status in (502, 503, 504) else "internal"

@@ -113,3 +113,10 @@ def test_pasted_dashes_and_quotes_are_named(submit, dialect):
     assert "an en dash" in submit(dialect, f"{marker} {pasted} x\ntrue\n")
     assert "an en dash" in submit(dialect, "true\n", pasted, "x")
     assert "curly quote" in submit(dialect, f"{marker} {option} \u201cx\u201d\ntrue\n")
+
+
+@pytest.mark.parametrize(
+    ("dialect", "options"), [("rmgr", "--"), ("lsf", ""), ("sge", "-cwd -b y"), ("pbs", "-d . --")]
+)
+def test_a_program_with_no_interpreter_is_refused_as_a_command_too(submit, dialect, options):
+    assert "no #! line" in submit(dialect, "print(1)\n", *options.split(), name="./train.py", mode=0o755)

@@ -94,3 +94,17 @@ def test_a_filter_by_a_misspelt_name_is_refused(sites, lab):
     assert "nosuch" in lab.rmgr("jobs", "--host", "nosuch", status=1).stderr
     assert lab.rmgr("jobs", "--host", "a").stderr == ""
     assert "nosuch" in sites["sge"].run("qstat -q nosuch", status=1).stderr
+    assert "nosuch" in lab.rmgr("jobs", "--user", "nosuch", status=1).stderr
+
+
+def test_refusals_show_nothing_of_the_requests_json(sites):
+    for dialect, line, said in (
+        ("lsf", "bsub -sp 99999999 true", "the priority must be at most 1000000"),
+        ("lsf", "bsub -q '' true", "the queue is empty"),
+        ("lsf", "bsub -o $(printf 'caf\\351') true", "the output file 'caf<0xe9>' is not UTF-8"),
+        ("lsf", "bsub echo $(printf '\\351')", "the argument 'echo <0xe9>' is not UTF-8"),
+        ("sge", f"qsub -N {'x' * 2000} -b y true", "the name must have at most 1024 characters"),
+        ("pbs", "qsub -l walltime=999999999:0:0 -- true", "the time limit must be at most 36500d"),
+        ("rmgr", "rmgr submit --retries 9999 -- true", "the number of retries must be at most 1000"),
+    ):
+        assert said in sites[dialect].run(line, status=None).stderr

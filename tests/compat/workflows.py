@@ -4,14 +4,20 @@ This file's name keeps it out of the everyday suite; scripts/test-workflows runs
 """
 
 import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from importlib import import_module
 
 import dask_jobqueue
+import parsl
+import psij
 import psutil
 import pytest
 from distributed import Client
 
 from tests.compat.installed import Site
-from tests.e2e.lab import eventually
+from tests.e2e.lab import BIN, eventually
 
 pytestmark = pytest.mark.timeout(400)
 SLOTS = '[hosts."*"]\nslots = 4\n'
@@ -40,6 +46,18 @@ def live_jobs(lab):
     return lab.api("GET", "/v1/jobs")["items"]
 
 
+def use(lab, dialect, monkeypatch):
+    for name, value in Site(lab, dialect).env.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.chdir(lab.work)
+
+
+def after_an_outage(lab):
+    """Ends the master now, and starts it again once the 30 s of an ordinary command's patience are over."""
+    lab.master.kill()
+    return ThreadPoolExecutor().submit(lambda: time.sleep(35) or lab.master.start())
+
+
 def listening_addresses(pids):
     sockets = (each for pid in pids for each in psutil.Process(pid).net_connections("tcp"))
     return {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
@@ -50,9 +68,7 @@ def listening_addresses(pids):
 )
 def test_dask_computes_scales_and_leaves_no_job(lab, monkeypatch, dialect, kind):
     lab.start(SLOTS, hosts=("a", "b"))
-    for name, value in Site(lab, dialect).env.items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.chdir(lab.work)
+    use(lab, dialect, monkeypatch)
     cluster = getattr(dask_jobqueue, kind)(
         cores=1,
         memory="1GB",
@@ -63,6 +79,8 @@ def test_dask_computes_scales_and_leaves_no_job(lab, monkeypatch, dialect, kind)
         worker_extra_args=["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0"],
     )
     with cluster, Client(cluster) as client:
+        if dialect == "lsf":
+            after_an_outage(lab)
         cluster.scale(jobs=2)
         client.wait_for_workers(2, timeout=180)
         assert client.submit(sum, client.map(pow, range(10), [2] * 10)).result() == 285
@@ -96,3 +114,78 @@ def test_snakemake_reports_the_failing_rule_and_finishes_the_rest(lab):
         "Snakemake_rule_broken": "failed",
     }
     assert jobs["Snakemake_rule_add"]["request"]["mem"] == 700 * 2**20
+
+
+def test_snakemake_waits_for_a_job_that_its_user_suspends(lab):
+    lab.start(SLOTS)
+    site = Site(lab, "lsf")
+    rule = 'rule slow:\n    output: "done.txt"\n    shell: "until [ -e go ]; do sleep 0.1; done; touch {output}"\n'
+    (lab.work / "Snakefile").write_text(rule)
+    # Stands before bjobs on PATH, to show when Snakemake has asked.
+    (lab.work / "bjobs").write_text(f'#!/bin/sh\n{site.home}/bin/bjobs "$@" && touch {lab.work}/asked\n')
+    (lab.work / "bjobs").chmod(0o755)
+    line = "PATH=$PWD:$PATH snakemake --executor lsf --jobs 1 --seconds-between-status-checks 1"
+    ran = ThreadPoolExecutor().submit(site.run, line, timeout=380, XDG_CACHE_HOME=str(lab.work))
+    eventually(lambda: live_jobs(lab), seconds=120)
+    lab.until("1", "running")
+    lab.rmgr("suspend", "1")
+    (lab.work / "asked").unlink(missing_ok=True)
+    eventually((lab.work / "asked").exists, seconds=120)
+    lab.rmgr("resume", "1")
+    (lab.work / "go").touch()
+    assert "Error" not in ran.result().stderr
+    assert (lab.work / "done.txt").exists()
+
+
+@pytest.mark.parametrize(
+    ("dialect", "kind"),
+    [
+        ("lsf", "LSFProvider"),
+        ("sge", "GridEngineProvider"),
+        ("pbs", "TorqueProvider"),
+        ("pbs", "PBSProProvider"),
+    ],
+)
+def test_parsl_keeps_its_block_while_the_host_is_locked(lab, monkeypatch, dialect, kind):
+    lab.start(SLOTS)
+    use(lab, dialect, monkeypatch)
+    provider = getattr(parsl.providers, kind)(
+        max_blocks=1, launcher=parsl.launchers.SimpleLauncher(), worker_init=f"PATH={BIN}:$PATH"
+    )
+    # It would otherwise ask once a minute.
+    monkeypatch.setattr(type(provider), "status_polling_interval", 1)
+    answers, status = [], provider.status
+    monkeypatch.setattr(provider, "status", lambda ids: answers.append(status(ids)) or answers[-1])
+    executor = parsl.HighThroughputExecutor(address="127.0.0.1", max_workers_per_node=1, provider=provider)
+    with parsl.load(parsl.Config(executors=[executor], strategy_period=1, initialize_logging=False)):
+        power = parsl.python_app(lambda base: base**2)
+        assert power(3).result(180) == 9
+        lab.rmgr("lock")
+        waiting, before = power(4), len(answers)
+        eventually(lambda: len(answers) > before + 2)
+        assert [each.state.name for each in answers[-1]] == ["RUNNING"]
+        lab.rmgr("unlock")
+        assert waiting.result(180) == 16
+    eventually(lambda: not live_jobs(lab))
+    assert len(lab.api("GET", "/v1/jobs?all=true")["items"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("dialect", "module", "kind"),
+    [("lsf", "lsf", "LsfExecutorConfig"), ("pbs", "pbs_base", "PBSExecutorConfig")],
+)
+def test_psij_follows_a_job_through_a_lock_and_an_outage(lab, monkeypatch, dialect, module, kind):
+    lab.start(SLOTS)
+    use(lab, dialect, monkeypatch)
+    settings = getattr(import_module(f"psij.executors.batch.{module}"), kind)
+    config = settings(work_directory=lab.work, queue_polling_interval=1, initial_queue_polling_delay=1)
+    executor = psij.JobExecutor.get_instance(dialect, config=config)
+    job = psij.Job(psij.JobSpec("/bin/sh", ["-c", "until [ -e go ]; do sleep 0.1; done"], directory=lab.work))
+    executor.submit(job)
+    job.wait(timedelta(seconds=60), [psij.JobState.ACTIVE])
+    lab.rmgr("lock")
+    after_an_outage(lab).result()
+    lab.rmgr("unlock")
+    (lab.work / "go").touch()
+    ended = job.wait(timedelta(seconds=60))
+    assert (ended.state, ended.exit_code) == (psij.JobState.COMPLETED, 0), ended

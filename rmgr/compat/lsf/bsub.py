@@ -7,7 +7,7 @@ import re
 
 from rmgr.cli.origin import current_dir
 from rmgr.cli.output import say
-from rmgr.cli.script import check_directives, read_script, with_own_interpreter
+from rmgr.cli.script import check_command, check_directives, read_script, with_own_interpreter
 from rmgr.client.messages import path_of
 from rmgr.compat import values
 from rmgr.compat.invocation import Invocation, complain, this_host
@@ -81,6 +81,8 @@ def _translate(call: Invocation) -> LsfSubmission:
         job.note("command", line)
     job.name_by_default(line)
     job.fields.setdefault("cwd", current_dir())
+    if script is None:
+        check_command(words[0].strip().partition(" ")[0], job.fields["cwd"])
     job.settle_amounts(lambda: reserves_per_slot(call))
     job.settle_output()
     if "-L" in job.options:

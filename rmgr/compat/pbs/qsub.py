@@ -8,10 +8,10 @@ import re
 from rmgr.cli.origin import current_dir
 from rmgr.cli.output import say
 from rmgr.cli.paths import expand_file
-from rmgr.cli.script import check_directives, header, read_script, with_own_interpreter
+from rmgr.cli.script import check_command, check_directives, header, read_script, with_own_interpreter
 from rmgr.compat import values
 from rmgr.compat.invocation import Invocation, this_host
-from rmgr.compat.login import as_login_script, with_shell
+from rmgr.compat.login import as_login_command, as_login_script, with_shell
 from rmgr.compat.options import Grammar, split_list, split_words
 from rmgr.compat.pbs import SERVER
 from rmgr.compat.pbs.ids import queue_in, read_id, shown_id
@@ -144,7 +144,9 @@ def _translate(call: Invocation) -> PbsSubmission:
     shell = shell if re.fullmatch(r"/\S*sh", shell) else "/bin/sh"
     if words[:1] == ["--"] or (not words and ("-I", "") in given):
         job = PbsSubmission([], given)
-        job.fields["command"] = words[1:] if words else [job.options.get("-S", shell), "-l"]
+        shell = job.options.get("-S", shell)
+        job.fields["command"] = words[1:] if words else as_login_command(shell, f"exec {shell}")
+        check_command("".join(words[1:2]), job.fields.get("cwd") or os.path.expanduser("~"))
         job.name_by_default("STDIN")
     elif len(words) > 1:
         raise invalid(f"{quoted(words[1])} follows the script; give its arguments with -F")

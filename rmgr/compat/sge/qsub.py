@@ -7,7 +7,7 @@ import re
 
 from rmgr.cli.output import say
 from rmgr.cli.paths import expand_file
-from rmgr.cli.script import check_directives, read_script, with_own_interpreter
+from rmgr.cli.script import check_command, check_directives, read_script, with_own_interpreter
 from rmgr.compat import values
 from rmgr.compat.invocation import Invocation
 from rmgr.compat.listing import elements, find_job, search, shell_status
@@ -249,6 +249,7 @@ def _translate(call: Invocation) -> SgeSubmission:
         if not words:
             raise invalid("-b y needs a command")
         shell, line = job.options.get("-S", "/bin/sh"), " ".join(words)
+        check_command(line.strip().partition(" ")[0], job.fields.get("cwd") or os.path.expanduser("~"))
         logs_in = os.path.basename(shell) in _LOGIN_SHELLS
         command = as_login_command(shell, line) if logs_in else [shell, "-c", line]
         job.fields["command"] = command if job.switched["-shell"] else words
