@@ -17,7 +17,7 @@ import pytest
 from distributed import Client
 
 from tests.compat.installed import Site
-from tests.e2e.lab import BIN, eventually
+from tests.e2e.lab import BIN, ROOT, eventually
 
 pytestmark = pytest.mark.timeout(400)
 SLOTS = '[hosts."*"]\nslots = 4\n'
@@ -150,7 +150,9 @@ def test_parsl_keeps_its_block_while_the_host_is_locked(lab, monkeypatch, dialec
     lab.start(SLOTS)
     use(lab, dialect, monkeypatch)
     provider = getattr(parsl.providers, kind)(
-        max_blocks=1, launcher=parsl.launchers.SimpleLauncher(), worker_init=f"PATH={BIN}:$PATH"
+        max_blocks=1,
+        launcher=parsl.launchers.SimpleLauncher(),
+        worker_init=f"export PATH={BIN}:$PATH PYTHONPATH={ROOT}",
     )
     # It would otherwise ask once a minute.
     monkeypatch.setattr(type(provider), "status_polling_interval", 1)
