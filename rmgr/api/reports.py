@@ -5,13 +5,18 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Hashable
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 from aiohttp import web
 
 from rmgr.master.master import Master
+from rmgr.master.readers import ASKER
 from rmgr.model.views import Usage
 from rmgr.store.usage import Tally
 
+# Of one user, since each holds its sums in memory.
+_MOST_AT_ONCE = 4
+_under_way: WeakValueDictionary[Hashable, asyncio.Semaphore] = WeakValueDictionary()
 _KEPT_SECONDS = 120.0
 # Besides the latest report's. One that was let go is worked out again, with the same result.
 _MOST_KEPT, _MOST_ROWS_KEPT = 1000, 500_000
@@ -24,9 +29,10 @@ class Report(NamedTuple):
 
 async def work_out(master: Master, tally: Tally) -> Report:
     """Other reports run between its steps, and it ends at the step at which its request is cancelled."""
-    while await master.read_at_length(tally.step):
-        pass
-    return Report(await master.read_at_length(lambda _: tally.rows()), tally.damaged)
+    async with _under_way.setdefault(ASKER.get(), asyncio.Semaphore(_MOST_AT_ONCE)):
+        while await master.read_at_length(tally.step):
+            pass
+        return Report(await master.read_at_length(lambda _: tally.rows()), tally.damaged)
 
 
 class Shelf:

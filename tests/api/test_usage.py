@@ -101,6 +101,7 @@ async def test_a_long_report_holds_up_no_other_users_and_stops_when_it_is_given_
     await asyncio.wait(tasks)
     await reader.disconnect()
     assert sum(tally.steps for tally in long) < 10
+    assert not any(tally.steps for tally in long[4:])
 
 
 DAMAGE = [

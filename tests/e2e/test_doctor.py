@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from rmgr.wire.jointoken import decode_join_token
+from rmgr_agent.doctor.machine import check_mpich
 from tests.e2e.lab import BIN, OTHER_USER, eventually, require_root
 
 
@@ -130,3 +131,15 @@ def test_a_keeper_service_that_has_stopped_is_an_error(lab):
     assert service.stop() == 0
     eventually(lambda: agent.log.count("has gone") == 2)
     assert levels(doctor(lab, at="a"), "keeper") == ["error"]
+
+
+@pytest.mark.parametrize(
+    ("version", "device", "warns"),
+    [("4.0.2", "ch4:ucx", True), ("4.0", "ch4:ofi", False), ("4.2.3", "ch4:ucx ofi", False)],
+)
+def test_an_mpich_that_can_hang_is_a_warning(tmp_path, monkeypatch, version, device, warns):
+    program = tmp_path / "mpichversion"
+    program.write_text(f"#!/bin/sh\necho 'MPICH Version:  \t{version}'; echo 'MPICH Device:  \t{device}'\n")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert [finding.level for finding in check_mpich()] == ["warning"] * warns

@@ -59,6 +59,7 @@ async def examine(directory: str, token: JoinToken | None) -> list[Finding]:
         findings.append(Finding("tcp", "warning", "no master is known, so none was tried", mend))
     findings += machine.check_cgroups(agent)
     findings += machine.check_sources(agent.sources if agent else await machine.own_sources())
+    findings += machine.check_mpich()
     return findings
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import os
+import re
+import subprocess
 import time
 from collections.abc import Iterator
 
@@ -44,6 +46,23 @@ def check_cgroups(agent: Condition | None) -> Iterator[Finding]:
         else:
             mend = f"{_UNIFIED} cgroup_enable={name}, and run the keeper as rmgr-jobs.service"
             yield Finding(name, "warning", f"no {name} controller: {consequence}", mend)
+
+
+def check_mpich() -> Iterator[Finding]:
+    try:
+        said = subprocess.run(
+            ["mpichversion"], capture_output=True, text=True, errors="replace", timeout=5
+        ).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return
+    version = re.search(r"Version:\s*([0-9]+)\.([0-9]+)", said)
+    if version and (int(version[1]), int(version[2])) < (4, 2) and re.search(r"Device:\s*ch4:ucx", said):
+        yield Finding(
+            "mpich",
+            "warning",
+            f"MPICH {version[1]}.{version[2]} with UCX can hang in MPI_Finalize where ranks talk over TCP",
+            "build programs for several hosts with MPICH 4.2 or later, or with Open MPI",
+        )
 
 
 async def own_sources() -> dict[str, str]:
