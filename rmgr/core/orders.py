@@ -40,7 +40,7 @@ def send_order(state: State, host: Host, job: Job, part: Part) -> None:
         want,
         record.reasons,
         urgent=record.urgent_by is not None,
-        time_limit=record.needs.time if part is record.parts[0] else None,
+        time_limit=record.needs.time,
         kill_grace=state.queues[record.queue].config.kill_grace,
         start=start_of(state, host, job, part) if part.stage == "sent" and want != "gone" else None,
     )

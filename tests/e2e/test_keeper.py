@@ -73,6 +73,26 @@ def test_with_no_agent_a_limit_follows_its_changes_and_stands_still_with_its_job
     lab.until(suspended, "suspended")
 
 
+def test_a_time_limit_ends_the_tasks_on_another_host_that_has_no_agent(lab):
+    lab.start("[hosts.a]\nslots = 1\n[hosts.b]\nslots = 1", hosts=("a", "b"))
+    shell = f"rmgr exec b '{WRITE_PID}; exec sleep 100' & sleep 100"
+    id = lab.submit(shell, pe="mpi", slots=2, hosts=["a", "b"], time=3, env=lab.env)
+    pid = pid_of_job(lab)
+    lab.agents["b"].kill()
+    eventually(lambda: not is_alive(pid))
+    lab.agents["b"].start()
+    assert lab.wait(id)["end_reason"] == "time_limit"
+
+
+def test_a_lease_runs_out_when_the_keeper_is_killed_with_no_agent(lab):
+    lab.start('[queues.normal]\norphan_after = "4s"', inactivity_limit=10)
+    lab.submit(f"{WRITE_PID}; exec sleep 100", rerunnable=True)
+    pid = pid_of_job(lab)
+    lab.agents["a"].kill()
+    kill_keeper(lab.agents["a"])
+    eventually(lambda: not is_alive(pid))
+
+
 def test_a_kill_that_was_under_way_is_finished_with_no_agent_and_spares_the_post_command(lab):
     post = Counter(lab, "post")
     lab.start(f"[queues.normal]\nkill_grace = \"1s\"\npost_command = '{post.loop}'")

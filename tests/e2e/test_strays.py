@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from rmgr_agent.keeper import strays
+from rmgr_agent.load.census import Census
 from tests.e2e.lab import (
     OTHER_USER,
     Counter,
@@ -90,6 +91,16 @@ def test_the_keeper_ends_them_at_the_time_limit_with_no_agent(lab, leave):
     assert all(counter.moves() for counter in counters)
     lab.agents["a"].kill()
     eventually(lambda: not left(lab))
+
+
+def test_their_time_is_not_taken_for_that_of_the_hosts_people(lab, leave):
+    counters, shell = straying(lab, leave)
+    lab.submit(shell)
+    assert all(counter.moves() for counter in counters)
+    census = Census()
+    census.refresh()
+    # A family with no cgroup is summed over its processes.
+    assert [census.jobs[int(pid)].cgroup for pid in left(lab)] == [None] * 3
 
 
 def test_a_tag_counts_only_on_the_jobs_own_user():

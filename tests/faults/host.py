@@ -62,6 +62,9 @@ class Hands:
             if (only is None or only.name == process.name) and (number == 9 or not process.ignores_term):
                 self.host.exit(process, number)
 
+    def halt_start(self, process):
+        return not any(own.name == process.name for own in self._own())
+
     def kill(self):
         self.signal(9)
 

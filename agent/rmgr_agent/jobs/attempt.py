@@ -150,7 +150,8 @@ class Attempt:
         return name in self.processes and self.processes[name].ended
 
     def _began_at(self) -> float | None:
-        for name in ("pre", "pe_start", MAIN):
+        """On the job's other hosts, when its first task did."""
+        for name in ("pre", "pe_start", MAIN) if self.first_host else self.processes:
             if (step := self.processes.get(name)) and step.ran:
                 return step.began_at
         return None
@@ -176,7 +177,7 @@ class Attempt:
         for name in ("pe_stop", "post"):
             if (step := self.processes.get(name)) and step.began_at and not step.ended:
                 return {"at": max(step.began_at, self._thawed_at) + CLEAN_UP_SECONDS}
-        if order.time_limit is None or not self.first_host or progress.ending or self._has_ended(MAIN):
+        if order.time_limit is None or progress.ending or self._has_ended(MAIN):
             return None
         return {
             # One that is being spawned counts from now.
@@ -184,11 +185,13 @@ class Attempt:
             "limit": order.time_limit,
             "grace": order.kill_grace,
             "signal": int(self.start.launch.kill_signal or signal.SIGTERM),
+            # The first host keeps the job's time, and the others end when the master says that it has.
+            "alone": not self.first_host,
         }
 
     def report(self, now: float) -> Report:
         progress = self.progress
-        started = self._began_at() is not None
+        started = self.first_host and self._began_at() is not None
         stage: Literal["starting", "running", "suspended", "ended"] = "starting"
         if progress.result:
             stage = "ended"
@@ -196,7 +199,7 @@ class Attempt:
             stage = "suspended"
         elif started or (self.ready and not self.first_host):
             stage = "running"
-        run, suspended = self._seconds(now)
+        run, suspended = self._seconds(now) if self.first_host else (0.0, 0.0)
         report = Report(self.job, self.number, stage, started, self.finishing, run, suspended)
         report.cpu_seconds, report.peak_mem, report.result = (
             progress.cpu_seconds,
@@ -265,7 +268,7 @@ class Attempt:
         progress = self.progress
         if progress.pause in ("freezing", "frozen"):
             return
-        limit = progress.order.time_limit
+        limit = progress.order.time_limit if self.first_host else None
         begun = limit is not None and self._began_at() is not None and not self._has_ended(MAIN)
         if limit is not None and begun and self._is_due(now + limit - self._seconds(now)[0], now):
             self.end(_time_limit(limit), now, progress.order.kill_grace)

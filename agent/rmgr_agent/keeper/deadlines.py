@@ -1,7 +1,7 @@
 """What the keeper ends by itself: attempts whose lease has run out, and those whose deadline no agent enforces.
 
 A deadline has `at`, on CLOCK_MONOTONIC. With a `limit` it is a time limit, at which the attempt gets its `signal`
-and then its `grace`. Without one it is the moment to kill.
+and then its `grace`. Without one it is the moment to kill. One that is `alone` counts only while there is no agent.
 """
 
 from __future__ import annotations
@@ -66,13 +66,13 @@ class Deadlines:
         if now >= self._due_at(self._earliest, has_agent):
             for attempt in list(self._timed):
                 if attempt.deadline and now >= self._due_at(attempt.deadline["at"], has_agent):
-                    self._end(attempt, attempt.deadline, now)
+                    self._end(attempt, attempt.deadline, now, has_agent)
             self._earliest = min((a.deadline["at"] for a in self._timed if a.deadline), default=math.inf)
 
-    def _end(self, attempt: Ward, deadline: Line, now: float) -> None:
+    def _end(self, attempt: Ward, deadline: Line, now: float, has_agent: bool) -> None:
         if "limit" not in deadline:
             self.follow(attempt, {"at": now + _POLL_SECONDS} if attempt.kill() else None)
-        elif not attempt.has_run:
+        elif not attempt.has_run or (has_agent and deadline.get("alone")):
             # A start that hangs is not the job's fault.
             self.follow(attempt, {**deadline, "at": now + _POLL_SECONDS})
         elif members := attempt.members():

@@ -1,4 +1,4 @@
-"""Appending events to an attempt's journal, and what a warden needs to read back from one."""
+"""Appending events to an attempt's journal, and reading them back after a keeper's death."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def tell(journal: int, news: int, event: Line) -> None:
         os.write(news, encode_line(event))
 
 
-def read_events(spool: str, attempt: str) -> list[Line]:
+def read_lines(spool: str, attempt: str) -> list[Line]:
     """None of an earlier boot, whose process ids and clock mean nothing now."""
     lines = []
     for text in read(os.path.join(spool, attempt)).splitlines():
@@ -40,7 +40,11 @@ def read_events(spool: str, attempt: str) -> list[Line]:
                 lines.append(line)
     if not lines or lines[0].get("boot_id") != read("/proc/sys/kernel/random/boot_id").decode().strip():
         return []
-    return [line for line in lines if line.get("attempt") == attempt and "event" in line]
+    return lines
+
+
+def read_events(spool: str, attempt: str) -> list[Line]:
+    return [line for line in read_lines(spool, attempt) if "event" in line]
 
 
 def attempts_in(spool: str) -> list[str]:

@@ -81,7 +81,8 @@ class Keeper:
         """From a keeper that has died."""
         for name in journal.attempts_in(self._spool):
             attempt = self._attempt(name)
-            attempt.read_journal()
+            if lease := attempt.read_journal():
+                self._deadlines.lease(attempt, lease)
             self._deadlines.follow(attempt, attempt.deadline)
 
     def run(self, stays: bool) -> None:

@@ -50,16 +50,19 @@ class Ward:
         except OSError:
             return
 
-    def read_journal(self) -> None:
-        """Takes over from a keeper that has died."""
-        self.has_run = True
-        for event in journal.read_events(self._spool, self.name):
-            if event["event"] == "forking":
-                self.cgroup, self.uid = event.get("cgroup"), event.get("uid")
-            elif event["event"] in ("forked", "shepherded"):
-                self.roots.append((event["pid"], event["started"], not event.get("shepherd")))
-            elif event["event"] == "deadline":
-                self.deadline = event["deadline"]
+    def read_journal(self) -> float | None:
+        """Takes over from a keeper that has died. Returns when the attempt's lease runs out, if it has one."""
+        self.has_run, lease = True, None
+        for line in journal.read_lines(self._spool, self.name):
+            if "progress" in line:
+                lease = None if "result" in line["progress"] else line["progress"].get("lease_until")
+            elif (kind := line.get("event")) == "forking":
+                self.cgroup, self.uid = line.get("cgroup"), line.get("uid")
+            elif kind in ("forked", "shepherded"):
+                self.roots.append((line["pid"], line["started"], not line.get("shepherd")))
+            elif kind == "deadline":
+                self.deadline = line["deadline"]
+        return lease
 
     def members(self) -> list[int]:
         if self.cgroup is None:

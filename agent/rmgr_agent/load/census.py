@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from rmgr_agent.load.procfs import Process, mounts, read, read_process, uptime
 
-KEEPER = b"rmgr-keeper"
+KEEPERS = (b"rmgr-keeper", b"rmgr-warden")
 DAEMONS = (b"rmgr-agent", b"rmgr-master")
 _MULTIPLEXERS = (b"tmux: server", b"screen", b"SCREEN")
 # A process takes its name and joins its cgroup just after it starts, so a young one is read again.
@@ -62,9 +62,12 @@ class Census:
     def _place(self, process: Process) -> None:
         # The parent comes first, so that a cluster started inside a job counts once.
         family = self.jobs.get(process.parent)
+        if family and family.cgroup and not _job_cgroup(process.pid):
+            # It has been moved out, so the cgroup does not count its time.
+            family = Family(keeper=process.pid)
         if family is None and (cgroup := _job_cgroup(process.pid)):
             family = Family(cgroup=cgroup)
-        if family is None and process.comm == KEEPER:
+        if family is None and process.comm in KEEPERS:
             family = Family(keeper=process.pid)
         self.daemons.discard(process.pid)
         if family is not None:
@@ -77,7 +80,7 @@ class Census:
 
 def belongs_to_job(pid: int) -> bool:
     """For one process, without a census, and so from any thread."""
-    return bool(_job_cgroup(pid)) or _is_at_or_below(pid, (KEEPER,))
+    return bool(_job_cgroup(pid)) or _is_at_or_below(pid, KEEPERS)
 
 
 def in_multiplexer(pid: int) -> bool:
