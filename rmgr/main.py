@@ -29,7 +29,7 @@ GROUPS: dict[str, dict[str, tuple[str, str]]] = {
         "hold": ("rmgr.cli.control", "keep pending jobs from starting"),
         "release": ("rmgr.cli.control", "lift a hold"),
         "modify": ("rmgr.cli.control", "change what jobs ask for"),
-        "requeue": ("rmgr.cli.control", "run jobs again from the start"),
+        "requeue": ("rmgr.cli.requeue", "run jobs again from the start"),
         "start": ("rmgr.cli.control", "start a pending job now, as urgent"),
         "usage": ("rmgr.cli.usage", "report what jobs have used"),
     },

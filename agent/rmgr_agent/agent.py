@@ -30,6 +30,7 @@ from rmgr_agent.jobs.keeperlink import KeeperLink
 from rmgr_agent.jobs.runner import Runner
 from rmgr_agent.jobs.spool import Spool
 from rmgr_agent.jobs.tmpdirs import TmpDirs
+from rmgr_agent.jobs.trial import run_trial
 from rmgr_agent.jobs.workplace import Premises
 from rmgr_agent.joining import CONNECTION_ERRORS, Identity
 from rmgr_agent.keeper.main import SPOOL
@@ -47,6 +48,8 @@ _RELAY_SECONDS = 3.0
 _TAKE_OVER_SECONDS, _STANDBY_RETRY_SECONDS = 5.0, 0.4
 # Until the master has said how long it may be silent.
 _FIRST_SILENCE_SECONDS = 30.0
+# What a master must not ask of an older agent.
+FEATURES = ("trial",)
 log = logging.getLogger(__name__)
 
 
@@ -248,7 +251,13 @@ class Agent:
         only_user = None if os.geteuid() == 0 else own_name()
         gpus = tuple(self._meter.sampler.gpu_ids)
         machine = Machine(
-            self._premises.spool.boot_id, __version__, static_facts(), tuple(usable_cpus()), gpus, only_user
+            self._premises.spool.boot_id,
+            __version__,
+            static_facts(),
+            tuple(usable_cpus()),
+            gpus,
+            only_user,
+            FEATURES,
         )
         reports = self._runner.table.everything(time.monotonic())
         link.send(
@@ -306,7 +315,7 @@ class Agent:
                 self._take_welcome(link, message)
             case wire.Refused():
                 raise Refusal(message.code, message.message)
-            case wire.Question():
+            case wire.Question() | wire.Trial():
                 answering = asyncio.create_task(self._answer(link, message))
                 self._answering.add(answering)
                 answering.add_done_callback(self._answering.discard)
@@ -360,7 +369,10 @@ class Agent:
         if before is None or before.exchange_interval != settings.exchange_interval:
             self._new_interval.set()
 
-    async def _answer(self, link: Link, question: wire.Question) -> None:
+    async def _answer(self, link: Link, question: wire.Question | wire.Trial) -> None:
+        if isinstance(question, wire.Trial):
+            link.send([await run_trial(question, self._accounts)])
+            return
         reply, tasks = wire.Reply(question.number), self._runner.tasks
         try:
             match question:

@@ -19,6 +19,7 @@ from rmgr.api import (
     openapi,
     pages,
     queues,
+    requeue,
     signin,
     site,
     tasks,
@@ -32,7 +33,20 @@ from rmgr.model.limits import MAX_BODY_BYTES
 
 ROUTES = [
     route
-    for module in (site, hosts, history, jobs, tasks, queues, accounting, backup, events, metrics, signin)
+    for module in (
+        site,
+        hosts,
+        history,
+        requeue,
+        jobs,
+        tasks,
+        queues,
+        accounting,
+        backup,
+        events,
+        metrics,
+        signin,
+    )
     for route in module.routes
 ]
 

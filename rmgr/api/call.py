@@ -14,20 +14,19 @@ from aiohttp import web
 from msgspec import Meta, Struct
 
 from rmgr.api.connections import connection_of
-from rmgr.core import lookup, tokens
+from rmgr.core import tokens
 from rmgr.core.access import Caller
 from rmgr.core.hosts import Host
 from rmgr.core.jobs import Job
 from rmgr.core.state import State
 from rmgr.core.work import Task, Work
 from rmgr.master.master import Master
+from rmgr.master.recall import find_job
 from rmgr.master.term import Term
 from rmgr.model.errors import Refusal, invalid, quoted
 from rmgr.model.limits import MAX_PAGE, MAX_PAGE_BYTES, MAX_WAIT_SECONDS
 from rmgr.model.reasons import word
-from rmgr.model.records import split_job_id
 from rmgr.model.views import HostStatus, Page
-from rmgr.store.history import History
 from rmgr.wire.messages import Question, Reply
 
 T = TypeVar("T")
@@ -95,21 +94,21 @@ class Call:
         request = f"{self.request.method} {self.request.raw_path}\0".encode(errors="replace")
         return blake2b(request + self._body, digest_size=8).digest()
 
-    def repeated(self) -> str | None:
-        """What this same request acted on, if it has been carried out before."""
-        key = self.idempotency_key
+    def repeated(self, step: str = "") -> str | None:
+        """What this same request, or that step of it, acted on, if it has been carried out before."""
+        key = self.idempotency_key and self.idempotency_key + step
         earlier = self.term.state.replies.get(key) if key else None
         if earlier and earlier.fingerprint != self._fingerprint():
             raise Refusal("idempotency_mismatch", "this Idempotency-Key was already used for another request")
         return earlier.subject if earlier else None
 
-    def once(self, change: Callable[[], str | None]) -> str:
+    def once(self, change: Callable[[], str | None], step: str = "") -> str:
         """Makes the change unless this request is a repeat. Returns what the change named, then or now."""
-        subject = self.repeated()
+        subject = self.repeated(step)
         if subject is None:
             subject = self._change(change) or ""
             if key := self.idempotency_key:
-                self.term.apply(tokens.remember_reply, key, self._fingerprint(), subject)
+                self.term.apply(tokens.remember_reply, key + step, self._fingerprint(), subject)
         return subject
 
     def _change(self, change: Callable[[], str | None]) -> str | None:
@@ -127,25 +126,7 @@ class Call:
 
     async def job_or_none(self, id: str) -> Job | None:
         """Act on the result before the next await: a job can finish, or be requeued, in between."""
-        if job := lookup.in_memory(self.state, id):
-            return job
-        number, index = split_job_id(id)
-        while True:
-            record = await self.master.read(History.job, number, index)
-            job = Job(record) if record else None
-            if (
-                index is not None
-                and job is None
-                and (parent := await self.master.read(History.job, number, None))
-            ):
-                job = lookup.unborn_element(Job(parent), index)
-            if live := lookup.in_memory(self.state, id):
-                return live
-            if job is None or job.record.finished:
-                return job
-            # It finished between the read and now; or else it was passed over when the state was loaded.
-            if record is None or record == await self.master.read(History.job, number, index):
-                raise Refusal("conflict", f"the record of job {id} is damaged; the master's log says how")
+        return await find_job(self.term, self.master.read, id)
 
     async def ask(self, host: Host, question: Question, wait: float = 0.0) -> Reply:
         # The orders that the question builds on go first.

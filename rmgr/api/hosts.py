@@ -27,6 +27,9 @@ V = TypeVar("V", bound=Struct)
 routes = Routes()
 _STATUSES: tuple[str, ...] = get_args(views.HostStatus)
 _MAX_QUERY_NAMES = 256
+_CONFIRM_SECONDS = 5.0
+# A client that has asked for no wait gives up on a reply after 30 seconds.
+_MOST_UNASKED_SECONDS = 25.0
 
 
 class HostsQuery(Paging):
@@ -54,7 +57,12 @@ class WaitQuery(Query):
 
 class ConfirmQuery(Query):
     # The most seconds to wait for the agents to confirm.
-    wait: Wait = 5.0
+    wait: Wait = _CONFIRM_SECONDS
+
+
+class LockQuery(Query):
+    # The most seconds to wait for the agents to confirm. Default: 5 more than the jobs' `kill_grace`, up to 25.
+    wait: Wait | None = None
 
 
 class UnlockQuery(Query):
@@ -147,7 +155,9 @@ async def get_host(call: Call, name: str, query: WaitQuery) -> views.Host:
     """
     host = call.state.hosts.find(name)
     if query.wait:
-        await call.term.until(lambda: islice(host.jobs, 1), query.wait)
+        await call.term.until(
+            lambda: [*islice(host.jobs, 1), *([("host", host.name)] if host.strays else ())], query.wait
+        )
     return host_view(call.state, host)
 
 
@@ -183,7 +193,9 @@ async def _result(call: Call, hosts: list[Host], unconfirmed: list[str] | None =
     return views.HostsResult(await call.views(hosts, host_view), unconfirmed or [])
 
 
-async def _lock(call: Call, hosts: list[Host], request: requests.LockRequest, wait: float) -> list[str]:
+async def _lock(
+    call: Call, hosts: list[Host], request: requests.LockRequest, wait: float | None
+) -> list[str]:
     """Returns the hosts that have not confirmed."""
     call.once(lambda: call.term.apply(locks.lock, call.caller, hosts, request))
 
@@ -197,12 +209,17 @@ async def _lock(call: Call, hosts: list[Host], request: requests.LockRequest, wa
             if any(call.term.state.hosts[name].in_reach for name in names)
         ]
 
+    if wait is None:
+        # A job that is being ended runs for its grace.
+        queues = {job.record.queue for host in hosts for job in host.jobs.values()}
+        grace = max((call.state.queues[name].config.kill_grace for name in queues), default=0.0)
+        wait = min(_CONFIRM_SECONDS + grace, _MOST_UNASKED_SECONDS)
     await call.term.until(worth_waiting_for, wait)
     return sorted({name for names in moving().values() for name in names}, key=natural_key)
 
 
 @routes.add("PUT", "/v1/hosts/{name}/lock", dashboard=True)
-async def lock_host(call: Call, name: str, query: ConfirmQuery, body: requests.LockRequest) -> views.Host:
+async def lock_host(call: Call, name: str, query: LockQuery, body: requests.LockRequest) -> views.Host:
     """Lock a host: suspend its jobs and start no more.
 
     Sets or replaces the caller's own lock. For the host's owners, operators and admins.
@@ -213,7 +230,7 @@ async def lock_host(call: Call, name: str, query: ConfirmQuery, body: requests.L
 
 
 @routes.add("POST", "/v1/hosts/-/lock")
-async def lock_hosts(call: Call, query: ConfirmQuery, body: requests.LockHostsRequest) -> views.HostsResult:
+async def lock_hosts(call: Call, query: LockQuery, body: requests.LockHostsRequest) -> views.HostsResult:
     """Lock several hosts, all or none."""
     hosts = _selected(call, body)
     request = requests.LockRequest(body.reason, body.seconds, body.hard, body.evict)

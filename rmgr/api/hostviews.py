@@ -34,7 +34,10 @@ def still_moving(host: Host) -> dict[str, list[str]]:
     return {
         id: [part.host for part in parts]
         for id, job in host.jobs.items()
-        if (job.record.reasons or job.record.ending) and (parts := job.unconfirmed_parts())
+        if (job.record.reasons or job.record.ending)
+        and (parts := job.unconfirmed_parts())
+        # Nothing stops a post-execution step but its user.
+        and not (job.record.ending and job.subject and job.subject.finishing)
     }
 
 
@@ -64,7 +67,7 @@ def host_view(state: State, host: Host) -> views.Host:
         sched=settings.sched,
         stop=settings.stop,
         queue_stop=profile.queue_stop,
-        jobs=list(host.jobs),
+        jobs=[*host.jobs, *(id for id in host.strays or () if id not in host.jobs)],
         stopping=list(still_moving(host)),
         agent_version=host.machine.version or None,
     )

@@ -12,22 +12,21 @@ from msgspec import Meta
 from rmgr.api.call import Call, Paging, Query, Wait, bad_cursor, comma_list
 from rmgr.api.hosts import ConfirmQuery, WaitQuery
 from rmgr.api.jobviews import JOB_STATES, job_view, learn_fits, why_view
+from rmgr.api.recall import latest, recall_named, shown
 from rmgr.api.routing import Routes
-from rmgr.core import access, actions, dependencies, lookup, modify, requeue, submission
+from rmgr.core import access, actions, lookup, modify, submission
 from rmgr.core.access import Caller
-from rmgr.core.jobs import Blob, Job
+from rmgr.core.jobs import Job
 from rmgr.core.scheduler.urgent import start_urgent
 from rmgr.core.state import State
+from rmgr.master.recall import fetch_blobs
 from rmgr.model import requests, views
-from rmgr.model.conditions import is_job_id, parse_condition
-from rmgr.model.errors import Refusal, invalid
-from rmgr.model.ranges import RangeSet
+from rmgr.model.errors import invalid
 from rmgr.model.records import FINAL_STATES, JobRecord, split_job_id
 from rmgr.model.views import Page
 from rmgr.store.history import History, JobFilter
 
 routes = Routes()
-_JOBS_PER_TURN = 250
 
 
 class JobsQuery(Paging):
@@ -60,42 +59,13 @@ class JobQuery(Query):
     until: Literal["finished", "started"] = "finished"
 
 
-async def _shown(call: Call, job: Job) -> views.Job:
-    """After the scheduler has had its turn."""
-    await call.term.committed()
-    await learn_fits(call, [job])
-    return job_view(call.state, _latest(call, job))
-
-
-def _latest(call: Call, job: Job) -> Job:
-    return lookup.in_memory(call.state, job.id) or job
-
-
-async def _recall(call: Call, user: str, depend: str | None) -> dict[str, Job | None]:
-    """The finished jobs that a dependency names. One may finish while another is being read."""
-    recalled: dict[str, Job | None] = {}
-    condition = parse_condition(depend) if depend else None
-    while condition and (
-        missing := set(dependencies.missing_references(call.state, user, condition)) - set(recalled)
-    ):
-        for reference in missing:
-            if is_job_id(reference):
-                job = await call.job_or_none(reference)
-            else:
-                record = await call.master.read(History.last_job_named, user, reference.replace("\0", ""))
-                job = await call.job_or_none(record.id) if record else None
-            if job is None or job.record.finished:
-                recalled[reference] = job
-    return recalled
-
-
 @routes.add("POST", "/v1/jobs", status=201)
 async def submit(call: Call, body: requests.JobRequest) -> views.Job:
     """Submit a job, which runs as the caller."""
     access.require(call.caller, "submit jobs", "user")
-    recalled = await _recall(call, call.caller.user, body.depend) if body.depend else {}
+    recalled = await recall_named(call, call.caller.user, body.depend) if body.depend else {}
     id = call.once(lambda: call.term.apply(submission.submit, call.caller, body, recalled).id)
-    return await _shown(call, await call.job(id))
+    return await shown(call, await call.job(id))
 
 
 @routes.add("GET", "/v1/jobs", dashboard=True)
@@ -149,7 +119,7 @@ async def _wait_while(call: Call, id: str, awaited: Callable[[Job], list[Job]], 
 
     job = await call.job(id)
     await call.term.until(keys, seconds)
-    job = _latest(call, job)
+    job = latest(call, job)
     return job_view(call.state, job if job.record.finished else await call.job(id))
 
 
@@ -185,27 +155,15 @@ async def environment(call: Call, id: str) -> views.Environment:
     """
     job = await call.job(id)
     access.require_owner(call.caller, job.record, "read the environment of")
-    await _fetch_blobs(call, job)
+    await fetch_blobs(call.master.read, job)
     env = msgspec.msgpack.decode(job.env.data, type=dict[str, str]) if job.env else None
     return views.Environment(env, job.script.data.decode(errors="replace") if job.script else None)
-
-
-async def _fetch_blobs(call: Call, job: Job) -> None:
-    async def fetch(digest: str | None) -> Blob | None:
-        if digest is None:
-            return None
-        if (data := await call.master.read(History.blob, digest)) is None:
-            raise Refusal("not_found", f"the script or environment of job {job.id} is no longer in the store")
-        return Blob(data)
-
-    job.env = job.env or await fetch(job.record.launch.env)
-    job.script = job.script or await fetch(job.record.launch.script)
 
 
 async def _act(call: Call, id: str, action: Callable[[State, Caller, Job], None]) -> Job:
     job = await call.job(id)
     call.once(lambda: call.term.apply(action, call.caller, job))
-    return _latest(call, job)
+    return latest(call, job)
 
 
 def _unconfirmed(call: Call, job: Job) -> list[Job]:
@@ -243,13 +201,13 @@ async def resume(call: Call, id: str, query: ConfirmQuery) -> views.Job:
 @routes.add("POST", "/v1/jobs/{id}/hold", dashboard=True)
 async def hold(call: Call, id: str) -> views.Job:
     """Keep a pending job from starting."""
-    return await _shown(call, await _act(call, id, actions.hold))
+    return await shown(call, await _act(call, id, actions.hold))
 
 
 @routes.add("POST", "/v1/jobs/{id}/release", dashboard=True)
 async def release(call: Call, id: str) -> views.Job:
     """Lift a hold."""
-    return await _shown(call, await _act(call, id, actions.release))
+    return await shown(call, await _act(call, id, actions.release))
 
 
 @routes.add("POST", "/v1/jobs/{id}/start")
@@ -258,7 +216,7 @@ async def start(call: Call, id: str, body: requests.StartRequest) -> views.Job:
     if not body.urgent:
         raise invalid("a job can be started by hand only as urgent")
     host = call.state.hosts.find(body.host) if body.host else None
-    return await _shown(
+    return await shown(
         call, await _act(call, id, lambda state, caller, job: start_urgent(state, caller, job, host))
     )
 
@@ -268,51 +226,6 @@ async def modify_job(call: Call, id: str, body: requests.JobChanges) -> views.Jo
     """Change what a job asks for."""
     job = await call.job(id)
     access.require_owner(call.caller, job.record, "modify")
-    recalled = await _recall(call, job.record.user, body.depend)
-    call.once(lambda: call.term.apply(modify.modify, call.caller, _latest(call, job), body, recalled))
-    return await _shown(call, job)
-
-
-@routes.add("POST", "/v1/jobs/{id}/requeue")
-async def requeue_job(call: Call, id: str, body: requests.RequeueRequest) -> views.Job:
-    """Ends and repeats what is running, or else repeats what has finished."""
-    # One at a time, so that what is read from the store is not requeued by another in between.
-    async with call.term.requeuing:
-        job = await call.job(id)
-        access.require_owner(call.caller, job.record, "requeue")
-        if call.repeated() is not None:
-            pass
-        elif not job.record.finished and not body.failed:
-            call.once(lambda: call.term.apply(requeue.requeue_placed, call.caller, job))
-        elif job.array:
-            await _revive_elements(call, job.id, body.failed)
-        elif job.record.finished and (job.record.state == "failed" or not body.failed):
-            await _revive_one(call, job)
-    return await _shown(call, await call.job(id))
-
-
-async def _with_blobs(call: Call, id: str) -> Job:
-    job = await call.job(id)
-    await _fetch_blobs(call, job)
-    return job
-
-
-async def _revive_one(call: Call, job: Job) -> None:
-    whole = await _with_blobs(call, str(job.record.number))
-    never_started = job.parent is not None and whole.array is not None and job.position in whole.array.dropped
-    elements = [job] if whole.array and not never_started else []
-    dropped = RangeSet.of(job.position) if never_started else None
-    call.once(lambda: call.term.apply(requeue.revive, call.caller, whole, elements, dropped))
-
-
-async def _revive_elements(call: Call, id: str, only_failed: bool) -> None:
-    number = split_job_id(id)[0]
-    wanted = JobFilter(states=("failed",) if only_failed else FINAL_STATES, finished_too=True, array=number)
-    after: tuple[int, int] | None = (number, -1)
-    await call.term.committed()
-    while after:
-        records, after = await call.master.read(History.jobs, wanted, after, _JOBS_PER_TURN)
-        whole = await _with_blobs(call, id)
-        dropped = None if only_failed or after else whole.positions()
-        call.term.apply(requeue.revive, call.caller, whole, [Job(record) for record in records], dropped)
-    call.once(lambda: None)
+    recalled = await recall_named(call, job.record.user, body.depend)
+    call.once(lambda: call.term.apply(modify.modify, call.caller, latest(call, job), body, recalled))
+    return await shown(call, job)

@@ -8,21 +8,23 @@ from functools import partial
 from typing import get_args
 
 from rmgr.api.call import Call
-from rmgr.core import modes, pending
+from rmgr.core import dependencies, falsestarts, modes, pending
 from rmgr.core.classes import JobClass
 from rmgr.core.jobs import Job
 from rmgr.core.scheduler.explain import HostTest, brief_reason, explain, learn_fit
 from rmgr.core.state import State
 from rmgr.model import views
 from rmgr.model.clock import instant
+from rmgr.model.hostnames import fold_names
 from rmgr.model.reasons import Reason, word
-from rmgr.model.records import AttemptRecord, JobRecord, Part
+from rmgr.model.records import RESTORE_HOLDER, AttemptRecord, JobRecord, Part
 from rmgr.model.requests import HostLimit
 from rmgr.model.units import format_duration
 from rmgr.policy import jobcontrol
 
 JOB_STATES: tuple[str, ...] = get_args(views.JobState)
 _MAX_RANGES_SHOWN = 1000
+_MAX_BARS_SHOWN = 20
 
 
 def when(wall: float | None) -> datetime | None:
@@ -40,8 +42,7 @@ def job_view(state: State, job: Job) -> views.Job:
     live = state.jobs.get(job.id) is job
     counts = unstarted = None
     if job.array and record.array:
-        counts = {name: job.array.counts[name] + record.array.finished.get(name, 0) for name in JOB_STATES}
-        counts["pending"] += len(job.array.unstarted)
+        counts = _counts(job)
         few = len(job.array.unstarted.bounds) <= 2 * _MAX_RANGES_SHOWN
         unstarted = job.array.indices.describe(job.array.unstarted) if few else None
     return views.Job(
@@ -70,6 +71,14 @@ def job_view(state: State, job: Job) -> views.Job:
         counts=counts,
         unstarted=unstarted,
     )
+
+
+def _counts(job: Job) -> dict[str, int]:
+    array, totals = job.array, job.record.array
+    assert array and totals
+    counts = {name: array.counts[name] + totals.finished.get(name, 0) for name in JOB_STATES}
+    counts["pending"] += len(array.unstarted)
+    return counts
 
 
 def _allocation(state: State, record: JobRecord, part: Part) -> views.Allocation:
@@ -122,7 +131,10 @@ def _reasons(state: State, job: Job) -> list[Reason]:
     if record.finished:
         return [record.result.reason] if record.result else []
     if record.parts:
-        return [*record.reasons, *(_in_between(state, job) if job.subject else ())]
+        in_between = _in_between(state, job) if job.subject else []
+        # What would keep it suspended no longer does.
+        thawed = record.ending is not None and record.state == "running"
+        return in_between if thawed else [*record.reasons, *in_between]
     if job.array and record.state != "pending":
         alike = next((m for m in job.array.elements.values() if m.record.state == record.state), None)
         return _reasons(state, alike) if alike else []
@@ -148,7 +160,10 @@ def _in_between(state: State, job: Job) -> list[Reason]:
             for h in modes.hosts_not_in_mode(state, job)
         ]
     for part in job.unconfirmed_parts()[:1]:
-        if record.ending:
+        if record.ending and part.stage == "running" and not (job.subject and job.subject.finishing):
+            grace, detail = state.queues[record.queue].config.kill_grace, word(record.ending.reason)
+            reasons.append(Reason("ending", part.host, threshold=grace, unit="seconds", detail=detail))
+        elif record.ending:
             reasons.append(Reason("ending", part.host, detail=word(record.ending.reason)))
         else:
             code = "suspending" if record.reasons else "starting" if part.stage == "sent" else "resuming"
@@ -174,6 +189,8 @@ async def why_view(call: Call, job: Job) -> views.Why:
     start = None
     if subject:
         needed = [*_lifted_by(state, job), *jobcontrol.what_must_happen(subject, state.now)]
+        if record.yielded:
+            reasons.append(Reason("yielded"))
         if record.urgent_by:
             reasons.append(Reason("urgent", by=record.urgent_by))
         if subject.finishing:
@@ -193,19 +210,37 @@ async def why_view(call: Call, job: Job) -> views.Why:
         if explanation:
             reason, tests, start = explanation
             reasons = [reason]
-        if record.requeued:
+        reasons += [bar for bar in job.barred[-_MAX_BARS_SHOWN:] if bar not in reasons]
+        if record.held_by == RESTORE_HOLDER:
+            in_doubt = dependencies.jobs_in_doubt(state, job.parent or job)
+            reasons += [Reason("in_doubt", detail=id) for id in in_doubt[:_MAX_BARS_SHOWN]]
+        if record.requeued and not (job.faults and record.requeued.code in falsestarts.CAUSES):
             reasons.append(Reason("requeued", detail=word(record.requeued)))
-    where = f" on {', '.join(part.host for part in record.parts[:8])}" if record.parts else ""
-    because = f": {word(reasons[0])}" if reasons else ""
     return views.Why(
         id=job.id,
         state=record.state,
-        summary=f"job {job.id} is {record.state}{where if not record.finished else ''}{because}",
+        summary=_summary(state, job, reasons),
         reasons=[reason_view(reason) for reason in reasons],
         resumes_when=[reason_view(reason) for reason in needed],
         host_tests=[views.HostTest(test.code, test.hosts, reason_view(test.nearest)) for test in tests],
         expected_start=None if start is None else instant(state.now.to_wall(start)),
     )
+
+
+def _summary(state: State, job: Job, reasons: list[Reason]) -> str:
+    record = job.record
+    parts = [part for member in job.members() for part in member.record.parts]
+    # A job that could not start was on no host, and its reason names those that it tried.
+    nowhere = not parts or (record.finished and record.result is not None and record.result.unstarted)
+    where = "" if nowhere else f" on {fold_names({part.host for part in parts})}"
+    details = [word(reasons[0])] if reasons else []
+    if job.array and record.array and not record.finished:
+        counts = _counts(job).items()
+        details.insert(0, "of its elements, " + ", ".join(f"{n} {name}" for name, n in counts if n))
+    elif record.state == "running" and not reasons:
+        limit = f" of its {format_duration(record.needs.time)}" if record.needs.time else ""
+        details.append(f"it has run for {format_duration(round(job.run_seconds(state.now.mono)))}{limit}")
+    return f"job {job.id} is {record.state}{where}" + (f": {'; '.join(details)}" if details else "")
 
 
 def _lifted_by(state: State, job: Job) -> list[Reason]:

@@ -1,4 +1,4 @@
-"""The commands that change jobs: kill, suspend, resume, hold, release, requeue, start and modify."""
+"""The commands that change jobs: kill, suspend, resume, hold, release, start and modify."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from rmgr.client.messages import Json
 
+_HOSTS_NAMED = 8
 # Command -> description, example.
 _HELP = {
     "kill": ("End jobs: SIGTERM, then SIGKILL after the queue's kill_grace.", "rmgr kill 41 42.7"),
@@ -21,7 +22,6 @@ _HELP = {
     "resume": ("Lift a suspend. A lock or the load may still keep a job suspended.", "rmgr resume 41"),
     "hold": ("Keep pending jobs from starting until `rmgr release`.", "rmgr hold 41"),
     "release": ("Let held jobs start.", "rmgr release 41"),
-    "requeue": ("Run jobs again from the start, ending them first if they run.", "rmgr requeue --failed 42"),
     "start": ("Start pending jobs now, past limits and thresholds. For admins.", "rmgr start 41 --urgent"),
     "modify": (
         "Change what jobs ask for. Once started, only --name, --time, --priority and --rerunnable.\n"
@@ -52,7 +52,7 @@ def run(argv: list[str]) -> int:
     for job in answers:
         jobs.append(job)
         if not as_json:
-            say(_outcome(job, command, body))
+            say(outcome(job, command, body))
     if as_json and jobs:
         show_json(jobs)
     return int(len(jobs) < len(ids))
@@ -61,8 +61,6 @@ def run(argv: list[str]) -> int:
 def _add_options(parser: Parser, command: str) -> None:
     if command == "kill":
         parser.value("-s", "--signal", read=parse_signal, help="only send this signal, like USR1")
-    elif command == "requeue":
-        parser.switch("--failed", help="only an array's failed elements")
     elif command == "start":
         parser.add_argument("--urgent", action="store_true", required=True, help="the system never stops it")
         parser.value("--host", help="start it on this host")
@@ -71,7 +69,7 @@ def _add_options(parser: Parser, command: str) -> None:
         parser.value("--array-limit", read=quantity, metavar="N", help="the elements that may run at once")
 
 
-def _outcome(job: Json, command: str, body: Json) -> str:
+def outcome(job: Json, command: str, body: Json) -> str:
     if body.get("signal") and not job["finished"]:
         return f"job {job['id']}: sent signal {body['signal']}"
     codes = {reason["code"] for reason in job["reasons"]}
@@ -81,4 +79,13 @@ def _outcome(job: Json, command: str, body: Json) -> str:
         hosts = ", ".join(host["name"] for host in job["hosts"]) or "a host"
         return f"job {job['id']} is {job['state']}: suspend pending: {hosts} has not confirmed"
     details = counted(job["counts"]) if job["counts"] else reasons_text(job)
-    return f"job {job['id']} is {job['state']}" + (f": {details}" if details else "")
+    hosts = "" if job["finished"] else ", ".join(host["name"] for host in job["hosts"][:_HOSTS_NAMED])
+    where = f" on {hosts}" if hosts and job["state"] != "pending" else ""
+    now = f"{job['state']}{where}" + (f": {details}" if details else "")
+    if command == "modify":
+        return f"job {job['id']} is changed ({', '.join(body).replace('_', '-')}), and is {now}"
+    if command == "requeue":
+        return f"job {job['id']} is requeued, and is {now}"
+    if command == "release" and job["state"] != "pending":
+        return f"job {job['id']} is not held, and is {now}"
+    return f"job {job['id']} is {now}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 
 from rmgr.cli.arguments import Parser, positive_duration
 from rmgr.cli.hosts import HOSTS_HELP
@@ -14,6 +15,7 @@ from rmgr.client.messages import path_of
 from rmgr.client.transport import Connection
 from rmgr.model.errors import Refusal
 from rmgr.model.limits import MAX_WAIT_SECONDS
+from rmgr.model.units import format_duration
 from rmgr.system.sockets import boot_id
 
 TYPE_CHECKING = False
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from rmgr.client.messages import Json
+
+_KILL_SECONDS, _LOOK_AGAIN_SECONDS = 5.0, 0.1
 
 
 def run(argv: list[str]) -> int:
@@ -88,10 +92,37 @@ def _lock(argv: list[str]) -> int:
         return f"{host['name']} is {locks}" + (f"; it has {_count_jobs(host)}" if host["jobs"] else "")
 
     body = {name: getattr(arguments, name) for name in ("reason", "seconds", "hard", "evict")}
-    unconfirmed = _act("lock", arguments, describe, **body)["unconfirmed"]
+    result = _act("lock", arguments, describe, **body)
+    unconfirmed = result["unconfirmed"]
+    if unconfirmed and not result.get("offline") and _outwait_graces(result["items"]):
+        unconfirmed = []
     for name in unconfirmed:
         warn(f"{name} has not confirmed that its jobs stand still; the lock stays")
     return int(bool(unconfirmed))
+
+
+def _outwait_graces(hosts: list[Json]) -> bool:
+    """Waits for the jobs that are being ended, which run until they exit. Whether no job runs there after that."""
+    connection = Connection()
+    stopping = [connection.get(path_of("jobs", id)) for host in hosts for id in host["stopping"]]
+    graces = {
+        job["id"]: reason["threshold"]
+        for job in stopping
+        for reason in job["reasons"]
+        if reason["code"] == "ending" and reason["threshold"] is not None and job["state"] == "running"
+    }
+    if not graces:
+        return False
+    sys.stdout.flush()
+    warn(f"waiting up to {format_duration(max(graces.values()))} for jobs to exit: {' '.join(graces)}")
+    deadline = time.monotonic() + max(graces.values()) + _KILL_SECONDS
+    for host in hosts:
+        while host["stopping"]:
+            if time.monotonic() > deadline or host["status"] in ("unavail", "unreach"):
+                return False
+            time.sleep(_LOOK_AGAIN_SECONDS)
+            host = connection.get(path_of("hosts", host["name"]))
+    return True
 
 
 def _unlock(argv: list[str]) -> int:

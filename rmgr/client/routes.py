@@ -232,8 +232,17 @@ class JobRoutes:
         return _on_job(job, "release")
 
     @route
-    def requeue(self, job: str, *, failed: bool = False) -> Steps[views.Job]:
-        return _on_job(job, "requeue", failed=failed)
+    def requeue(self, job: str, *, failed: bool = False, ignore_dependency: bool = False) -> Steps[views.Job]:
+        """It is refused if it would repeat nothing."""
+        return _on_job(job, "requeue", failed=failed, ignore_dependency=ignore_dependency)
+
+    @route
+    def requeue_jobs(
+        self, jobs: list[str], *, failed: bool = False, ignore_dependency: bool = False
+    ) -> Steps[views.Requeued]:
+        """In the order of their dependencies."""
+        request = {"jobs": jobs, "failed": failed, "ignore_dependency": ignore_dependency}
+        return fetch(views.Requeued, "POST", path_of("jobs", "-", "requeue"), request)
 
     @route
     def start_urgent(self, job: str, *, host: str | None = None) -> Steps[views.Job]:

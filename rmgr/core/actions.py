@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from rmgr.core import access, attempts, control, lifecycle, lookup, pending
+from rmgr.core import access, attempts, control, dependencies, lifecycle, lookup, pending, yielding
 from rmgr.core.access import Caller
 from rmgr.core.jobs import Job
 from rmgr.core.state import State
 from rmgr.model.errors import Refusal
+from rmgr.model.ranges import RangeSet
 from rmgr.model.reasons import Reason, word
-from rmgr.model.records import Ending, Result
+from rmgr.model.records import RESTORE_HOLDER, Condition, Ending, Result
 
 
 def _unfinished(state: State, caller: Caller, job: Job, verb: str) -> Job:
@@ -78,7 +79,10 @@ def resume(state: State, caller: Caller, job: Job) -> None:
 
 def _set_user_reason(state: State, job: Job, reason: Reason | None) -> None:
     if job.subject:
+        if reason is None:
+            yielding.ask_slots_back(state, job)
         control.change_reasons(state, job, drop=("user",), add=reason)
+        yielding.follow_pause(state, job)
         # Whether the last running job is spared depends on what else runs.
         state.to_review.update((state.hosts[seat.site.name], None) for seat in job.subject.seats)
     elif (reasons := (reason,) if reason else ()) != job.record.reasons:
@@ -100,10 +104,35 @@ def release(state: State, caller: Caller, job: Job) -> None:
     access.require_owner(caller, job.record, "release")
     for member in with_members(job):
         _require_author(caller, member, member.record.held_by, "held")
+    owner = job.parent or job
+    restored = any(member.record.held_by == RESTORE_HOLDER for member in with_members(job))
+    condition = _trusted_dependency(state, job) if restored and not job.record.finished else None
     for member in with_members(_unfinished(state, caller, job, "release")):
         if member.record.held_by:
             member.record.held_by = None
             changed(state, member, "job.released")
+    if condition:
+        owner.record.condition = condition
+        state.save(owner)
+        dependencies.watch(state, owner)
+
+
+def _trusted_dependency(state: State, job: Job) -> Condition | None:
+    """Releasing a restored job says that it is due, so it no longer waits for a result that the restore lost."""
+    owner = job.parent or job
+    condition = dependencies.without_doubt(state, owner)
+    never = dependencies.ruled_out(state, owner, condition)
+    waiting = RangeSet(job.array.unstarted.bounds if job.array else ())
+    for member in job.members():
+        if pending.is_waiting(member) and member.record.awaits_dependency:
+            waiting.add(member.position)
+    if never & waiting:
+        raise Refusal(
+            "conflict",
+            f"job {job.id} waits for {owner.record.depend}, which cannot hold by what the restored store knows; "
+            f"rmgr modify {owner.id} --depend '' drops the dependency, or rmgr kill ends the job",
+        )
+    return condition
 
 
 def changed(state: State, job: Job, event: str, why: str = "") -> None:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from rmgr.core import access, modes
 from rmgr.core.access import Caller
-from rmgr.core.classes import FREE_SLOTS
+from rmgr.core.classes import FREE_SLOTS, smallest_shape
 from rmgr.core.hosts import Host
 from rmgr.core.queues import Queue
 from rmgr.core.state import State
@@ -39,9 +39,14 @@ def check_entry(queue: Queue, owner: Caller, jobs: int) -> None:
         raise Refusal(
             "forbidden", f"{owner.user} may not use queue {queue.name}: see its users and deny_users"
         )
+    check_room(queue, owner.user, jobs)
+
+
+def check_room(queue: Queue, user: str, jobs: int) -> None:
+    config = queue.config
     for setting, limit, count in (
         ("max_pending", config.max_pending, queue.counts["pending"]),
-        ("max_pending_per_user", config.max_pending_per_user, queue.pending_by_user[owner.user]),
+        ("max_pending_per_user", config.max_pending_per_user, queue.pending_by_user[user]),
     ):
         if limit is not None and count + jobs > limit:
             message = f"queues.{queue.name}.{setting} is {limit}, and {count + jobs} jobs would be pending"
@@ -80,8 +85,11 @@ def check_needs(
         known = [*state.plan.config.resources, *state.plan.host_resources]
         if name not in known:
             raise Refusal("not_found", f"there is no resource {quoted(name)}{nearest(name, known)}")
-    _check_amounts(queue, needs)
-    return _usable_pes(state, queue, owner, needs, admitted) if needs.pe else ()
+    if needs.pe:
+        return _usable_pes(state, queue, owner, needs, admitted)
+    if refusal := _out_of_bounds(queue, needs, "pe_slots"):
+        raise refusal
+    return ()
 
 
 def checked_order(state: State, order: list[str]) -> tuple[str, ...]:
@@ -93,13 +101,15 @@ def checked_order(state: State, order: list[str]) -> tuple[str, ...]:
     return tuple(order)
 
 
-def _check_amounts(queue: Queue, needs: Needs) -> None:
+def _out_of_bounds(queue: Queue, needs: Needs, rule: str | int) -> Refusal | None:
+    """The bounds count the whole job, at the smallest that its allocation rule can make it."""
     most = queue.config.max.mem
     if most is not None and needs.mem_limit and needs.mem_limit > most:
         setting = f"queues.{queue.name}.max.mem is {format_value(most, 'bytes')}"
         limit = format_value(needs.mem_limit, "bytes")
-        raise Refusal("over_limit", f"{setting}, and the job asks for a memory limit of {limit}")
-    asked = Amounts(needs.slots, needs.mem_for(needs.slots), needs.time, needs.gpus)
+        return Refusal("over_limit", f"{setting}, and the job asks for a memory limit of {limit}")
+    slots, hosts = smallest_shape(needs, rule)
+    asked = Amounts(slots, needs.mem_for(slots), needs.time, needs.gpus * hosts)
     for bound in ("min", "max", "total"):
         amounts = getattr(queue.config, bound)
         for name, unit in _UNITS.items() if amounts != _UNBOUNDED else ():
@@ -108,9 +118,12 @@ def _check_amounts(queue: Queue, needs: Needs) -> None:
                 continue
             setting = f"queues.{queue.name}.{bound}.{name} is {format_value(limit, unit)}"
             if amount is None and bound != "min":
-                raise Refusal("over_limit", f"{setting}, so the job needs a time limit")
+                return Refusal("over_limit", f"{setting}, so the job needs a time limit")
             if amount is not None and (amount < limit if bound == "min" else amount > limit):
-                raise Refusal("over_limit", f"{setting}, and the job asks for {format_value(amount, unit)}")
+                spread = f": {needs.gpus} on each of {hosts} hosts" if name == "gpus" and hosts > 1 else ""
+                asks = f"the job asks for {format_value(amount, unit)}{spread}"
+                return Refusal("over_limit", f"{setting}, and {asks}")
+    return None
 
 
 def _usable_pes(
@@ -138,6 +151,8 @@ def _usable_pes(
             refusals.append(
                 invalid(f"{name} takes {each} slots on each host, so ask for a multiple of {each}")
             )
+        elif refusal := _out_of_bounds(queue, needs, each):
+            refusals.append(refusal)
         else:
             usable.append(name)
     if usable:

@@ -7,11 +7,9 @@ are ordered gone, and the attempt holds its resources until every part has ended
 
 from __future__ import annotations
 
-from functools import partial
-
 from msgspec.structs import replace
 
-from rmgr.core import ledger, lifecycle, pending
+from rmgr.core import falsestarts, ledger, lifecycle, pending
 from rmgr.core.hosts import Host
 from rmgr.core.jobs import Job
 from rmgr.core.state import State
@@ -19,8 +17,6 @@ from rmgr.model.reasons import Reason, word
 from rmgr.model.records import AttemptRecord, Ending, Part, Result
 from rmgr.model.views import JobState
 
-# How many times a job may go round its hosts without starting.
-MAX_FALSE_STARTS = 5
 _LOST = ("host_lost", "orphaned")
 
 
@@ -28,8 +24,10 @@ def begin(state: State, job: Job, parts: tuple[Part, ...], pe: str | None) -> No
     record = job.record
     pending.withdraw(state, job)
     record.attempt += 1
-    record.parts, record.pe = parts, pe
+    record.parts, record.pe, record.waits_again = parts, pe, False
     record.orphan_after = state.queues[record.queue].config.orphan_after if record.rerunnable else None
+    if job.barred:
+        job.barred = tuple(bar for bar in job.barred if bar.code != "host_retry")
     job.booked_at = state.now.mono
     ledger.book(state, job)
     state.save(job)
@@ -102,8 +100,9 @@ def follow_parts(state: State, job: Job) -> None:
     elif record.started_at is None:
         new = "pending"
     else:
-        # The thaw before a kill is no resume.
-        still = record.state == "suspended" and ("suspended" in stages or record.ending is not None)
+        # A job that is being ended runs from its first thaw, for as long as its grace.
+        thawed = record.ending is not None and "running" in stages
+        still = record.state == "suspended" and not thawed and ("suspended" in stages or not stages)
         new = "suspended" if still else "running"
     if new != record.state:
         # Its slots can be counted on again, also on the hosts that were never out of reach.
@@ -119,6 +118,8 @@ def end(state: State, job: Job, ending: Ending) -> None:
     if record.ending and (record.ending.then == "cancel" or ending.then != "cancel"):
         return
     assert job.subject
+    if len(record.parts) > 1 and ending.then != "fail" and not job.subject.finishing and not record.result:
+        ending = replace(ending, at=(record.ending and record.ending.at) or state.now.wall)
     record.ending = ending
     job.subject.ending = True
     for part in record.parts:
@@ -133,6 +134,14 @@ def end_part(state: State, job: Job, part: Part, result: Result, ended_ago: floa
     record = job.record
     part.stage = "ended"
     if part is record.parts[0]:
+        decided_at = record.ending and record.ending.at
+        if (
+            decided_at
+            and result.reason.code in ("exit", "signal")
+            and state.now.wall - ended_ago >= decided_at
+        ):
+            # Its tasks on other hosts may have been ended first, so how it ended says nothing of its own.
+            result = replace(result, reason=Reason("killed", part.host))
         record.result = result
     elif record.ending and record.ending.then == "fail" and result.reason.code == "memory_limit":
         # The command may have failed for want of this part, and its report have come first.
@@ -163,18 +172,26 @@ def _conclude_if_over(state: State, job: Job, ended_ago: float) -> None:
     if not _has_ended_everywhere(job):
         follow_parts(state, job)
         return
+    retried = record.retried
     result, final = _verdict(job)
+    # Nobody has its script and environment.
+    final = final or ("failed" if record.adopted else None)
     ended_at = max(state.now.wall - ended_ago, record.started_at or record.submitted_at)
-    if not result.unstarted or final:
+    ran = not result.unstarted
+    if ran or final or result.reason.code in (*falsestarts.CAUSES, "host_fault"):
         state.effects.attempts.append(attempt_record(state, job, result, ended_at))
+    record.unstarted_attempts += not ran
+    # What it was worth has mostly been noted at its start, and the host may have gone bad since.
+    if ran and job.faults:
+        falsestarts.note_run(state, job)
     ledger.release(state, job)
     if final:
         lifecycle.finish(state, job, final, result, ended_at)
         return
-    if result.reason.code == "pre_command":
-        record.false_starts += not job.barred
-        job.barred = (*job.barred, replace(result.reason, code="host_failed_job"))
-        state.at(state.now.mono + state.plan.cluster.control_interval, partial(_unbar, id=job.id))
+    if result.reason.code in falsestarts.CAUSES:
+        falsestarts.note(state, job, result)
+    elif record.retried > retried:
+        falsestarts.avoid_for_retry(state, job, result.reason)
     _queue_again(state, job, result.reason)
 
 
@@ -196,11 +213,9 @@ def _verdict(job: Job) -> tuple[Result, JobState | None]:
     code = result.reason.code
     if ending and ending.then == "cancel":
         return result, "failed"
-    if code == "pre_command" and (result.unstarted or record.rerunnable):
-        if record.false_starts < MAX_FALSE_STARTS:
-            return result, None
-        return replace(result, reason=replace(result.reason, code="cannot_start")), "failed"
-    if code in (*_LOST, "host_fault") and (result.unstarted or record.rerunnable):
+    if code == "cannot_start" and result.unstarted:
+        return result, None
+    if code in (*_LOST, "host_fault", "pre_command") and (result.unstarted or record.rerunnable):
         return result, None
     if record.retried < record.retries:
         record.retried += 1
@@ -214,16 +229,11 @@ def _queue_again(state: State, job: Job, why: Reason) -> None:
         state.tell("job.pending", job.id, (why,))
     lifecycle.set_state(state, job, "pending", (why,))
     lifecycle.clear_attempt(job)
+    state.watchlist.note(job)
     state.save(job)
     pending.reconsider(state, job)
     if job.parent:
         pending.unpark(state, job.parent)
-
-
-def _unbar(state: State, id: str) -> None:
-    if (job := state.jobs.get(id)) and job.barred:
-        job.barred = job.barred[1:]
-        pending.reconsider(state, job)
 
 
 def attempt_record(state: State, job: Job, result: Result, ended_at: float) -> AttemptRecord:

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from itertools import islice
 from typing import Concatenate, ParamSpec, TypeVar
 
-from rmgr.core import control, dependencies, modes, orders
+from rmgr.core import control, dependencies, falsestarts, modes, orders
 from rmgr.core.access import Caller
 from rmgr.core.effects import Effects, LinkWork
 from rmgr.core.plan import Plan
@@ -54,8 +54,9 @@ class Cluster:
         """Whether `settle` would do anything, timers apart."""
         state = self.state
         return (
-            bool(state.pass_due or state.to_review or state.to_switch or state.to_order or state.to_tell)
-            or bool(state.chores or state.unfinished_pass)
+            bool(state.pass_due or state.to_review or state.to_switch or state.to_order)
+            or bool(state.chores or state.unfinished_pass or state.start_faults.to_review)
+            or state.watchlist.is_behind()
             or not state.effects.is_empty()
         )
 
@@ -76,25 +77,29 @@ class Cluster:
             del state.chores[chore, host]
             if state.hosts.exactly(host.name) is host:
                 chore(state, host)
-        self._follow_up()
+        self._review_hosts()
+        falsestarts.review(state)
+        dependencies.tell_dependents(state)
         if state.pass_due or state.unfinished_pass:
             run_pass(state)
         while state.to_switch:
             modes.switch_as_needed(state, state.to_switch.popitem()[0])
         # Orders must not leave before the locks and stops that apply to them.
-        self._follow_up()
+        self._review_hosts()
         orders.send_orders(state)
         effects, state.effects = state.effects, Effects()
-        for user in {attempt.user for attempt in effects.attempts}:
+        while state.shares_to_save:
+            user = state.shares_to_save.pop()
             effects.records["share", user] = ShareRecord(state.share(user).slot_seconds, now.wall)
+        while state.watchlist.outcomes:
+            id, outcome = state.watchlist.outcomes.popitem()
+            effects.records["outcome", id] = outcome
         return effects
 
-    def _follow_up(self) -> None:
+    def _review_hosts(self) -> None:
         state = self.state
-        while state.to_review or state.to_tell:
-            while state.to_review:
-                control.review_host(state, state.to_review.popitem()[0], fresh_load=False)
-            dependencies.tell_dependents(state)
+        while state.to_review:
+            control.review_host(state, state.to_review.popitem()[0], fresh_load=False)
 
     def committed(self, effects: Effects) -> None:
         """Finished jobs are read from the store from now on."""

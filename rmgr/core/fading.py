@@ -56,5 +56,10 @@ class Share:
         self.slot_seconds += (self.slots * mean_life - self.slot_seconds) * lost
         self.at = mono
 
+    def add_past(self, slots: int, seconds: float, half_life: float) -> None:
+        """Those slots have been in use, and not counted, for the last so many seconds."""
+        mean_life = half_life / _LOG_2
+        self.slot_seconds -= slots * mean_life * math.expm1(-seconds / mean_life)
+
     def claim(self) -> float:
         return self.slot_seconds + self.slots * HELD_SLOT_SECONDS

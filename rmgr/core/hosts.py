@@ -17,6 +17,7 @@ from rmgr.model.reasons import Reason
 from rmgr.model.records import HostRecord, Machine, Part
 from rmgr.model.views import HostStatus
 from rmgr.policy.seats import Site, refusal
+from rmgr.wire.messages import Report
 
 Reach = Literal["live", "reconnecting", "unreach", "unavail"]
 _NO_MACHINE = Machine(boot_id="", version="")
@@ -62,6 +63,7 @@ class Host:
         "sort_key",
         "stale",
         "stopped",
+        "strays",
         "told_busy",
         "unlinked_round",
         "unready",
@@ -100,6 +102,8 @@ class Host:
         self.parts: dict[str, Part] = {}
         # Of `jobs`, those that the system has suspended.
         self.stopped: dict[str, Job] = {}
+        # After a restore: what its agent runs and the store does not have, until that has been adopted.
+        self.strays: dict[str, Report] | None = None
         self.exclusive_job: str | None = None
         # How many of `jobs` have an `orphan_after`.
         self.leases = 0
@@ -154,7 +158,7 @@ class Host:
     def reach_obstacle(self) -> Reason | None:
         if not self.in_reach:
             return Reason(f"host_{self.reach}", self.name)
-        if self.link is None:
+        if self.link is None or self.strays:
             return Reason("host_reconnecting", self.name)
         return Reason("host_unready", self.name, detail=self.unready) if self.unready else None
 
@@ -172,7 +176,7 @@ class Host:
     def takes_jobs(self) -> bool:
         record = self.record
         return self.link is not None and not (
-            record.locks or record.closed or self.unready or self.overloaded
+            record.locks or record.closed or self.unready or self.overloaded or self.strays
         )
 
     def refusals(self, wall: float) -> list[Reason]:

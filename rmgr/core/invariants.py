@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter
+from functools import reduce
+from operator import and_, or_
 
-from rmgr.core import ledger, pending
+from rmgr.core import ledger, lookup, pending
 from rmgr.core.classes import Pool
 from rmgr.core.hosts import Host
+from rmgr.core.jobs import Job
 from rmgr.core.state import State
+from rmgr.core.watchlist import Progress, verdict_of
+from rmgr.model.conditions import leaves
+from rmgr.model.ranges import RangeSet
+from rmgr.model.records import Condition
 
 
 class BrokenInvariant(Exception):
@@ -47,8 +54,15 @@ def check_invariants(state: State, within_limits: bool = True) -> None:
         _same(
             f"the slots of {user}",
             share.slots,
-            sum(job.slots for job in advancing if job.record.user == user),
+            sum(job.slots for job in placed if job.record.user == user and ledger.is_chargeable(job)),
         )
+    for user, held in state.holdings.items():
+        own = [job for job in live if job.record.user == user]
+        blobs = {blob.digest: len(blob.data) for job in own for blob in (job.env, job.script) if blob}
+        _same(f"the jobs of {user}", held.jobs, len(own))
+        _same(f"the bytes of {user}", held.bytes, sum(job.size for job in own) + sum(blobs.values()))
+    if not state.watchlist.is_behind():
+        _check_dependencies(state, live)
     _same(
         "the classes", sum(k.size for k in state.classes.values()), sum(job.klass is not None for job in live)
     )
@@ -65,7 +79,7 @@ def check_invariants(state: State, within_limits: bool = True) -> None:
             _same(
                 f"job {job.id} lent",
                 job.lent,
-                any(reason.code == "preempted" for reason in job.record.reasons),
+                job.record.yielded or any(reason.code == "preempted" for reason in job.record.reasons),
             )
         if job.array and (totals := job.record.array):
             elements = job.array.elements.values()
@@ -82,6 +96,25 @@ def check_invariants(state: State, within_limits: bool = True) -> None:
                 +Counter(job.array.counts),
                 Counter(e.record.state for e in elements),
             )
+
+
+def _check_dependencies(state: State, live: list[Job]) -> None:
+    named = set()
+    for job in live:
+        if condition := job.record.condition:
+            named |= {leaf.job for leaf in leaves(condition)}
+            _same(f"where job {job.id} may start", job.ready, _holds(state, condition, job.positions()))
+    _same("the jobs that others wait for", set(state.watchlist.watched), named)
+
+
+def _holds(state: State, node: Condition, scope: RangeSet) -> RangeSet:
+    if not node.operands:
+        target = lookup.in_memory(state, node.job) if node.job else None
+        return verdict_of(
+            node, Progress.of(target) if target else state.watchlist.known(node.job), scope
+        ).holds
+    each = [_holds(state, operand, scope) for operand in node.operands]
+    return scope - each[0] if node.test == "not" else reduce(and_ if node.test == "and" else or_, each)
 
 
 def _check_host(state: State, host: Host, within_limits: bool) -> None:

@@ -15,6 +15,8 @@ from rmgr.policy.seats import Subject
 
 if TYPE_CHECKING:
     from rmgr.core.classes import JobClass, Pool
+    from rmgr.core.startfaults import JobFaults
+    from rmgr.core.watchlist import Node
 
 # A job can end straight from `pending`: its agent's first word may be that it has ended.
 TRANSITIONS: dict[JobState, tuple[JobState, ...]] = {
@@ -87,9 +89,9 @@ class Array:
 
 class Job:
     __slots__ = (
-        "array", "barred", "begins_at", "booked_at", "counted_at", "draws", "env", "id", "klass", "lent",
-        "lifted", "parent", "position", "ready", "record", "script", "slots", "stopped_at", "subject", "ticket",
-        "timeline_key",
+        "array", "barred", "begins_at", "booked_at", "charged", "counted_at", "draws", "env", "faults", "gate",
+        "id", "klass", "lent", "lifted", "parent", "paused_at", "position", "ready", "record", "script", "size",
+        "slots", "stopped_at", "subject", "ticket", "timeline_key",
     )  # fmt: skip
 
     def __init__(self, record: JobRecord, env: Blob | None = None, script: Blob | None = None) -> None:
@@ -100,10 +102,15 @@ class Job:
         self.array = Array(record.array) if record.array else None
         self.parent: Job | None = None
         self.position = 0
-        # The positions at which its dependency holds; None where it has none.
+        # The bytes that it counts for in its user's quota.
+        self.size = 0
+        # Its dependency, and the positions at which that holds; None where it has none.
+        self.gate: Node | None = None
         self.ready: RangeSet | None = None
-        # Hosts on which it failed to start a moment ago.
+        # The hosts that it keeps away from, having failed there.
         self.barred: tuple[Reason, ...] = ()
+        # From when its command could not be started somewhere until it has been.
+        self.faults: JobFaults | None = None
         # While it waits for the scheduler.
         self.klass: JobClass | None = None
         self.ticket = 0
@@ -112,6 +119,8 @@ class Job:
         self.slots = 0
         self.draws: tuple[tuple[Pool, int], ...] = ()
         self.lent = False
+        # Its slots count toward its user's fair share.
+        self.charged = False
         # Who last lifted its reasons, and what they were, for the event of its resume.
         self.lifted: tuple[str, str] | None = None
         self.timeline_key: tuple[float, int] | None = None
@@ -119,7 +128,9 @@ class Job:
         self.begins_at = -math.inf
         self.booked_at = 0.0
         self.counted_at = 0.0
+        # Since when the system, and since when its own user, has had it suspended.
         self.stopped_at: float | None = None
+        self.paused_at: float | None = None
 
     def weight(self) -> int:
         """How many jobs it counts as in its queue."""

@@ -62,6 +62,7 @@ def book(state: State, job: Job) -> None:
     # After a restart, a job may be booked whose slots and CPUs another has borrowed.
     if record.reasons and any(reason.code == "preempted" for reason in record.reasons):
         job.lent, state.lent[job.id] = True, job
+    job.lent |= record.yielded
     job.slots = 0
     for part in record.parts:
         job.slots += part.slots
@@ -117,7 +118,7 @@ def vacate(state: State, host: Host, job: Job) -> None:
 
 
 def set_lent(state: State, job: Job, lent: bool) -> None:
-    """A preempted job lends its slots and CPUs, and keeps all else."""
+    """A job that is preempted, or has yielded, lends its slots and CPUs and keeps all else."""
     job.lent = lent
     if lent:
         state.lent[job.id] = job
@@ -126,6 +127,16 @@ def set_lent(state: State, job: Job, lent: bool) -> None:
     for host, part in hosts_of(state, job):
         _occupy(state, host, job, part, -1 if lent else 1)
         state.open_hosts.update(host, state.now.mono)
+
+
+def borrowed_on(state: State, job: Job) -> Host | None:
+    """A host on which the slots or CPUs that the job has lent are in use."""
+    for host, part in hosts_of(state, job):
+        # A reload may have left the host fewer slots than the job has. It then runs there alone.
+        full = host.slots_used and host.slots_used + part.slots > host.slots_total
+        if full or not host.cpus_used.isdisjoint(part.cpus):
+            return host
+    return None
 
 
 def _hold(host: Host, job: Job, part: Part, sign: int) -> None:
@@ -153,15 +164,37 @@ def age(record: JobRecord) -> tuple[int, int]:
 
 
 def follow_timeline(state: State, job: Job, moved: bool = False) -> None:
-    """The timeline has the jobs whose slots can be counted on to come free; only they are charged."""
+    """The timeline has the jobs whose slots can be counted on to come free."""
     record = job.record
     advancing = job.subject is not None and not record.reasons and record.state != "unknown"
     if job.timeline_key and (moved or not advancing):
         del state.timeline[bisect_left(state.timeline, job.timeline_key)]
         job.timeline_key = None
-        state.share(record.user).slots -= job.slots
     if advancing and not job.timeline_key:
         left = math.inf if record.needs.time is None else record.needs.time - job.run_seconds(state.now.mono)
         job.timeline_key = (state.now.mono + left, state.serial())
         insort(state.timeline, (*job.timeline_key, job))
-        state.share(record.user).slots += job.slots
+    _follow_charge(state, job)
+
+
+def is_paused(job: Job) -> bool:
+    """Suspended by its own user."""
+    record = job.record
+    return any(reason.code == "user" and reason.by == record.user for reason in record.reasons)
+
+
+def is_chargeable(job: Job) -> bool:
+    """A user pays for what runs, and for what they themselves keep from running."""
+    record = job.record
+    return job.subject is not None and record.state != "unknown" and (not record.reasons or is_paused(job))
+
+
+def _follow_charge(state: State, job: Job) -> None:
+    if job.charged == is_chargeable(job):
+        return
+    record = job.record
+    job.charged = not job.charged
+    state.share(record.user).slots += job.slots if job.charged else -job.slots
+    # A first start needs no write: a master that starts again counts from the job's own record.
+    if not job.charged or record.started_at is not None:
+        state.shares_to_save.add(record.user)

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from msgspec.structs import replace
 
-from rmgr.core import pending
+from rmgr.core import pending, quotas
 from rmgr.core.jobs import TRANSITIONS, InvalidTransition, Job
 from rmgr.core.state import State
 from rmgr.model.ranges import RangeSet
-from rmgr.model.reasons import Reason
+from rmgr.model.reasons import Reason, word
 from rmgr.model.records import FINAL_STATES, JobRecord, Result
 from rmgr.model.views import JobState
 
+_THAW_SECONDS = 1.0
 _EVENT_TYPES = {name: f"job.{name}" for name in TRANSITIONS}
 
 
@@ -21,6 +24,7 @@ def enter(state: State, job: Job) -> None:
     state.jobs[job.id] = job
     job.counted_at = state.now.mono
     count_in_queue(state, job, 1)
+    quotas.hold(state, job, 1)
     if job.parent and (array := job.parent.array):
         array.elements[job.position] = job
         array.counts[record.state] += 1
@@ -73,7 +77,10 @@ def set_state(state: State, job: Job, new: JobState, why: tuple[Reason, ...] = (
     job.counted_at = mono
     record.state = new
     state.save(job)
-    if old == "suspended" and new == "running":
+    if old == "suspended" and new == "running" and record.ending:
+        # Most jobs exit as soon as they are thawed, and that is no resume.
+        state.at(mono + _THAW_SECONDS, partial(_tell_of_grace, job=job, attempt=record.attempt))
+    elif old == "suspended" and new == "running":
         by, text = job.lifted or (None, "")
         state.tell("job.resumed", job.id, text, by)
     # An array of short jobs is pending for a moment between any two of them.
@@ -91,9 +98,15 @@ def set_state(state: State, job: Job, new: JobState, why: tuple[Reason, ...] = (
             follow_elements(state, job.parent)
 
 
+def _tell_of_grace(state: State, job: Job, attempt: int) -> None:
+    record = job.record
+    if record.ending and record.attempt == attempt and record.state == "running":
+        state.tell("job.resumed", job.id, f"only so that it can end: {word(record.ending.reason)}")
+
+
 def _author(why: tuple[Reason, ...]) -> str | None:
     for reason in why:
-        if reason.by and reason.code != "preempted":
+        if reason.by and reason.code not in ("preempted", "dependency_never"):
             return reason.by
     return None
 
@@ -105,14 +118,7 @@ def note_started(state: State, job: Job, wall: float) -> None:
         if parent.record.started_at is None:
             parent.record.started_at = job.record.started_at
             state.save(parent)
-    tell_dependents(state, job)
-
-
-def tell_dependents(state: State, job: Job) -> None:
-    if job.id in state.dependents:
-        state.to_tell.append((job, job.positions()))
-    if job.parent and job.parent.id in state.dependents:
-        state.to_tell.append((job.parent, RangeSet.of(job.position)))
+    state.watchlist.note(job)
 
 
 def finish(state: State, job: Job, final: JobState, result: Result, ended_at: float | None = None) -> None:
@@ -123,9 +129,14 @@ def finish(state: State, job: Job, final: JobState, result: Result, ended_at: fl
     # A step of the wall clock must not make a job end before it began.
     record.ended_at = max(ended_at or state.now.wall, record.started_at or record.submitted_at)
     set_state(state, job, final, (result.reason,))
-    tell_dependents(state, job)
+    quotas.hold(state, job, -1)
+    state.start_faults.forget(job)
     if not (parent := job.parent):
         unindex_name(state, job)
+        if job.gate:
+            state.watchlist.remove(job.gate)
+            job.gate = None
+        state.watchlist.note(job)
         return
     array, totals = parent.array, parent.record.array
     assert array and totals
@@ -139,6 +150,7 @@ def finish(state: State, job: Job, final: JobState, result: Result, ended_at: fl
     if record.started_at is None:
         array.started.discard(job.position)
         array.skipped.add(job.position)
+    state.watchlist.note(job)
     _count_ended(state, parent, job.position, 1, final, result)
 
 
@@ -152,9 +164,8 @@ def drop_unstarted(state: State, parent: Job, positions: RangeSet, reason: Reaso
         array.dropped.update(positions)
         tally(state, parent.record, "pending", -len(positions))
         pending.reconsider(state, parent)
-        if parent.id in state.dependents:
-            state.to_tell.append((parent, positions))
         array.ended.update(positions)
+        state.watchlist.note_unstarted(parent, positions, ended=True)
         _count_ended(
             state, parent, positions.bounds[0], len(positions), "cancelled", Result(reason, unstarted=True)
         )
@@ -181,6 +192,10 @@ def follow_elements(state: State, parent: Job) -> None:
         return
     totals.done = list(array.done.bounds)
     failures = array.indices.size - totals.finished.get("done", 0)
+    if parent.record.adopted:
+        lost = "a restore lost its record, and so any element that was not running then"
+        finish(state, parent, "failed", Result(Reason("elements", detail=lost)))
+        return
     if not failures:
         finish(state, parent, "done", Result(Reason("exit", value=0), exit_code=0))
         return
@@ -217,6 +232,8 @@ def split_off(state: State, parent: Job, position: int) -> Job:
     state.jobs[job.id] = parent.array.elements[position] = job
     parent.array.counts["pending"] += 1
     parent.array.unstarted.discard(position)
+    quotas.hold(state, job, 1)
+    quotas.charge(state, job.record.user, quotas.ELEMENT_BYTES)
     pending.wait_for_begin(state, job)
     if pending.next_position(parent) is None:
         pending.withdraw(state, parent)
@@ -231,4 +248,5 @@ def clear_attempt(job: Job) -> None:
     record.ending = record.result = record.started_at = record.ended_at = record.suspended_at = None
     record.reasons = tuple(reason for reason in record.reasons if reason.code == "user")
     record.run_seconds = record.suspended_seconds = 0.0
-    record.urgent_by = job.stopped_at = None
+    record.urgent_by = record.started_as = job.stopped_at = job.paused_at = None
+    record.yielded = False

@@ -151,8 +151,12 @@ def open_link(state: State, host: Host, link: int, hello: Hello) -> None:
     state.send(host, Welcome(state.stamp(), orders.settings_of(state, host), orders.locks_of(host)))
     was, host.reach, host.site.live = host.reach, "live", True
     _take_load(state, host, hello.vector)
+    host.strays = None if host.record.restored_below is None else {}
     for report in hello.reports:
         reports.take_report(state, host, report)
+    if host.strays == {}:
+        host.strays = host.record.restored_below = None
+        state.save_host(host)
     reported = {(report.job, report.attempt) for report in hello.reports}
     for job in list(host.jobs.values()):
         stage = host.parts[job.id].stage
@@ -201,6 +205,7 @@ def _follow_reach(state: State, host: Host, announce: bool) -> None:
             attempts.take_back(state, job, Reason(f"host_{host.reach}", host.name))
         else:
             attempts.follow_parts(state, job)
+    state.start_faults.host_changed()
     state.touch(host)
 
 

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from rmgr.core import access, actions, admission, dependencies, ledger, lifecycle, lookup, pending
+from rmgr.core import access, actions, admission, dependencies, ledger, lifecycle, lookup, pending, quotas
 from rmgr.core.access import Caller
 from rmgr.core.jobs import Job
 from rmgr.core.queues import Queue
+from rmgr.core.scheduler.promises import check_longer_time
 from rmgr.core.state import State
 from rmgr.core.submission import check_strings
 from rmgr.model.conditions import parse_condition
@@ -21,6 +21,7 @@ from rmgr.model.requests import JobChanges, QueueChanges
 
 _WHILE_PLACED = {"time", "priority", "rerunnable", "name"}
 _WHOLE_ARRAY_ONLY = {"depend", "array_limit"}
+_OF_ANY_SIZE = {"depend", "where", "name"}
 _NEEDS = ("slots", "max_slots", "mem", "mem_per_slot", "mem_limit", "time", "gpus", "where", "order")
 
 
@@ -29,7 +30,7 @@ def modify(
     caller: Caller,
     job: Job,
     changes: JobChanges,
-    recalled: Mapping[str, Job | None] | None = None,
+    recalled: dependencies.Recalled | None = None,
 ) -> None:
     """On an array it changes the elements that have not been placed, and the others as far as it can."""
     record = job.record
@@ -40,15 +41,27 @@ def modify(
         given["order"] = admission.checked_order(state, changes.order)
     owner = caller if caller.user == record.user else Caller(record.user, "user")
     if changes.queue not in (None, record.queue) and caller.role != "admin":
-        admission.check_entry(admission.find_queue(state, changes.queue or ""), owner, job.weight())
+        moved = sum(member.weight() for member in actions.with_members(job) if not member.subject)
+        admission.check_entry(admission.find_queue(state, changes.queue or ""), owner, moved)
+    if changes.time is not None and caller.role != "admin":
+        check_longer_time(state, [member for member in job.members() if member.subject], changes.time)
     updates = {m.id: _checked(state, caller, owner, m, given) for m in actions.with_members(job)}
     condition = None
     if changes.depend:
         condition = parse_condition(changes.depend)
         condition = dependencies.bind(state, record.user, condition, len(job.positions()), recalled or {})
         dependencies.refuse_cycle(state, job, condition)
+    grown = 0
+    if not job.parent and not given.keys().isdisjoint(_OF_ANY_SIZE):
+        changed = replace(record, **updates[job.id])
+        if changes.depend is not None:
+            changed.depend, changed.condition = changes.depend, condition
+        if grown := max(0, quotas.size_of(changed) - job.size):
+            quotas.check_bytes(state, record.user, grown, [])
+    quotas.check_jobs(state, record.user, job.id not in state.jobs)
 
     job = lookup.as_own_job(state, job)
+    quotas.grow(state, job, grown)
     if job.record.array and changes.array_limit is not None:
         job.record.array.limit = changes.array_limit or None
         pending.unpark(state, job)
@@ -73,11 +86,16 @@ def _check_applicable(job: Job, given: dict[str, Any]) -> None:
         raise invalid(f"job {job.id} is not an array")
     if "mem" in given and "mem_per_slot" in given:
         raise invalid("give mem (the whole job's) or mem_per_slot, not both")
-    if given.get("rerunnable") is False and (
-        job.record.retries or job.record.orphan_after or job.record.ending
-    ):
-        raise Refusal("conflict", f"job {job.id} may already be started again, so it stays rerunnable")
+    if given.get("rerunnable") is False:
+        for member in filter(_may_start_again, actions.with_members(job)):
+            raise Refusal("conflict", f"job {member.id} may already be started again, so it stays rerunnable")
     check_strings([given.get("name", "")], "the job's name", MAX_TEXT_CHARS)
+
+
+def _may_start_again(job: Job) -> bool:
+    record = job.record
+    put_back = not record.parts and record.attempt > record.unstarted_attempts
+    return record.rerunnable and bool(record.retries or record.orphan_after or record.ending or put_back)
 
 
 def _changed_needs(needs: Needs, given: dict[str, Any]) -> Needs:
@@ -118,6 +136,9 @@ def _checked(state: State, caller: Caller, owner: Caller, job: Job, given: dict[
 def _update(state: State, job: Job, fields: dict[str, Any]) -> None:
     if job.subject:
         ledger.draw_from_pools(state, job, -1)
+        # Its files are open under the name that it had.
+        if "name" in fields and job.record.started_as is None:
+            job.record.started_as = job.record.name
     if not job.parent:
         lifecycle.unindex_name(state, job)
     lifecycle.count_in_queue(state, job, -1)

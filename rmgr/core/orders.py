@@ -62,7 +62,7 @@ def outline_of(job: Job) -> Start:
     most = {pick.name: pick.max_slots for pick in record.needs.hosts} if record.needs.hosts else {}
     return Start(
         user=record.user,
-        name=record.name,
+        name=record.started_as or record.name,
         queue=record.queue,
         launch=record.launch,
         allocation=tuple([Share(part.host, part.slots, most.get(part.host)) for part in record.parts]),
@@ -77,6 +77,7 @@ def start_of(state: State, host: Host, job: Job, part: Part) -> Start:
     pe = state.plan.config.pes[record.pe] if record.pe else _NO_PE
     start = outline_of(job)
     start.env = job.env.data if job.env else None
+    start.first_run = record.attempt == record.unstarted_attempts + 1
     start.allow_root = may_run_as_root(state)
     start.exclusive = record.needs.exclusive
     start.mem = _memory_limit(record, part, queue.max.mem)

@@ -34,14 +34,15 @@ def own_obstacles(state: State, job: Job) -> list[Reason]:
     if record.begin is not None and state.now.mono < job.begins_at:
         reasons.append(Reason("begin", detail=format_instant(record.begin)))
     owner = job.parent or job
-    # One that has run before has already had its dependency met.
     unmet = (
         owner.ready is not None
-        and not record.attempt
+        and record.awaits_dependency
         and (next_position(job) is None if job.array else job.position not in owner.ready)
     )
     if unmet:
         reasons.append(Reason("dependency", detail=owner.record.depend))
+    if job.faults and job.faults.awaits:
+        reasons.append(job.faults.awaits)
     return reasons
 
 
@@ -59,8 +60,14 @@ def withdraw(state: State, job: Job) -> None:
         if not klass.size:
             del state.classes[klass.key]
             klass.shortlist = klass.foreseen = None
+            if klass.key.faults:
+                del klass.key.faults.classes[klass]
         # It may have held the reservation.
         state.pass_due = True
+
+
+def class_key(state: State, job: Job) -> ClassKey:
+    return ClassKey.of(job, state.start_faults.of(job))
 
 
 def reconsider(state: State, job: Job) -> None:
@@ -68,10 +75,12 @@ def reconsider(state: State, job: Job) -> None:
     withdraw(state, job)
     if not is_waiting(job) or own_obstacles(state, job):
         return
-    key = ClassKey.of(job)
+    key = class_key(state, job)
     klass = state.classes.get(key)
     if klass is None:
         klass = state.classes[key] = JobClass(key, state.queues[key.queue], state.plan)
+        if key.faults:
+            state.start_faults.add_class(key.faults, klass)
     # Equal jobs keep one copy of what they need.
     job.record.needs = klass.needs
     klass.add(job, state.serial())
@@ -94,7 +103,7 @@ def unpark(state: State, parent: Job) -> None:
         job = array.parked.pop(next(iter(array.parked)))
         reconsider(state, job)
         # One that asks for something else may be blocked where the rest are not.
-        room -= job.klass is not None and job.klass.key == ClassKey.of(parent)
+        room -= job.klass is not None and job.klass.key == class_key(state, parent)
 
 
 def wait_for_begin(state: State, job: Job) -> None:

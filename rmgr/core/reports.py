@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from rmgr.core import attempts, control, lifecycle, locks
+from rmgr.core import attempts, control, falsestarts, lifecycle, locks
 from rmgr.core.hosts import Host
 from rmgr.core.jobs import Job
 from rmgr.core.state import SYSTEM, State
@@ -19,6 +19,8 @@ def take_report(state: State, host: Host, report: Report) -> None:
     # Looked up on the host, so that an agent can speak only for its own jobs.
     job = host.jobs.get(report.job)
     part = host.parts[report.job] if job and job.record.attempt == report.attempt else None
+    if part is None and host.strays is not None and _set_aside(host.strays, report):
+        return
     if report.stage == "ended":
         state.send(host, Forget(report.job, report.attempt))
     if job is None or part is None or part.stage in ("booked", "ended"):
@@ -29,7 +31,7 @@ def take_report(state: State, host: Host, report: Report) -> None:
     if report.stage == "ended":
         _take_end(state, host, job, part, report)
         return
-    if job.record.held_by == RESTORE_HOLDER and part is job.record.parts[0]:
+    if job.record.held_by == RESTORE_HOLDER and part is job.record.parts[0] and not job.record.ending:
         # This attempt is still there, so the job has not run again since the backup.
         job.record.held_by = None
         state.save(job)
@@ -47,12 +49,24 @@ def take_report(state: State, host: Host, report: Report) -> None:
         attempts.follow_parts(state, job)
 
 
+def _set_aside(strays: dict[str, Report], report: Report) -> bool:
+    """After a restore, an attempt that the store does not have is kept for `adoption`."""
+    earlier = strays.get(report.job)
+    if earlier and earlier.attempt == report.attempt:
+        strays[report.job] = replace(report, order=earlier.order, reasons=earlier.reasons)
+    elif report.order and report.order.start and not (earlier and earlier.attempt > report.attempt):
+        strays[report.job] = report
+    else:
+        return False
+    return True
+
+
 def _disown(state: State, host: Host, report: Report, superseded: bool) -> None:
     known = state.jobs.get(report.job)
     if superseded or (known and report.attempt < known.record.attempt):
         state.send(host, Order(state.stamp(), report.job, report.attempt, "gone", kill_grace=0.0))
     else:
-        # After a restore from a backup it may be a job that the store has never heard of.
+        # Its record is damaged, or a restore lost it and its agent is too old to describe it.
         state.effects.warnings.append(
             f"{host.name} runs attempt {report.attempt} of job {report.job!r}, "
             "which is not in the store; leaving it be"
@@ -69,13 +83,18 @@ def _take_counts(state: State, job: Job, part: Part, report: Report) -> None:
     if report.started and record.started_at is None:
         elapsed = report.ended_ago + report.run_seconds + report.suspended_seconds
         lifecycle.note_started(state, job, state.now.wall - elapsed)
+        falsestarts.note_started(state, job)
         state.save(job)
 
 
 def _take_end(state: State, host: Host, job: Job, part: Part, report: Report) -> None:
     result = report.result or Result(Reason("status_lost"))
     result = replace(result, reason=replace(result.reason, host=host.name))
-    if result.reason.code == "host_fault" and not host.record.closed:
+    if result.reason.code == "host_fault" and result.passing:
+        # Its next vector says the same, for as long as it is so.
+        host.unready, host.admits = result.reason.detail, None
+        state.touch(host)
+    elif result.reason.code == "host_fault" and not host.record.closed:
         locks.set_closed(state, host, SYSTEM, f"no job can start here: {result.reason.detail}")
     for task in report.tasks:
         usage = attempts.attempt_record(state, job, task.result, state.now.wall - report.ended_ago)

@@ -4,13 +4,35 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from rmgr.core import attempts, configure, dependencies, ledger, lifecycle, liveness, locks, membership, modes
+from rmgr.core import (
+    attempts,
+    configure,
+    dependencies,
+    ledger,
+    lifecycle,
+    liveness,
+    locks,
+    lookup,
+    membership,
+    modes,
+    yielding,
+)
 from rmgr.core.fading import Share
 from rmgr.core.hosts import Host
 from rmgr.core.jobs import Blob, Job
 from rmgr.core.state import State
+from rmgr.core.watchlist import Progress
 from rmgr.model.ranges import RangeSet
-from rmgr.model.records import HostRecord, JobRecord, QueueRecord, ReplyRecord, ShareRecord, TokenRecord
+from rmgr.model.records import (
+    HostRecord,
+    JobRecord,
+    OutcomeRecord,
+    QueueRecord,
+    ReplyRecord,
+    ShareRecord,
+    StoredRecord,
+    TokenRecord,
+)
 
 
 @dataclass
@@ -29,6 +51,8 @@ class Snapshot:
     # Records that could not be read, and stay in the store as they are.
     problems: list[str] = field(default_factory=list)
     retired_keys: set[str] = field(default_factory=set)
+    outcomes: dict[str, OutcomeRecord] = field(default_factory=dict)
+    stored: dict[str, StoredRecord] = field(default_factory=dict)
 
 
 def restore(state: State, snapshot: Snapshot) -> None:
@@ -38,6 +62,8 @@ def restore(state: State, snapshot: Snapshot) -> None:
     state.replies.update(sorted(snapshot.replies.items(), key=lambda item: item[1].at))
     for user, share in snapshot.shares.items():
         state.shares[user] = Share(share.slot_seconds, min(state.now.to_mono(share.at), state.now.mono))
+    for user, stored in snapshot.stored.items():
+        state.holdings[user].stored = stored
     configure.make_queues(state, snapshot.queues)
     for record in snapshot.hosts:
         host = Host(record, state.round)
@@ -53,14 +79,42 @@ def restore(state: State, snapshot: Snapshot) -> None:
     for job_record in snapshot.jobs:
         if problem := _restore_job(state, job_record, blobs, snapshot.done_elements):
             state.effects.warnings.append(f"job {job_record.id} is passed over: {problem}")
-    for job in list(state.jobs.values()):
-        if not job.parent:
-            dependencies.watch(state, job)
+    _charge_running_jobs(state, snapshot.shares)
+    _watch_dependencies(state, snapshot.outcomes)
     for host in state.hosts:
         if not host.in_reach:
             liveness.note_lost(state, host)
     liveness.be_patient(state)
     state.effects.records["meta", "config"] = state.plan.text
+
+
+def _charge_running_jobs(state: State, saved: dict[str, ShareRecord]) -> None:
+    """A user's usage is saved whenever a job of theirs stops or resumes, so since then jobs have only started."""
+    for job in state.jobs.values():
+        if job.charged and (started_at := job.record.started_at) is not None:
+            user = job.record.user
+            seconds = state.now.wall - max(started_at, saved[user].at if user in saved else 0.0)
+            state.share(user).add_past(job.slots, max(0.0, seconds), state.plan.cluster.fair_share_half_life)
+
+
+def _watch_dependencies(state: State, outcomes: dict[str, OutcomeRecord]) -> None:
+    watchlist = state.watchlist
+
+    def known(id: str) -> Progress | None:
+        if id in watchlist.watched:
+            return watchlist.known(id)
+        if id and (job := lookup.in_memory(state, id)):
+            return Progress.of(job)
+        return Progress.stored_as(outcomes[id]) if id in outcomes else None
+
+    for job in list(state.jobs.values()):
+        if not job.parent:
+            dependencies.watch(state, job, known)
+    for id in outcomes:
+        if id in watchlist.watched:
+            watchlist.watched[id].stored = True
+        else:
+            watchlist.outcomes[id] = None
 
 
 def _restore_job(
@@ -93,4 +147,5 @@ def _restore_job(
         ledger.book(state, job)
         if record.reasons:
             attempts.follow_reasons(state, job)
+            yielding.follow_pause(state, job)
     return None

@@ -16,8 +16,10 @@ from rmgr.core.hosts import Host, HostTable, OpenHosts
 from rmgr.core.jobs import Blob, Job
 from rmgr.core.plan import Plan
 from rmgr.core.queues import Queue
+from rmgr.core.quotas import Holdings
+from rmgr.core.startfaults import FaultTable
+from rmgr.core.watchlist import Watchlist
 from rmgr.model.clock import Now
-from rmgr.model.ranges import RangeSet
 from rmgr.model.reasons import Reason
 from rmgr.model.records import ReplyRecord, TokenRecord
 from rmgr.wire.messages import Message, Stamp
@@ -78,8 +80,9 @@ class State:
         self.lent: dict[str, Job] = {}
         # By user, then name.
         self.named: dict[str, dict[str, dict[str, Job]]] = {}
-        # By the id of the job that they wait for.
-        self.dependents: dict[str, dict[str, Job]] = {}
+        self.watchlist = Watchlist()
+        self.holdings: defaultdict[str, Holdings] = defaultdict(Holdings)
+        self.start_faults = FaultTable()
         # Rises with whatever could change why a job waits.
         self.version = 0
 
@@ -95,8 +98,8 @@ class State:
         self.to_review: dict[Host, None] = {}
         self.to_switch: dict[Host, None] = {}
         self.to_order: dict[str, Job] = {}
-        # Jobs that others wait for, each with the positions that have changed.
-        self.to_tell: list[tuple[Job, RangeSet]] = []
+        # Users whose usage can no longer be worked out from what is stored.
+        self.shares_to_save: set[str] = set()
         self.effects = Effects()
         self.link_work: list[LinkWork] = []
 
@@ -139,8 +142,7 @@ class State:
         """For what may be due on every host at once. `Cluster.settle` does a few at a time."""
         self.chores[chore, host] = None
 
-    def intern(self, data: bytes) -> Blob:
-        blob = Blob(data)
+    def intern(self, blob: Blob) -> Blob:
         if known := self.blobs.get(blob.digest):
             return known
         self.blobs[blob.digest] = blob

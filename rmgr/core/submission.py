@@ -7,7 +7,7 @@ from posixpath import basename
 
 import msgspec
 
-from rmgr.core import access, admission, dependencies, lifecycle, orders
+from rmgr.core import access, admission, dependencies, lifecycle, orders, quotas
 from rmgr.core.access import Caller
 from rmgr.core.jobs import Blob, Job
 from rmgr.core.queues import Queue
@@ -29,7 +29,7 @@ _encode_sorted = msgspec.msgpack.Encoder(order="sorted").encode
 
 
 def submit(
-    state: State, caller: Caller, request: JobRequest, recalled: Mapping[str, Job | None] | None = None
+    state: State, caller: Caller, request: JobRequest, recalled: dependencies.Recalled | None = None
 ) -> Job:
     """`recalled` has the finished jobs that the dependency names."""
     access.require(caller, "submit jobs", "user")
@@ -38,6 +38,7 @@ def submit(
     array = _read_array(state, request.array) if request.array is not None else None
     size = array.size if array else 1
     admission.check_entry(queue, caller, size)
+    quotas.check_jobs(state, caller.user, 1)
     needs = _needs(state, queue, caller, request)
     pes = admission.check_needs(state, queue, caller, needs)
     script = _script(request)
@@ -51,8 +52,7 @@ def submit(
             state, caller.user, parse_condition(request.depend), size, recalled or {}
         )
 
-    env_blob = state.intern(env) if env is not None else None
-    script_blob = state.intern(script) if script is not None else None
+    env_blob, script_blob = (None if data is None else Blob(data) for data in (env, script))
     rerunnable = queue.config.rerunnable if request.rerunnable is None else request.rerunnable
     record = JobRecord(
         number=state.next_number,
@@ -75,10 +75,15 @@ def submit(
         depend=request.depend or None,
         condition=condition,
     )
+    record_size, blobs = quotas.size_of(record), [blob for blob in (env_blob, script_blob) if blob]
+    quotas.check_bytes(state, caller.user, record_size, blobs)
+
     state.next_number += 1
     state.effects.records["meta", "next_number"] = state.next_number
-    job = Job(record, env_blob, script_blob)
+    job = Job(record, env_blob and state.intern(env_blob), script_blob and state.intern(script_blob))
+    job.size = record_size
     lifecycle.enter(state, job)
+    quotas.charge(state, caller.user, record_size, blobs)
     state.save(job)
     state.tell("job.submitted", job.id, f"to queue {queue.name}")
     dependencies.watch(state, job)

@@ -72,7 +72,7 @@ async def serving(options: Options, bind: Callable[[int | None], Listeners]) -> 
         new_http = Connections(master, runner.server).new
         tls = master.certificates.context
         board = Switchboard(
-            master.serving, master.authority.certificate, new_http, master.dropped, master.admit
+            master.serving, master.authority.certificate, new_http, master.dropped, master.admit, master.read
         )
         master.porches = [
             Porch(listeners.http, new_http, tls if master.uses_tls else None, master.dropped),

@@ -15,8 +15,9 @@ from typing import cast
 import msgspec
 
 from rmgr import __version__
-from rmgr.core import liveness, membership, modes, reports, tokens
+from rmgr.core import falsestarts, liveness, membership, modes, reports, tokens
 from rmgr.core.hosts import Host
+from rmgr.master.recall import Read, adopt_strays
 from rmgr.master.relay import Relayed, RelayedTransport
 from rmgr.master.term import Session, Term
 from rmgr.model.errors import STATUS_BY_CODE, Refusal
@@ -64,12 +65,14 @@ class Switchboard:
         new_http: Callable[[], asyncio.Protocol],
         dropped: Counter[str],
         admit: Callable[[object], None],
+        read: Read,
     ) -> None:
         self.serving = serving
         self.ca_pem = ca_pem
         self.new_http = new_http
         self.dropped = dropped
         self.admit = admit
+        self.read = read
         self.strangers: dict[AgentConnection, int] = {}
         self.strangers_bytes = 0
         # Links whose agent has been asked for its load, and so sends it by TCP until told otherwise.
@@ -283,6 +286,16 @@ class AgentConnection(asyncio.BufferedProtocol):
         self._link = term, host, number
         self.send([wire.Session(wire.WIRE_VERSION, term.state.epoch, number, key)])
         term.apply(liveness.open_link, host, number, hello)
+        if host.strays:
+            self._adopting = asyncio.create_task(self._adopt(term, host))
+
+    async def _adopt(self, term: Term, host: Host) -> None:
+        try:
+            await adopt_strays(term, host, self._board.read)
+        except Refusal as refusal:
+            log.warning("cannot take over the jobs of %s yet: %s", host.name, refusal.message)
+            # Its agent links again, and names them again.
+            self.close()
 
     def _take(self, message: wire.FromAgent) -> None:
         assert self._link
@@ -296,6 +309,8 @@ class AgentConnection(asyncio.BufferedProtocol):
             term.apply(liveness.take_vector, host, message)
         elif isinstance(message, wire.ModeReport):
             term.apply(modes.take_report, host, message)
+        elif isinstance(message, wire.TrialReport):
+            term.apply(falsestarts.take_trial_report, host, message)
         elif isinstance(message, wire.Reply):
             if (answer := self._questions.get(message.number)) and not answer.done():
                 answer.set_result(message)

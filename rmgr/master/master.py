@@ -231,7 +231,7 @@ class Master:
         return self._writer.run(partial(action, *args, **kwargs))
 
     async def read(
-        self, search: Callable[Concatenate[History, P], R], *args: P.args, **kwargs: P.kwargs
+        self, search: Callable[Concatenate[History, P], R], /, *args: P.args, **kwargs: P.kwargs
     ) -> R:
         return await self._reader.read(lambda history: search(history, *args, **kwargs))
 

@@ -45,6 +45,9 @@ class ClusterConfig(Struct, frozen=True):
     backfill: bool = True
     lsf_reserve_per_slot: bool = False
     max_array_size: Positive = 10_000_000
+    max_jobs_per_user: Positive = 250_000
+    max_unfinished_bytes_per_user: Size = 2**30
+    max_stored_bytes_per_user: Size = 20 * 2**30
     retention: Duration = 90 * 86400.0
 
 
@@ -131,6 +134,7 @@ class QueueConfig(Struct, frozen=True):
     on_stop: Literal["suspend", "requeue", "kill"] = "suspend"
     requeue_after: Duration | None = None
     orphan_after: Duration | None = None
+    lend_after: Duration = 30.0
     kill_grace: Duration = 10.0
     run_window: str | None = None
     dispatch_window: str | None = None

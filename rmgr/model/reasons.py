@@ -31,6 +31,7 @@ _WORDS = {
     "stop_condition": "the queue's stop_when is true on {host}: {detail}",
     "window": "the run window is closed on {host}: {detail}",
     "preempted": "its slots are lent to job {by}",
+    "yielded": "other jobs may use its slots until it is resumed",
     # What must happen for a suspended job to resume
     "needs_resume": "rmgr resume must be run for it",
     "needs_unlock": "{by} must unlock {host}{comma_detail}",
@@ -69,6 +70,8 @@ _WORDS = {
     "queued": "waiting for its turn",
     "entering_mode": "waits for {host} to enter mode {detail}",
     "requeued": "requeued: {detail}",
+    "trying_hosts": "looking for a host that can start it; it could not start {detail}",
+    "in_doubt": "a restore lost the result of job {detail}; releasing this job takes that to have succeeded",
     # A host that takes no job, or not this one
     "host_unavail": "{host} is unavail: it has sent no load",
     "host_unreach": "{host} is unreach: its load arrives but its control link is down",
@@ -89,6 +92,8 @@ _WORDS = {
     "host_where": "{host} does not satisfy --where {detail}",
     "host_no_mode": "{host} does not offer mode {detail}",
     "host_failed_job": "it could not start on {host}: {detail}",
+    "host_failed_alike": "it cannot start on {host}: {detail}",
+    "host_retry": "it has just failed on {host}, so it waits a little for another host",
     "mode_failed": "{host} is barred from mode {index} for now: {detail}",
     "host_short": "{host} has {value} {detail} free, and it needs {threshold}",
     # Ended
@@ -97,13 +102,13 @@ _WORDS = {
     "killed": "killed by {by}",
     "time_limit": "reached its time limit of {threshold}",
     "memory_limit": "went over its memory limit of {threshold}",
-    "cannot_start": "could not start: {detail}",
+    "cannot_start": "could not start{on_host}: {detail}",
     "pre_command": "could not start on {host}: {detail}",
     "host_fault": "{host} could not start it: {detail}",
     "host_lost": "lost with {host}: {detail}",
     "status_lost": "ended on {host}, but its exit status was lost",
     "orphaned": "ended because {host} was out of reach for orphan_after",
-    "dependency_never": "its dependency can never hold: {detail}",
+    "dependency_never": "its dependency can never hold: {detail}{after_job}",
     "stopped": "ended by the queue's on_stop: {detail}",
     "evicted": "evicted from {host} by {by}",
     "moved": "moved after being suspended for {threshold}",
@@ -113,17 +118,24 @@ _WORDS = {
 }
 
 
+# For a job that still runs, whose `threshold` is its grace.
+_IN_GRACE = "being ended{colon_detail}; it runs on {host} until it exits, for at most {threshold}"
+
+
 def word(reason: Reason) -> str:
     def amount(value: float | None) -> str:
         return "unknown" if value is None else format_value(value, reason.unit)
 
-    return _WORDS.get(reason.code, reason.code).format(
+    in_grace = reason.code == "ending" and reason.threshold is not None
+    return (_IN_GRACE if in_grace else _WORDS.get(reason.code, reason.code)).format(
         host=reason.host,
         index=reason.index,
         value=amount(reason.value),
         threshold=amount(reason.threshold),
         by=reason.by,
         detail=reason.detail,
+        on_host=f" on {reason.host}" if reason.host else "",
+        after_job=f", since job {reason.by} has ended otherwise" if reason.by else "",
         colon_detail=f": {reason.detail}" if reason.detail else "",
         comma_detail=f", {reason.detail}" if reason.detail else "",
     )

@@ -109,6 +109,8 @@ class Ending(Struct, frozen=True, omit_defaults=True):
 
     reason: Reason
     then: Literal["cancel", "fail", "requeue"]
+    # For a job on several hosts, when it was decided: from then on its command may fail for want of its tasks.
+    at: float | None = None
 
 
 class Result(Struct, frozen=True, omit_defaults=True):
@@ -131,8 +133,18 @@ class Condition(Struct, omit_defaults=True):
     job: str = ""
     # Element by element.
     each: bool = False
-    # Once that job has finished: the bounds of the positions at which the test holds.
+    # Where that job had already finished: the bounds of the positions at which the test holds.
     settled: list[int] | None = None
+
+
+class OutcomeRecord(Struct, omit_defaults=True):
+    """How a job ended, for as long as an unfinished job's dependency names it."""
+
+    started: bool
+    done: bool
+    in_doubt: bool = False
+    # Of an array: the bounds of the positions that started, ended, and are done.
+    elements: tuple[list[int], list[int], list[int]] | None = None
 
 
 class ArrayRecord(Struct, omit_defaults=True):
@@ -167,7 +179,6 @@ class JobRecord(Struct, omit_defaults=True):
     rerunnable: bool = False
     retries: int = 0
     retried: int = 0
-    false_starts: int = 0
     notes: tuple[tuple[str, str], ...] = ()
     held_by: str | None = None
     urgent_by: str | None = None
@@ -189,6 +200,20 @@ class JobRecord(Struct, omit_defaults=True):
     ended_at: float | None = None
     run_seconds: float = 0.0
     suspended_seconds: float = 0.0
+    # When a user last put it back in line after it had finished.
+    requeued_at: float | None = None
+    # It has been placed before, and was requeued so that it waits for its dependency again.
+    waits_again: bool = False
+    # How many of its attempts ended without running its command.
+    unstarted_attempts: int = 0
+    # The latest hosts on which it failed, which a retry avoids.
+    failed_on: tuple[str, ...] = ()
+    # The name under which this attempt opened its files, if it has been changed since.
+    started_as: str | None = None
+    # Its own user has kept it suspended for so long that others may have its slots.
+    yielded: bool = False
+    # It was submitted after the backup that was restored, so all that is known of it came from its agent.
+    adopted: bool = False
 
     @property
     def id(self) -> str:
@@ -197,6 +222,15 @@ class JobRecord(Struct, omit_defaults=True):
     @property
     def finished(self) -> bool:
         return self.state in FINAL_STATES
+
+    @property
+    def awaits_dependency(self) -> bool:
+        """A job that is only repeated, after a failure or an eviction, has had its dependency met."""
+        return not self.attempt or self.waits_again
+
+    @property
+    def live_since(self) -> float:
+        return self.requeued_at or self.submitted_at
 
 
 class AttemptRecord(Struct, omit_defaults=True):
@@ -256,6 +290,8 @@ class Machine(Struct, frozen=True, omit_defaults=True):
     gpus: tuple[str, ...] = ()
     # None where the agent is root.
     only_user: str | None = None
+    # What its agent can do that an older one cannot.
+    features: tuple[str, ...] = ()
 
 
 class HostRecord(Struct, omit_defaults=True):
@@ -268,6 +304,8 @@ class HostRecord(Struct, omit_defaults=True):
     unavail: bool = False
     # The last lock change, of those that the agent made while cut off, that is adopted.
     adopted: int = 0
+    # From a restore until its agent has said what it runs: jobs numbered below this may be unknown to the store.
+    restored_below: int | None = None
 
 
 class TokenRecord(Struct, omit_defaults=True):
@@ -293,6 +331,12 @@ class QueueRecord(Struct, omit_defaults=True):
 class ShareRecord(Struct):
     slot_seconds: float
     at: float
+
+
+class StoredRecord(Struct):
+    """The bytes that a user's jobs have added to the store, by days since 1970."""
+
+    by_day: dict[int, int] = field(default_factory=dict)
 
 
 class ReplyRecord(Struct, array_like=True):

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, field
 
 from rmgr.model.config import OPEN_SLOTS
-from rmgr.model.limits import MAX_CHUNK_BYTES, MAX_HOSTS, MAX_NAME_CHARS, MAX_TEXT_CHARS
+from rmgr.model.limits import MAX_CHUNK_BYTES, MAX_HOSTS, MAX_NAME_CHARS, MAX_PAGE, MAX_TEXT_CHARS
 from rmgr.model.units import MAX_BYTES, MAX_SECONDS
 
 Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_CHARS)]
@@ -136,7 +136,14 @@ class KillRequest(Body):
 
 
 class RequeueRequest(Body):
+    # Only what failed, in these jobs and in their user's jobs that depend on them, and what that cancelled.
     failed: bool = False
+    # Drop the dependency, so that a job runs although that cannot hold.
+    ignore_dependency: bool = False
+
+
+class RequeueJobsRequest(RequeueRequest, kw_only=True):
+    jobs: Annotated[list[Name], Meta(min_length=1, max_length=MAX_PAGE)]
 
 
 class StartRequest(Body):

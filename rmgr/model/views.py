@@ -183,6 +183,22 @@ class Job(Struct):
     unstarted: str | None
 
 
+class NotRequeued(Struct):
+    id: str
+    code: str
+    detail: str
+
+
+class Requeued(Struct):
+    # The first 1,000 of the jobs that run again, as a whole or in part; and how many those are.
+    items: list[Job]
+    count: int
+    # Of the jobs that were named, those of which nothing is repeated.
+    refused: list[NotRequeued]
+    # Jobs that were cancelled by their dependency on these, and stay so.
+    still_cancelled: list[str]
+
+
 class HostTest(Struct):
     code: str
     hosts: int

@@ -9,7 +9,7 @@ from datetime import tzinfo
 from msgspec import Struct
 
 from rmgr.model.config import HostConfig, QueueConfig
-from rmgr.model.indices import Fact, Index, Kind
+from rmgr.model.indices import HELD_BY_SUSPENDED_JOBS, Fact, Index, Kind
 from rmgr.model.reasons import Reason
 from rmgr.policy.expression import Expression, compile_expression
 from rmgr.policy.windows import Window, parse_window
@@ -40,6 +40,9 @@ class Rulebook:
         self.zone = zone
         self.control_interval = control_interval
         self.required = tuple(name for name, index in indices.items() if index.required)
+        self.held_by_jobs = frozenset(
+            name for name in HELD_BY_SUSPENDED_JOBS if name in indices and indices[name].driven_by_jobs
+        )
         self.in_bytes = tuple(name for name, index in indices.items() if index.unit == "bytes")
         self.order = {name: position for position, name in enumerate(indices)}
         self._expressions: dict[str, Expression] = {}

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from rmgr.model.indices import HELD_BY_SUSPENDED_JOBS, Fact
+from rmgr.model.indices import Fact
 from rmgr.model.reasons import Reason
 from rmgr.model.records import LockRecord
 from rmgr.policy.rules import Rules
@@ -109,8 +109,21 @@ def stop_matches(site: Site, rules: Rules, load: Mapping[str, float]) -> list[Ma
             matches.append(Match(reason, limit.index.paced, limit.index.driven_by_jobs))
     if rules.stop_when and rules.stop_when.evaluate(load, site.facts):
         reason = Reason("stop_condition", site.name, detail=rules.stop_when.text)
-        matches.append(Match(reason, True, rules.jobs_drive_stop_when))
+        matches.append(Match(reason, True, rules.jobs_drive_stop_when or _rests_on_held(site, rules, load)))
     return matches
+
+
+def _rests_on_held(site: Site, rules: Rules, load: Mapping[str, float]) -> bool:
+    """The condition is true by what a suspended job would still hold, and by nothing else."""
+    condition, held = rules.stop_when, rules.book.held_by_jobs
+    if condition is None or condition.names.isdisjoint(held):
+        return False
+    alone = condition.evaluate({name: load[name] for name in held if name in load}, site.facts)
+    return bool(alone) and not condition.evaluate(_without(load, held), site.facts)
+
+
+def _without(load: Mapping[str, float], names: frozenset[str]) -> dict[str, float]:
+    return {name: value for name, value in load.items() if name not in names}
 
 
 def refusal(site: Site, rules: Rules, wall: float) -> Reason | None:
@@ -152,8 +165,12 @@ def resume_obstacles(seat: Seat, first_on_idle_host: bool) -> Iterator[Reason]:
 
     load = site.load
     if first_on_idle_host and rules.queue.spare_last_job and not site.someone_there():
-        load = {name: value for name, value in load.items() if name not in HELD_BY_SUSPENDED_JOBS}
+        load = _without(load, rules.book.held_by_jobs)
     matched = {match.reason.index: match.reason for match in stop_matches(site, rules, load)}
+    # What would stop the job again at once is never waived: only what the last running job is spared from.
+    for match in stop_matches(site, rules, site.load) if load is not site.load else ():
+        if not match.driven_by_jobs:
+            matched[match.reason.index] = match.reason
     if None in matched:
         yield Reason("needs_condition_false", site.name, detail=matched.pop(None).detail)
     if rules.resume_when:

@@ -9,6 +9,7 @@ import msgspec
 from rmgr.core.effects import Effects
 from rmgr.model.records import FINAL_STATES, AttemptRecord, JobRecord
 from rmgr.store.database import Connection, Row, insert_rows
+from rmgr.store.elements import own_part
 from rmgr.store.schema import WHOLE
 
 # One statement writes many rows, because each call has to win the interpreter's lock again.
@@ -69,7 +70,7 @@ def job_row(record: JobRecord) -> Row:
         record.ended_at if record.state in FINAL_STATES else None,
         record.launch.env,
         record.launch.script,
-        _encode(record),
+        _encode(record if record.index is None else own_part(record)),
     )
 
 

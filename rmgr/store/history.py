@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import TypeVar
 
 import msgspec
@@ -12,9 +14,11 @@ import msgspec
 from rmgr.model.limits import MAX_PAGE_BYTES
 from rmgr.model.records import AttemptRecord, JobRecord
 from rmgr.store.database import Connection, Database, Row, StoreError
+from rmgr.store.elements import whole
 from rmgr.store.schema import WHOLE
 from rmgr.system.daemon import Throttle
 
+_MOST_OVERLAPS, _MOST_FAILED_NAMESAKES = 100, 10
 R = TypeVar("R", JobRecord, AttemptRecord)
 _IF_SMALL = "CASE WHEN length(body) <= 8192 THEN body END"
 _YEAR_3000 = 32_503_680_000
@@ -104,16 +108,58 @@ class History:
 
     def job(self, number: int, index: int | None) -> JobRecord | None:
         sql = "SELECT body FROM jobs WHERE number = ? AND element = ?"
-        return self._one_job(sql, (number, WHOLE if index is None else index))
+        record = self._one_job(sql, (number, WHOLE if index is None else index))
+        return record and whole(record, self._array)
 
-    def last_job_named(self, user: str, pattern: str) -> JobRecord | None:
-        sql = "SELECT body FROM jobs WHERE element = -1 AND owner = ? AND name LIKE ? ESCAPE '\\' ORDER BY number DESC"
-        return self._one_job(f"{sql} LIMIT 1", (user, _glob(pattern)))
+    def _array(self, number: int) -> JobRecord | None:
+        return self.job(number, None)
+
+    def namesakes(self, user: str, pattern: str, live_since: float | None) -> list[JobRecord]:
+        """The finished jobs that a name in a dependency stands for.
+
+        Those are the jobs that were unfinished together with the live ones, of which the oldest has been so
+        `live_since`, or together with one another. With no live one, it is counted from the last job. One that
+        succeeded stands for all that did.
+        """
+        named = "SELECT body FROM jobs WHERE element = -1 AND owner = ? AND name LIKE ? ESCAPE '\\'"
+        since = f"{named} AND ended_at IS NOT NULL AND ended_at >= ?"
+        own = (user, _glob(pattern))
+        if live_since is None:
+            if (last := self._one_job(f"{named} ORDER BY number DESC LIMIT 1", own)) is None:
+                return []
+            live_since = last.live_since
+        for _ in range(_MOST_OVERLAPS):
+            oldest = self._one_job(f"{since} ORDER BY number + 0 LIMIT 1", (*own, live_since))
+            if oldest is None or oldest.live_since >= live_since:
+                break
+            live_since = oldest.live_since
+        found: list[JobRecord] = []
+        for test, most in (("<>", _MOST_FAILED_NAMESAKES), ("=", 1)):
+            sql = f"{since} AND state {test} 'done' ORDER BY ended_at DESC LIMIT {most}"
+            found += map(self._job_of, self._execute(sql, (*own, live_since)))
+        return found
+
+    def later_dependents(
+        self, user: str, since: float, after: int, limit: int
+    ) -> tuple[list[JobRecord], int | None]:
+        """Of a user's jobs that ended since then, those that have a dependency; with where to go on."""
+        sql = (
+            "SELECT number, body FROM jobs WHERE element = -1 AND owner = ? AND ended_at IS NOT NULL "
+            "AND ended_at >= ? AND number > ? ORDER BY number LIMIT ?"
+        )
+        rows, records = self._execute(sql, (user, since, after, limit)), []
+        for _, body in rows:
+            with contextlib.suppress(msgspec.DecodeError, TypeError):
+                records.append(_decode_job(body))
+        return [record for record in records if record.condition], rows[-1][0] if len(rows) == limit else None
 
     def _one_job(self, sql: str, parameters: Sequence[object]) -> JobRecord | None:
         rows = self._execute(sql, parameters)
+        return self._job_of(rows[0]) if rows else None
+
+    def _job_of(self, row: Row) -> JobRecord:
         try:
-            return _decode_job(rows[0][0]) if rows else None
+            return _decode_job(row[0])
         except (msgspec.DecodeError, TypeError) as error:
             raise StoreError(f"the job's record in {self._database.name} cannot be read: {error}") from None
 
@@ -147,11 +193,11 @@ class History:
             "SELECT body FROM jobs WHERE number = ? AND element = ?",
         )
         rows, limit = self._page(sql, [*parameters, *wanted.states, *after], limit, large)
-        records = []
+        records, array_of = [], cache(self._array)
         for _, _, body in rows[:limit]:
             try:
-                records.append(_decode_job(body))
-            except (msgspec.DecodeError, TypeError):
+                records.append(whole(_decode_job(body), array_of))
+            except (msgspec.DecodeError, TypeError, StoreError):
                 # It is named in the log at each start, and when it is asked for by id.
                 continue
         return records, (rows[limit - 1][0], rows[limit - 1][1]) if len(rows) > limit else None

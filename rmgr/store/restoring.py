@@ -10,7 +10,7 @@ from typing import NamedTuple
 import msgspec
 
 from rmgr.model.errors import Refusal
-from rmgr.model.records import RESTORE_HOLDER, JobRecord
+from rmgr.model.records import RESTORE_HOLDER, HostRecord, JobRecord
 from rmgr.store import schema
 from rmgr.store.backup import TABLES, BackupFile, Header
 from rmgr.store.batch import Batch, job_row
@@ -49,7 +49,7 @@ def restore_backup(backup: BackupFile, database: Database, overwrite: bool, now:
             connection.execute("UPDATE leader SET epoch = ?", (epoch,))
             jobs, placed = _distrust_jobs(connection)
             counter = ("meta", "next_number", msgspec.msgpack.encode(next_number))
-            Batch(jobs, [], [], [counter], []).write(connection)
+            Batch(jobs, [], [], [counter, *_distrust_hosts(connection, next_number)], []).write(connection)
     return Restored(epoch, next_number, len(jobs) - placed, placed)
 
 
@@ -84,6 +84,16 @@ def _clear(database: Database, connection: Connection, overwrite: bool) -> tuple
     return epochs[0][0] if epochs else 0, next_number
 
 
+def _distrust_hosts(connection: Connection, next_number: int) -> list[Row]:
+    rows: list[Row] = []
+    for key, body in connection.execute("SELECT key, body FROM records WHERE kind = 'host'"):
+        with contextlib.suppress(msgspec.DecodeError, ValueError, TypeError):
+            record = msgspec.msgpack.decode(body, type=HostRecord)
+            record.restored_below = next_number
+            rows.append(("host", key, msgspec.msgpack.encode(record)))
+    return rows
+
+
 def _distrust_jobs(connection: Connection) -> tuple[list[Row], int]:
     rows, placed = [], 0
     for (body,) in connection.execute("SELECT body FROM jobs WHERE ended_at IS NULL"):
@@ -92,8 +102,9 @@ def _distrust_jobs(connection: Connection) -> tuple[list[Row], int]:
         except (msgspec.DecodeError, ValueError, TypeError):
             # The master will name it, and pass it over.
             continue
-        # On a job that has hosts, the hold takes effect if the job is ever put back in line.
-        record.held_by = record.held_by or RESTORE_HOLDER
+        # Its user may have lifted their own hold since. On a job that has hosts, this one takes effect if
+        # the job is ever put back in line.
+        record.held_by = RESTORE_HOLDER
         for part in record.parts:
             if part.stage in ("booked", "sent"):
                 # It may have run and been forgotten. A running part is looked for, and never started.

@@ -33,6 +33,9 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
         "INSERT INTO lease VALUES ('', '', 0)",
         "CREATE TABLE masters (agents TEXT PRIMARY KEY, url TEXT NOT NULL, seen_at DOUBLE PRECISION NOT NULL)",
     ),
+    # The tables stay, but an older master would misread them: an element's row leaves out what its array's
+    # has, and how a job ended is kept once, as an "outcome", and not in each job that waits for it.
+    (),
 )
 FORMAT_VERSION = len(MIGRATIONS)
 TABLE_NAMES = frozenset(

@@ -12,14 +12,17 @@ from rmgr.core.restore import Snapshot
 from rmgr.model.records import (
     HostRecord,
     JobRecord,
+    OutcomeRecord,
     QueueRecord,
     ReplyRecord,
     ShareRecord,
+    StoredRecord,
     TokenRecord,
     job_id,
 )
 from rmgr.store.batch import Batch
 from rmgr.store.database import Connection, Database, StoreError, UnusableStore
+from rmgr.store.elements import whole
 from rmgr.store.lease import raise_epoch_as_holder
 from rmgr.store.schema import WHOLE, migrate
 
@@ -113,6 +116,8 @@ class Store:
         snapshot.tokens = list(records("token", TokenRecord).values())
         snapshot.queues = records("queue", QueueRecord)
         snapshot.shares = records("share", ShareRecord)
+        snapshot.outcomes = records("outcome", OutcomeRecord)
+        snapshot.stored = records("stored", StoredRecord)
         snapshot.retired_keys = set(records("retired", str))
         snapshot.replies = records("reply", ReplyRecord)
         rows = execute(
@@ -121,7 +126,8 @@ class Store:
         by_id = [
             (job_id(number, None if element == WHOLE else element), body) for number, element, body in rows
         ]
-        snapshot.jobs = list(readable("job", by_id, JobRecord).values())
+        jobs = readable("job", by_id, JobRecord)
+        snapshot.jobs = [whole(job, lambda number: jobs.get(str(number))) for job in jobs.values()]
         for digest in {
             digest for job in snapshot.jobs for digest in (job.launch.env, job.launch.script) if digest
         }:

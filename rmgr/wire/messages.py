@@ -116,6 +116,8 @@ class Report(Message):
     tasks: tuple[TaskUsage, ...] = ()
     # In a Hello: the job's reasons, where the agent changed them while it was cut off.
     reasons: tuple[Reason, ...] | None = None
+    # In a Hello: its last order, with as much of its Start as a master that has lost the job can use.
+    order: Order | None = None
 
 
 class LockChange(Struct, omit_defaults=True):
@@ -132,6 +134,12 @@ class ModeReport(Message):
     name: Short
     switch: int
     error: str | None = None
+
+
+class TrialReport(Message):
+    number: int
+    # Why the command could not be started here; None if it could.
+    error: Annotated[str, Meta(max_length=4096)] | None = None
 
 
 class Knock(Message):
@@ -308,6 +316,27 @@ class SwitchMode(Message):
     timeout: float
 
 
+class TrialLaunch(Struct, frozen=True, omit_defaults=True, cache_hash=True):
+    """What a start needs of its host and is the same for many jobs, such as the elements of an array."""
+
+    user: str
+    program: str
+    # None: the user's home, and the default PATH.
+    cwd: str | None = None
+    path: str | None = None
+    group: str | None = None
+    stdin: str | None = None
+    # Those of its output files, each with whether a file must be made there.
+    output_directories: tuple[tuple[str, bool], ...] = ()
+
+
+class Trial(Message):
+    """Asks whether a command could be started, without starting it. Only for an agent with the feature `trial`."""
+
+    number: int
+    launch: TrialLaunch
+
+
 class AskLoad(Message):
     pass
 
@@ -370,9 +399,9 @@ class ControlTask(TaskQuestion):
     size: tuple[int, int] | None = None
 
 
-FromAgent = GetCa | Join | Relay | Knock | Hello | Vector | Report | ModeReport | Reply | Check
+FromAgent = GetCa | Join | Relay | Knock | Hello | Vector | Report | ModeReport | Reply | Check | TrialReport
 FromMaster = (
     Ca | Joined | Refused | Session | Welcome | Settings | Locks | Order | Forget | SendSignal | SwitchMode
     | AskLoad | DatagramsArrive | Ping | Query | ReadLog | StartTask | ReadTask | WriteTask | ControlTask
-    | Checked
+    | Checked | Trial
 )  # fmt: skip

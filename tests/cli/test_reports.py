@@ -47,7 +47,7 @@ def test_jobs_shows_counts_and_no_escape_codes(rmgr, master):
         ("kill 1 -s usr1", "POST /v1/jobs/1/kill", job(), {"signal": 10}, "signal 10"),
         ("suspend 1", "POST /v1/jobs/1/suspend", job(state="unknown"), b"", "suspend pending"),
         ("resume 1", "POST /v1/jobs/1/resume", job(state="suspended", reasons=[reason("x", "locked")]), b"", "locked"),
-        ("requeue --failed 1", "POST /v1/jobs/1/requeue", job(), {"failed": True}, "pending"),
+        ("requeue --failed 1", "POST /v1/jobs/-/requeue", view(views.Requeued, items=[job()], count=1), {"failed": True, "ignore_dependency": False, "jobs": ["1"]}, "pending"),
         ("start 1 --urgent", "POST /v1/jobs/1/start", job(), {"urgent": True}, "job 1"),
         ("modify 1 --priority 0 --where=", "PATCH /v1/jobs/1", job(), {"priority": 0, "where": ""}, "job 1"),
         ("queues", "GET /v1/queues", page([view(views.Queue, idle_since=NOW)]), b"", "idle since 2027"),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import msgspec
 from msgspec.structs import replace
 
-from rmgr.core import liveness, lookup, modes, reports
+from rmgr.core import falsestarts, liveness, lookup, modes, reports
 from rmgr.core.jobs import Job
 from rmgr.core.restore import Snapshot
 from rmgr.model import records
@@ -28,11 +28,17 @@ class Attempt:
 
 
 class FakeAgent:
-    def __init__(self, lab, name, cpus=4, mem=64 * 2**30, gpus=0, only_user=None):
+    def __init__(self, lab, name, cpus=4, mem=64 * 2**30, gpus=0, only_user=None, features=("trial",)):
         self.lab, self.name = lab, name
         facts = {"ncpus": float(cpus), "physmem": float(mem), "arch": "x86_64", "os": "linux"}
         self.machine = Machine(
-            "boot", "1", facts, tuple(range(cpus)), tuple(f"GPU-{n}" for n in range(gpus)), only_user
+            "boot",
+            "1",
+            facts,
+            tuple(range(cpus)),
+            tuple(f"GPU-{n}" for n in range(gpus)),
+            only_user,
+            features,
         )
         self.load, self.vector_fields, self.sequence = {"r1m": 0.0}, {}, 0
         self.link = None
@@ -40,6 +46,8 @@ class FakeAgent:
         self.silent = self.hung = self.slow = False
         # The reason with which every start fails, and the error of every switch of mode.
         self.start_failure = self.mode_error = None
+        # Jobs that fail to start here although a trial would pass.
+        self.unlucky = set()
         self.attempts = {}
         self.inbox, self.outbox, self.received, self.spawned = [], [], [], []
 
@@ -60,7 +68,9 @@ class FakeAgent:
 
     def connect(self, link, **hello):
         self.link, self.silent, self.inbox, self.outbox = link, False, [], []
-        known = tuple(attempt.report for attempt in self.attempts.values())
+        known = tuple(
+            replace(a.report, order=replace(a.order, start=a.start)) for a in self.attempts.values()
+        )
         hello = wire.Hello(self.name, "", 1, self.machine, self.vector(), known, **hello)
         self.lab.apply(liveness.open_link, self.lab.host(self.name), link, _from_agent(_encode(hello)))
 
@@ -82,6 +92,7 @@ class FakeAgent:
             take = {
                 wire.Report: reports.take_report,
                 wire.ModeReport: modes.take_report,
+                wire.TrialReport: falsestarts.take_trial_report,
                 wire.Vector: liveness.take_vector,
             }[type(message)]
             self.lab.apply(take, self.lab.host(self.name), _from_agent(_encode(message)))
@@ -95,6 +106,10 @@ class FakeAgent:
             self.attempts.pop((message.job, message.attempt), None)
         elif isinstance(message, wire.SwitchMode):
             self.outbox.append(wire.ModeReport(message.name, message.switch, self.mode_error))
+        elif isinstance(message, wire.Trial):
+            failure = self.start_failure
+            error = failure.detail if failure and failure.code == "cannot_start" else None
+            self.outbox.append(wire.TrialReport(message.number, error))
         elif isinstance(message, wire.AskLoad) and not self.hung:
             self.outbox.append(self.vector())
 
@@ -114,11 +129,23 @@ class FakeAgent:
             )
         elif self.start_failure and attempt.report.stage == "starting":
             self._end(attempt, Result(self.start_failure, unstarted=True))
+        elif order.job in self.unlucky and attempt.report.stage == "starting":
+            self._end(
+                attempt, Result(Reason("cannot_start", detail=f"no input for {order.job}"), unstarted=True)
+            )
         elif order.want != attempt.report.stage:
             if order.want == "running" and attempt.runs_command and not started:
                 self.spawned.append(order.job)
                 started = True
             self.say(attempt, stage=order.want, started=started)
+
+    def refuse(self, id, reason, **result):
+        """Answers the order that waits in the inbox of a slow agent."""
+        order = next(m for m in self.inbox if isinstance(m, wire.Order) and m.job == id)
+        self.inbox.remove(order)
+        self.outbox.append(
+            wire.Report(id, order.attempt, "ended", result=Result(reason, unstarted=True, **result))
+        )
 
     def say(self, attempt, **changes):
         attempt.report = replace(attempt.report, **changes)
@@ -194,6 +221,8 @@ class FakeStore:
             [record for record in jobs if not record.finished],
             dict(self.blobs),
             done,
+            outcomes=self.read("outcome", records.OutcomeRecord),
+            stored=self.read("stored", records.StoredRecord),
         )
 
     def check_against(self, state):

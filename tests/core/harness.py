@@ -13,24 +13,26 @@ import msgspec
 import pytest
 
 from rmgr.core import (
+    adoption,
     configure,
-    dependencies,
     liveness,
     locks,
     lookup,
     membership,
     pending,
+    requeue,
     submission,
     tokens,
 )
 from rmgr.core.access import Caller
 from rmgr.core.cluster import Cluster
 from rmgr.core.invariants import check_invariants
+from rmgr.core.jobs import Blob
 from rmgr.core.plan import Plan
 from rmgr.core.scheduler.explain import explain
 from rmgr.core.work import at_once
 from rmgr.model.clock import Now
-from rmgr.model.conditions import parse_condition
+from rmgr.model.conditions import leaves, parse_condition
 from rmgr.model.configfile import parse_config
 from rmgr.model.errors import Refusal
 from rmgr.model.requests import JobRequest, JoinTokenRequest, LockRequest
@@ -166,6 +168,8 @@ class Lab:
     def connect(self, name, **hello):
         self.agents[name].connect(next(self._numbers), **hello)
         self.settle()
+        if (host := self.host(name)).strays:
+            self.do(adoption.adopt, host, {id: self.job(id) for id in adoption.wanted(host)})
 
     def cut(self, name, silent=True):
         """Breaks the link. Datagrams stop too, unless `silent` is false."""
@@ -207,9 +211,25 @@ class Lab:
         request = JobRequest(**{"command": ["work"], **request})
         recalled = {}
         if request.depend:
-            names = self.apply(dependencies.missing_references, by.user, parse_condition(request.depend))
-            recalled = {name: self.store.recall(name) for name in names}
+            recalled = self.recall(parse_condition(request.depend))
         return self.apply(submission.submit, by, request, recalled).id
+
+    def recall(self, condition):
+        """The finished jobs that it names. Of those with a name, only the last, and only if none is live."""
+        named = {leaf.job for leaf in leaves(condition)} if condition else ()
+        found = {name: self.store.recall(name) for name in named if name and name not in self.state.jobs}
+        live = {name for names in self.state.named.values() for name in names}
+        return {
+            name: [job] for name, job in found.items() if job and job.record.finished and name not in live
+        }
+
+    def requeue(self, id, by=ADA, **options):
+        """A finished job, or all the finished elements of an array."""
+        job = self.job(id)
+        job.env = job.env or (job.record.launch.env and Blob(self.store.blobs[job.record.launch.env]))
+        elements = [self.store.recall(each) for each in self.store.jobs if each.startswith(f"{id}.")]
+        recalled = self.recall(job.record.condition)
+        return self.do(requeue.revive, by, job, elements, job.array and job.positions(), recalled, **options)
 
     def submit(self, by=ADA, **request):
         try:

@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 
 from rmgr.core import actions, membership, modes, modify, pending, requeue, work
+from rmgr.core.access import Caller
 from rmgr.core.classes import JobClass
 from rmgr.core.scheduler.place import open_hosts, place, place_by_preemption, possible_hosts
 from rmgr.core.scheduler.reserve import reserve
@@ -38,6 +39,8 @@ def configuration(rng):
             resume_after=["3s"],
             on_stop=["requeue", "kill"],
             requeue_after=["20s"],
+            lend_after=["1s"],
+            max=[{"gpus": 2}],
             orphan_after=["10s"],
             max_running=[3],
             total=[{"slots": 6}, {"gpus": 3}],
@@ -79,6 +82,7 @@ class History:
         request |= some(rng, 0.15, use=[{"matlab": 2}, {"fpga": 1}], array=["1-3", "1-3%1"], retries=[1])
         other = rng.choice(self.ids)
         depend = [f"done({other})", f"ended({other}[*])", f"started({other}) || failed({other}.2)"]
+        depend += [f"!failed({other}) && (done({rng.choice(self.ids)}) || !started({other}[*]))"]
         request |= some(rng, 0.1, mode=["hpm"], hosts=[["a"], ["c", "b"]], exclusive=[True], depend=depend)
         request |= some(rng, 0.05, where=["heat < 70"], hold=[True])
         self.ids.append(self.lab.submit(rng.choice([ADA, BOB]), **request))
@@ -96,8 +100,7 @@ class History:
         array = lab.job(id).array
         elements = [f"{id}.{index}" for index in (1, 2, 3)] if array else []
         if rng.random() < 0.15:
-            recorded = [lab.job(element) for element in elements if element in lab.store.jobs]
-            lab.act(requeue.revive, id, recorded, array and array.everything(), by=ADMIN)
+            lab.requeue(id, by=ADMIN)
             return
         id = rng.choice([id, *elements])
         if rng.random() < 0.2:
@@ -107,7 +110,8 @@ class History:
             lab.act(modify.modify, id, JobChanges(**changes), by=ADMIN)
             return
         deeds = [actions.kill, actions.suspend, actions.resume, actions.hold, actions.release]
-        lab.act(rng.choice([*deeds, requeue.requeue_placed, start_urgent]), id, by=ADMIN)
+        by = rng.choice([ADMIN, Caller(lab.record(id).user, "user")])
+        lab.act(rng.choice([*deeds, requeue.requeue_placed, start_urgent]), id, by=by)
 
     def load(self):
         values = {"ut_other": [0, 0.3, 1], "heat": [None, 0, 60, 90], "ut": [0, 1], "ls": [0, 1]}
@@ -141,7 +145,9 @@ class History:
         else:
             agent.slow, agent.mode_error = kind == "slow", "broken" if kind == "mode" else None
             agent.start_failure = (
-                Reason(rng.choice(["host_fault", "pre_command"])) if kind == "start" else None
+                Reason(rng.choice(["host_fault", "pre_command", "cannot_start"]), detail="no")
+                if kind == "start"
+                else None
             )
 
     def mend(self, name):
@@ -211,7 +217,7 @@ def check_nothing_waits_needlessly(lab):
         assert word(lab.explain(klass.first().id).reason)
         if not pending.array_limit(klass.first()):
             fresh[klass] = JobClass(klass.key, klass.queue, state.plan)
-            fresh[klass].first = klass.first
+            fresh[klass].first, fresh[klass].avoided = klass.first, klass.avoided
     startable = [klass for klass, anew in fresh.items() if could_start(state, anew)]
     assert not any(klass.stuck for klass in startable)
     # Only a reservation keeps a job waiting that could start, and that needs another which cannot.
@@ -250,7 +256,7 @@ def test_a_random_history(seed, monkeypatch):
     for host in lab.state.hosts:
         assert not (host.jobs or host.slots_used or host.mem_used or host.gpus_used or host.cpus_used)
         assert all(mode.state == "off" for mode in host.record.modes.values())
-    requeued = {event.subject for event in lab.events if event.type == "job.pending" and event.by == "root"}
+    requeued = {event.subject for event in lab.events if event.type == "job.pending" and event.by != "rmgr"}
     for id in lab.store.jobs.keys() - requeued:
         assert lab.record(id).rerunnable or lab.starts(id) <= 1
 

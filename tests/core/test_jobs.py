@@ -312,7 +312,8 @@ def test_a_requeued_element_whose_dependency_can_never_hold_does_not_wait_for_ev
     lab.submit(array="1-2")
     array = lab.submit(array="1-2", depend="done(1[*])")
     lab.finish("1.1", code=1)
-    lab.act(requeue.revive, array, [], RangeSet.of(0))
+    with refused("conflict", "still cannot hold"):
+        lab.act(requeue.revive, array, [], RangeSet.of(0))
     assert lab.outcome("2.1") == ("cancelled", "dependency_never")
 
 

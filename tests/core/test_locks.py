@@ -156,3 +156,15 @@ def test_what_an_owner_did_while_cut_off_is_adopted_once():
     lab.lock(hard=True)
     lab.connect("a", lock_changes=(LockChange(2, "root"),))
     assert lab.reasons(job) == ["hard_lock"]
+
+
+def test_a_job_is_shown_running_during_the_grace_of_its_eviction():
+    lab = Lab()
+    job, agent = lab.submit(rerunnable=True), lab.agents["a"]
+    lab.lock()
+    agent.slow = True
+    lab.lock(evict=True)
+    assert lab.states(job) == "suspended"
+    agent.say(agent.attempt(job), stage="running")
+    lab.settle()
+    assert lab.states(job) == "running"

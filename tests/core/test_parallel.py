@@ -261,3 +261,29 @@ def test_a_range_takes_as_many_hosts_as_the_queues_gpus_allow():
 def test_a_job_that_would_pass_the_queues_gpus_reserves_nothing():
     lab = Lab(toml(queues={"normal": {"total": {"gpus": 1}}}), "a b", gpus=1)
     assert lab.states(lab.submit(pe="mpi", slots=8, gpus=1), lab.submit()) == "pending running"
+
+
+@pytest.mark.parametrize("exit_code", [143, 0])
+@pytest.mark.parametrize(
+    ("how", "outcome"), [("kill", ("cancelled", "killed")), ("evict", ("pending", None))]
+)
+def test_a_command_that_ends_because_its_remote_tasks_were_ended_first_has_no_result(how, outcome, exit_code):
+    lab = Lab(hosts="a b", cpus=1)
+    job = lab.submit(pe="mpi", slots=2, rerunnable=True)
+    first, other = lab.where(job)
+    lab.agents[first].slow = True
+    lab.act(actions.kill, job) if how == "kill" else lab.lock(other, evict=True)
+    lab.finish(job, code=exit_code)
+    assert lab.outcome(job) == outcome
+
+
+def test_a_command_that_had_ended_before_the_kill_keeps_its_result():
+    lab = Lab(hosts="a b", cpus=1)
+    job = lab.submit(pe="mpi", slots=2)
+    first = next(iter(lab.where(job)))
+    lab.cut(first)
+    lab.finish(job)
+    lab.skip(1)
+    lab.act(actions.kill, job)
+    lab.connect(first)
+    assert lab.outcome(job) == ("done", "exit")

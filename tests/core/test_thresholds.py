@@ -336,3 +336,26 @@ def test_the_stop_of_a_cut_off_agent_is_adopted():
     agent.say(agent.attempt(job), stage="suspended", reasons=(Reason("load", "a", "ut_other", 1, 0.9),))
     lab.connect("a")
     assert (lab.states(job), lab.reasons(job)) == ("suspended", ["ut_other"])
+
+
+@pytest.mark.parametrize(
+    ("condition", "heat", "stopped"),
+    [
+        ("heat > 80 && mem > 1M", 90, True),
+        ("heat > 80 && mem < 4G", 90, True),
+        ("heat > 80 || mem < 4G", 90, True),
+        ("heat > 80 || mem < 4G", 10, False),
+    ],
+)
+def test_a_condition_on_memory_and_more_stops_the_last_job_for_good_or_spares_it(condition, heat, stopped):
+    lab = Lab(toml(indices={"heat": {"command": "x"}}, queues={"normal": {"stop_when": condition}}))
+    job = lab.submit()
+    lab.load(heat=heat, mem=2**30)
+    for _ in range(30):
+        assert lab.states(job) == ("suspended" if stopped else "running")
+        lab.tick()
+    if not stopped:
+        assert [reason.code for reason in why_not_stopped(lab.job(job).subject)] == ["spared"]
+    lab.load(heat=10)
+    lab.tick(11)
+    assert lab.states(job) == "running"

@@ -19,7 +19,7 @@ def test_a_cluster_goes_back_to_a_backup_in_the_other_database(lab, setting, pos
 
     lab.rmgr("modify", pending, "-n", "1")
     lab.wait(pending)
-    lab.until(lab.submit(unknown.loop), "running")
+    lab.until(later := lab.submit(unknown.loop), "running")
     for _ in range(2):
         lab.master.stop()
         lab.master.start()
@@ -35,12 +35,17 @@ def test_a_cluster_goes_back_to_a_backup_in_the_other_database(lab, setting, pos
     lab.write_config(slots, store=f'"{postgres.new_database() if setting == "sqlite" else "sqlite"}"')
     assert "Pending jobs held: 1" in lab.rmgr(*restore).stdout
     lab.master.start()
-    eventually(lambda: "leaving it be" in lab.master.log)
+    eventually(lambda: lab.request("GET", f"/v1/jobs/{later}")[0] == 200)
+    assert sorted(lab.host()["jobs"]) == [running, later]
     assert known.moves() and unknown.moves()
     fresh = lab.submit("true")
     assert int(fresh) > 1_000_000 and lab.wait(fresh)["state"] == "done"
+    draining = lab.spawn("close", "a", "--wait")
     known.finish()
     assert lab.wait(running)["state"] == "done"
+    assert unknown.moves() and draining.poll() is None
+    lab.rmgr("kill", later)
+    assert (lab.wait(later)["state"], draining.wait(60)) == ("cancelled", 0)
     assert (lab.codes(pending), (lab.work / "runs").read_text()) == (["held"], "ran\n")
 
 

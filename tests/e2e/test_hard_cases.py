@@ -77,7 +77,7 @@ def test_a_lock_holds_for_a_job_that_a_restored_master_never_heard_of(lab):
     lab.master.stop()
     lab.rmgr("restore", "copy", "--dir", lab.master.directory, "--config", lab.config, "--force")
     lab.master.start()
-    eventually(lambda: "leaving it be" in lab.master.log)
+    eventually(lambda: lab.host("a")["jobs"])
     lab.rmgr("lock", "a")
     eventually(counter.stands_still)
     lab.rmgr("unlock", "a")

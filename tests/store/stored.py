@@ -1,6 +1,10 @@
 """The core's test cluster on a real store."""
 
+import msgspec
+
+from rmgr.model.records import JobRecord
 from rmgr.store.batch import encode_effects
+from rmgr.store.elements import whole
 from tests.core.fakes import FakeStore
 from tests.core.harness import BOB, Lab
 
@@ -15,6 +19,14 @@ class Both(FakeStore):
     def commit(self, effects):
         super().commit(effects)
         self.real.commit(encode_effects(effects))
+
+    def read_back(self):
+        """After the real store has been replaced."""
+        execute = self.real.connection.execute
+        jobs = [msgspec.msgpack.decode(body, type=JobRecord) for (body,) in execute("SELECT body FROM jobs")]
+        arrays = {job.number: job for job in jobs if job.array}
+        self.jobs = {job.id: msgspec.msgpack.encode(whole(job, arrays.get)) for job in jobs}
+        self.records = {(kind, key): bytes(body) for kind, key, body in execute("SELECT * FROM records")}
 
 
 def lab_on(store, config="", hosts="a"):

@@ -7,6 +7,7 @@ import zlib
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 from rmgr.core import actions, requeue
 from rmgr.core.cluster import Cluster
@@ -18,7 +19,7 @@ from rmgr.store.history import AttemptFilter, History
 from rmgr.store.opening import open_database
 from rmgr.store.restoring import restore_backup
 from rmgr.store.store import Store
-from tests.core.harness import ADMIN
+from tests.core.harness import ADMIN, refused
 from tests.store.stored import fill, lab_on
 
 
@@ -43,8 +44,7 @@ def go_back_to(backup, lab, store):
     store.close()
     epoch = store.raise_epoch()
     lab.cluster = Cluster(lab.state.plan, lab.now, store.load(), epoch)
-    # The fake store has not gone back.
-    lab.store.check_against = lambda state: None
+    lab.store.read_back()
     for agent in lab.agents.values():
         agent.link = None
     for name in lab.agents:
@@ -64,7 +64,8 @@ def test_a_backup_is_of_one_moment_and_restores_into_either(store, database, tar
     copy = closing(Store(target, must_exist=True))
     after = copy.load()
     assert [job.id for job in after.jobs] == [job.id for job in before.jobs]
-    assert (after.hosts, after.tokens, after.blobs) == (before.hosts, before.tokens, before.blobs)
+    assert after.hosts == [replace(host, restored_below=restored.next_number) for host in before.hosts]
+    assert (after.tokens, after.blobs) == (before.tokens, before.blobs)
     assert all(job.held_by for job in after.jobs)
     assert after.next_number == restored.next_number >= before.next_number + 1_000_000
     assert 1_000_000 < restored.epoch < copy.raise_epoch() < 2**32
@@ -120,7 +121,8 @@ def test_what_ran_since_the_backup_does_not_start_again(store, take):
     assert lab.agents["a"].spawned == spawned
     assert lab.outcome(sent) == ("failed", "host_lost")
     assert [lab.why(id).code for id in (rerunnable, retried, pending, array)] == ["held"] * 4
-    assert list(lab.agents["a"].attempts) == [(f"{array}.2", 1)]
+    assert lab.states(f"{array}.2") == "running"
+    lab.finish(f"{array}.2")
     lab.act(actions.release, rerunnable, by=ADMIN)
     assert lab.starts(rerunnable) == 2
 
@@ -135,10 +137,67 @@ def test_a_later_attempt_elsewhere_is_neither_killed_nor_doubled(store, take):
     assert lab.where(moved) == {"b": 1}
 
     go_back_to(backup, lab, store)
-    assert (lab.starts(moved), lab.why(moved).code) == (2, "held")
+    assert (lab.starts(moved), lab.where(moved), lab.record(moved).attempt) == (2, {"b": 1}, 2)
     assert lab.agents["b"].attempt(moved).order.want == "running"
-    lab.finish(stays)
-    assert lab.outcome(stays) == ("done", "exit")
+    lab.finish(stays, moved)
+    assert lab.outcome(stays) == lab.outcome(moved) == ("done", "exit")
+
+
+def test_a_job_that_its_user_held_is_an_admins_to_release(store, take):
+    lab = lab_on(store)
+    job = lab.submit(hold=True)
+    backup = take()
+    lab.act(actions.release, job), lab.finish(job)
+    go_back_to(backup, lab, store)
+    with refused("forbidden", "held by rmgr restore"):
+        lab.act(actions.release, job)
+
+
+def test_a_job_whose_parents_result_was_lost_stays_held_until_an_admin_decides(store, take):
+    lab = lab_on(store)
+    parent, unwanted = lab.submit(), lab.submit(hold=True)
+    child, cleanup = lab.submit(depend=f"done({parent})", hold=True), lab.submit(depend=f"failed({parent})")
+    other = lab.submit(depend=f"done({unwanted})")
+    backup = take()
+    lab.finish(parent)
+    go_back_to(backup, lab, store)
+    lab.act(actions.kill, unwanted)
+    lab.restart()
+    assert lab.outcome(parent) == ("failed", "host_lost")
+    assert [lab.why(id).code for id in (child, cleanup, other)] == ["held"] * 3
+    for id in (cleanup, other):
+        with refused("conflict", "cannot hold by what the restored store knows"):
+            lab.act(actions.release, id, by=ADMIN)
+    lab.act(actions.release, child, by=ADMIN)
+    assert lab.states(child) == "running"
+
+
+@pytest.mark.parametrize("order", ["a b", "b a"])
+def test_jobs_that_were_submitted_after_the_backup_are_taken_over(store, take, order):
+    lab = lab_on(store, hosts=order)
+    backup = take()
+    plain, wide = lab.submit(time=100), lab.submit(pe="mpi", slots=2, slots_per_host=1)
+    array = lab.submit(array="1-9")
+    lab.finish("3.2")
+    lab.act(actions.suspend, wide)
+    running = sorted(element.id for element in lab.job(array).members())
+    for agent in lab.agents.values():
+        agent.link = None
+    lab.finish(running[0], code=3)
+
+    go_back_to(backup, lab, store)
+    assert lab.states(plain, wide) == "running suspended"
+    assert lab.record(running[0]).result.exit_code == 3
+    assert sorted(element.id for element in lab.job(array).members()) == running[1:]
+    assert sum(host.slots_used for host in lab.state.hosts) == 7
+    assert lab.agents[next(iter(lab.where(plain)))].attempt(plain).order.time_limit == 100
+    lab.restart()
+    for id in (plain, wide, array):
+        lab.act(actions.kill, id)
+    assert lab.states(plain, wide, array) == "cancelled cancelled failed"
+    assert not any(agent.attempts for agent in lab.agents.values())
+    with refused("conflict", "lost in a restore"):
+        lab.requeue(plain)
 
 
 def unpacked(backup):

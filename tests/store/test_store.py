@@ -9,7 +9,7 @@ from rmgr.model.records import ArrayRecord
 from rmgr.store import schema
 from rmgr.store.batch import Batch
 from rmgr.store.database import StoreError, UnusableStore
-from rmgr.store.history import AttemptFilter, JobFilter
+from rmgr.store.history import AttemptFilter, History, JobFilter
 from rmgr.store.schema import FORMAT_VERSION
 from rmgr.store.store import Store
 from tests.store.stored import fill, lab_on
@@ -72,7 +72,6 @@ def test_jobs_are_searched_and_paged(store, history):
     assert ids(history, name="L*") == ids(history, name="%") == ids(history, name="a\0'; --") == ""
     assert ids(history, host="A", elements_too=True) == "3 4.2 4.3 4.4"
     assert ids(history, array=4, finished_too=True) == "4.1 4.2 4.3 4.4"
-    assert history.last_job_named("ada", "l*").number == 5
     first, more = history.jobs(JobFilter(), (0, 0), 3)
     rest, end = history.jobs(JobFilter(), more, 3)
     assert ([job.number for job in first + rest], end) == ([3, 4, 5, 6], None)
@@ -151,3 +150,37 @@ def test_bad_job_records_are_passed_over_and_kept(store, history):
     assert [warning[:6] for warning in sorted(state.effects.warnings)] == ["job 3 ", "job 5 "]
     assert {"4", "4.2"} <= state.jobs.keys() and not {"3", "5"} & state.jobs.keys()
     assert history.job(3, None) == senseless
+
+
+def test_a_name_stands_for_the_jobs_that_were_unfinished_together(store, database, closing):
+    lab, history = lab_on(store), closing(History(database))
+
+    def namesakes(live=None):
+        return sorted(
+            job.id for job in history.namesakes("ada", "pre?", live and lab.record(live).live_since)
+        )
+
+    lab.finish(lab.submit(name="prep"), code=1)
+    lab.tick()
+    failed, second = lab.submit_many(2, name="prep")
+    assert namesakes(live=second) == []
+    lab.tick(), lab.finish(failed, code=1), lab.tick()
+    assert namesakes(live=second) == [failed]
+    third = lab.submit(name="prep")
+    lab.tick(), lab.finish(second), lab.tick(), lab.finish(third), lab.tick()
+    assert namesakes() == [failed, third]
+    lab.finish(last := lab.submit(name="prep"))
+    assert namesakes() == [last]
+
+
+def test_elements_share_what_is_large_with_their_array(store, database, closing):
+    lab, history = lab_on(store), closing(History(database))
+    command, notes = ["echo", "x" * 100_000], {"why": "y" * 4000}
+    lab.submit(array="1-5", command=command, notes=notes, hosts=["a"])
+    lab.finish("1.1")
+    sizes = store.connection.execute("SELECT length(body) FROM jobs WHERE element >= 0")
+    assert len(sizes) == 5 and max(sizes)[0] < 500
+    listed = history.jobs(JobFilter(array=1, finished_too=True), (0, 0), 10)[0]
+    for record in (history.job(1, 1), *listed, *store.load().jobs):
+        assert (list(record.launch.command), dict(record.notes)) == (command, notes)
+        assert record.needs == lab.record("1").needs

@@ -4,11 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from rmgr.model.reasons import Reason
 from rmgr.model.records import Result
-from rmgr.wire.messages import Order, Report, Stamp
+from rmgr.wire.messages import Order, Report, Stamp, Start
 from rmgr_agent.jobs.attempt import Attempt
 from rmgr_agent.jobs.progress import attempt_name
+
+_OUTLINE_WORDS, _OUTLINE_CHARS = 16, 256
+
+
+def _outline(start: Start) -> Start:
+    """Small enough for a Hello, whatever the job's command and environment."""
+    command = tuple(word[:_OUTLINE_CHARS] for word in start.launch.command[:_OUTLINE_WORDS])
+    launch = replace(start.launch, command=command, env_patterns=(), env_bytes=())
+    return replace(start, launch=launch, env=None, script=None)
 
 
 class AttemptTable:
@@ -57,6 +68,7 @@ class AttemptTable:
         for attempt in self.attempts.values():
             report = self.news(attempt, now) or attempt.report(now)
             report.reasons = attempt.progress.local_reasons
+            report.order = replace(attempt.progress.order, start=_outline(attempt.start))
             reports.append(report)
         return tuple(reports)
 

@@ -3,14 +3,26 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
+from collections import Counter
+from itertools import accumulate
 from typing import NamedTuple
 
 from rmgr.core.classes import JobClass, Shape
 from rmgr.core.hosts import Host
 from rmgr.core.scheduler.allocate import usable_slots
-from rmgr.core.scheduler.fit import Free, capacity, lasting_obstacle, load_room, obstacle, shortage
-from rmgr.core.scheduler.passes import rank
+from rmgr.core.scheduler.fit import (
+    Free,
+    capacity,
+    hosts_within,
+    lasting_obstacle,
+    load_room,
+    obstacle,
+    shortage,
+    slots_on,
+)
 from rmgr.core.scheduler.place import cap_in_the_way, open_hosts, place, possible_hosts, queue_obstacle
+from rmgr.core.scheduler.ranking import Ranking
 from rmgr.core.scheduler.reserve import reserve
 from rmgr.core.state import State
 from rmgr.core.work import Work, at_once
@@ -55,8 +67,9 @@ def learn_fit(state: State, klass: JobClass) -> Work[None]:
 
 def explain(state: State, klass: JobClass, first: bool) -> Work[Explanation]:
     """`first`: of the job at the head of its class. Give it up if the class empties."""
-    own = rank(state, klass)
-    ranked = ((rank(state, k), n, k) for n, k in enumerate(state.classes.values()))
+    rank = Ranking(state).rank
+    own = rank(klass)
+    ranked = ((rank(k), n, k) for n, k in enumerate(state.classes.values()))
     ahead = sorted(entry for entry in ranked if entry[0] < own)
     yield from learn_fit(state, klass)
     tests, for_want_of_hosts = yield from _test_hosts(state, klass)
@@ -100,16 +113,21 @@ def _never_fits(state: State, klass: JobClass) -> Work[str | None]:
     for cap in klass.shapes[0].caps:
         if cap.pool[0] == "resource" and cap.per_job > cap.limit:
             return f"{cap.setting} is {cap.limit:g}, and it needs {cap.per_job:g}"
-    totals = []
+    totals, most_hosts = [], hosts_within(klass, Counter())
     for shape in klass.shapes:
-        one_host, total = shape.rule == "pe_slots", 0
+        one_host, total, offers = shape.rule == "pe_slots", 0, []
         for host in hosts:
             if not lasting_obstacle(klass, host):
                 slots = usable_slots(shape.rule, capacity(klass, Free(host, None), one_host))
                 total = max(total, slots) if one_host else total + slots
-                if total >= shape.least:
+                offers.append(slots)
+                if total >= shape.least and (one_host or most_hosts is None):
                     return None
             yield
+        if total >= shape.least:
+            if slots_on(offers, most_hosts) >= shape.least:
+                return None
+            return _too_many_gpus(klass, offers, shape.least)
         totals.append(total)
     shape, best = klass.shapes[0], None
     for host in hosts:
@@ -133,6 +151,21 @@ def _never_fits(state: State, klass: JobClass) -> Work[str | None]:
     return f"it needs {needed} {best.detail} on one host, and the most is {there}, on {best.host}{hint}"
 
 
+def _hosts_needed(offers: list[int], slots: int) -> int:
+    return bisect_left(list(accumulate(sorted(offers, reverse=True))), slots) + 1
+
+
+def _too_many_gpus(klass: JobClass, offers: list[int], slots: int) -> str:
+    config, hosts = klass.queue.config, _hosts_needed(offers, slots)
+    limit, bound = min(
+        (n, name) for name in ("max", "total") if (n := getattr(config, name).gpus) is not None
+    )
+    return (
+        f"it needs {hosts} hosts and so {hosts * klass.needs.gpus} GPUs, "
+        f"and queues.{klass.queue.name}.{bound}.gpus is {limit}"
+    )
+
+
 def _distance(reason: Reason) -> float:
     if reason.value is None or reason.threshold is None:
         return math.inf
@@ -154,23 +187,27 @@ def _miss(state: State, klass: JobClass, host: Host) -> Reason | None:
 def _test_hosts(state: State, klass: JobClass) -> Work[tuple[list[HostTest], Reason | None]]:
     """Each host counts under the first test that it fails. With them, the reason if it is for want of hosts."""
     failed: dict[tuple[str, str | None], HostTest] = {}
-    shape, passing, free = klass.shapes[0], 0, 0
+    shape, offers = klass.shapes[0], []
     for host in list(possible_hosts(state, klass)):
         if miss := _miss(state, klass, host):
             key = miss.code, miss.detail if miss.code == "host_short" else miss.index
             _, count, nearest = failed.get(key) or HostTest(miss.code, 0, miss)
             failed[key] = HostTest(miss.code, count + 1, min(nearest, miss, key=_distance))
         else:
-            passing += 1
-            free += usable_slots(shape.rule, capacity(klass, Free(host, klass), False))
+            offers.append(usable_slots(shape.rule, capacity(klass, Free(host, klass), False)))
         yield
     tests = sorted(
         failed.values(), key=lambda test: (test.code != "mode_failed", _distance(test.nearest), -test.hosts)
     )
-    if not passing:
+    if not offers:
         return tests, tests[0].nearest if tests else None
-    if shape.rule == "pe_slots" or free >= klass.needs.slots or _fits_another_way(state, klass):
+    free = slots_on(offers, hosts_within(klass, state.pools))
+    if shape.rule == "pe_slots" or free >= shape.least or _fits_another_way(state, klass):
         return tests, None
+    total = klass.queue.config.total.gpus
+    if total is not None and slots_on(offers, klass.most_hosts) >= shape.least:
+        gpus = state.pools["gpus", klass.queue.name] + _hosts_needed(offers, shape.least) * klass.needs.gpus
+        return tests, Reason("limit", None, None, gpus, total, detail=f"queues.{klass.queue.name}.total.gpus")
     return tests, Reason("too_few_slots", value=free, threshold=klass.needs.slots)
 
 

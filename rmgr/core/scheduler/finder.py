@@ -74,7 +74,7 @@ class Finder:
         if klass.order or klass.picks or klass.is_hooked:
             return None
         hosts: Iterable[Host] = self.state.open_hosts
-        if reservations or not klass.is_plain:
+        if reservations or klass.is_choosy or not klass.is_plain:
             hosts = self._best(klass, hosts, work.FEW_HOSTS, reservations)
         else:
             hosts = islice(hosts, work.FEW_HOSTS)
@@ -109,7 +109,7 @@ class Finder:
             hosts = filter(reservation.leaves_room_on, hosts)
         some = [host for host in islice(hosts, count) if host.rank is not None]
         self.looks -= len(some) // 8
-        if klass.order or klass.picks or klass.queue.config.load_balance:
+        if klass.is_choosy or klass.picks or klass.queue.config.load_balance:
             self.looks -= len(some) // 2
             some.sort(key=partial(preference, self.state, klass))
         return some

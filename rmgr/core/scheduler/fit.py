@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import heapq
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from rmgr.core.classes import Cap, JobClass, Pool
 from rmgr.core.hosts import Host
@@ -41,6 +42,8 @@ def obstacle(state: State, klass: JobClass, host: Host) -> Reason | None:
         return Reason("host_where", host.name, detail=klass.where.text)
     if klass.barred and host.name in klass.barred:
         return klass.barred[host.name]
+    if klass.avoided and host.name in klass.avoided:
+        return klass.avoided[host.name]
     if (mode := host.record.modes.get(klass.needs.mode or "")) and mode.barred_until is not None:
         return Reason("mode_failed", host.name, klass.needs.mode, detail=mode.barred_for)
     for job in host.stopped.values():
@@ -178,9 +181,17 @@ def lasting_load_room(host: Host) -> int:
 
 
 def hosts_within(klass: JobClass, used: Mapping[Pool, int]) -> int | None:
-    """GPUs are asked for on each host, so the queue's total of them bounds a job's hosts."""
+    """GPUs are asked for on each host, so the queue's `max` and `total` of them bound a job's hosts."""
     total, each = klass.queue.config.total.gpus, klass.needs.gpus
-    return None if total is None or not each else max(0, total - used["gpus", klass.queue.name]) // each
+    if total is None or not each:
+        return klass.most_hosts
+    room = max(0, total - used["gpus", klass.queue.name]) // each
+    return room if klass.most_hosts is None else min(room, klass.most_hosts)
+
+
+def slots_on(offers: Iterable[int], most_hosts: int | None) -> int:
+    """The most that a job on several hosts can have of those offers."""
+    return sum(offers if most_hosts is None else heapq.nlargest(most_hosts, offers))
 
 
 def slots_within(caps: tuple[Cap, ...], used: Mapping[Pool, int], least: int, most: int) -> int | Cap:

@@ -1,6 +1,6 @@
 """One scheduling pass.
 
-Classes are taken by queue priority, then fair share, then job priority, then age. A class that found
+Classes are taken in the order of their `Ranking`. A class that found
 no room is `stuck`, and is afterwards tried only against the hosts that have changed, so a backlog that
 cannot run costs next to nothing. A reservation is worked out only when some later job has found room.
 
@@ -12,7 +12,7 @@ from __future__ import annotations
 import heapq
 from dataclasses import dataclass, field
 
-from rmgr.core import attempts, ledger, lifecycle, pending
+from rmgr.core import attempts, dependencies, ledger, lifecycle, pending
 from rmgr.core.classes import JobClass
 from rmgr.core.jobs import Job
 from rmgr.core.scheduler import preempt
@@ -20,23 +20,13 @@ from rmgr.core.scheduler.allocate import Placement, parts_of
 from rmgr.core.scheduler.changes import look_again
 from rmgr.core.scheduler.finder import Finder, OutOfLooks
 from rmgr.core.scheduler.place import cap_in_the_way, limits_may_be_the_cause, queue_obstacle
+from rmgr.core.scheduler.ranking import Ranking
 from rmgr.core.scheduler.reserve import Foreseen, Reservation, reserve
 from rmgr.core.state import State
 from rmgr.core.work import Task
 
 # So that a pass never holds up the event loop for long. The next one carries on.
 MAX_STARTS_PER_PASS = 100
-
-Rank = tuple[float, ...]
-
-
-def rank(state: State, klass: JobClass) -> Rank:
-    """Lower goes first."""
-    cluster = state.plan.cluster
-    share = (
-        state.share(klass.user).claim() / cluster.shares.get(klass.user, 1.0) if cluster.fair_share else 0.0
-    )
-    return (-klass.queue.config.priority, share, *klass.standing())
 
 
 @dataclass(slots=True)
@@ -74,8 +64,10 @@ class _Pass:
         self.blocked: list[JobClass] = []
         self.reservations: dict[str, Reservation] = {}
         self.starts = 0
+        # A job has moved to a class that this pass does not have, so the next pass takes over.
+        self.line_changed = False
 
-    def _seniority(self, job: Job) -> Rank:
+    def _seniority(self, job: Job) -> tuple[int, ...]:
         return (-self.state.queues[job.record.queue].config.priority, *ledger.age(job.record))
 
     def run(self) -> None:
@@ -112,19 +104,22 @@ class _Pass:
         state = self.state
         if all(klass.stuck for klass in state.classes.values()):
             return False
-        line = [(rank(state, klass), which, klass) for which, klass in enumerate(state.classes.values())]
+        ranking = Ranking(state)
+        rank = ranking.rank
+        line = [(rank(klass), which, klass) for which, klass in enumerate(state.classes.values())]
         heapq.heapify(line)
         while line and (state.open_hosts or state.plan.preempts):
             was, which, klass = heapq.heappop(line)
             # Its user's share has grown if another of their jobs has just started.
-            if self.starts and line and (now := rank(state, klass)) > was:
+            if self.starts and line and (now := rank(klass)) > was:
                 heapq.heappush(line, (now, which, klass))
                 continue
             if self.lent:
                 self._return_slots(klass.queue.config.priority)
             if self._try_first(klass) and klass.size:
-                heapq.heappush(line, (rank(state, klass) if line else was, which, klass))
-            if self.starts >= MAX_STARTS_PER_PASS:
+                ranking.moved_on(klass)
+                heapq.heappush(line, (rank(klass) if line else was, which, klass))
+            if self.starts >= MAX_STARTS_PER_PASS or self.line_changed:
                 return True
             if self.reservations and self._all_is_promised():
                 break
@@ -154,6 +149,10 @@ class _Pass:
         if pending.array_limit(job):
             pending.park(state, job)
             return True
+        # A job learns only here that jobs like it cannot start somewhere, so that the news costs no search.
+        if state.start_faults.of(job) is not klass.key.faults:
+            self._regroup(klass)
+            return False
         if cap := cap_in_the_way(state, klass):
             # Where some of the pool is free, smaller jobs could keep taking it for ever.
             if state.pools[cap.pool] < cap.limit:
@@ -165,8 +164,17 @@ class _Pass:
         if placement is None:
             self.blocked.append(klass)
             return False
-        self._start(klass, job, placement, victims)
-        return True
+        if dependencies.is_current(state, job):
+            self._start(klass, job, placement, victims)
+        else:
+            self.line_changed = True
+        return not self.line_changed
+
+    def _regroup(self, klass: JobClass) -> None:
+        state, self.line_changed = self.state, True
+        for _ in range(MAX_STARTS_PER_PASS):
+            if klass.size and state.start_faults.of(job := klass.first()) is not klass.key.faults:
+                pending.reconsider(state, job)
 
     def _room_for(self, klass: JobClass) -> tuple[Placement | None, list[Job]]:
         finder = self.finder

@@ -56,11 +56,11 @@ def possible_hosts(state: State, klass: JobClass) -> Iterable[Host]:
 
 
 def open_hosts(state: State, klass: JobClass) -> Iterable[Host]:
-    """Best first: by the job's `order`, then in the order of its own list, or else least loaded."""
+    """Best first: where it has not failed, by its `order`, then by its own list or else least loaded."""
     hosts: Iterable[Host] = state.open_hosts
     if klass.picks or len(klass.queue.hosts) * 8 < len(state.open_hosts):
         hosts = [host for host in possible_hosts(state, klass) if host.rank is not None]
-    elif not (klass.order or klass.queue.config.load_balance):
+    elif not (klass.is_choosy or klass.queue.config.load_balance):
         return hosts
     return sorted(hosts, key=partial(preference, state, klass))
 
@@ -72,7 +72,10 @@ def preference(state: State, klass: JobClass, host: Host) -> tuple[float, ...]:
         usual: float = klass.pick_order.get(host.name, math.inf)
     else:
         usual = host.projected_load(mono) / host.ncpus if klass.queue.config.load_balance else host.rank or 0
-    return (*[_badness(name, sign, mono, host) for name, sign in klass.order], usual)
+    failed_on = klass.key.failed_on
+    # Of the hosts on which it has failed, the one where that was longest ago is best.
+    failed = failed_on.index(host.name) if host.name in failed_on else -1
+    return (failed, *[_badness(name, sign, mono, host) for name, sign in klass.order], usual)
 
 
 def _badness(name: str, sign: int, mono: float, host: Host) -> float:

@@ -91,10 +91,6 @@ def lend(state: State, victims: list[Job], borrower: Job) -> None:
 
 def take_slots_back(state: State, job: Job) -> None:
     """If every one of them is free."""
-    for host, part in ledger.hosts_of(state, job):
-        # A reload may have left the host fewer slots than the job has. It then runs there alone.
-        full = host.slots_used and host.slots_used + part.slots > host.slots_total
-        if full or not host.cpus_used.isdisjoint(part.cpus):
-            return
-    ledger.set_lent(state, job, False)
-    control.change_reasons(state, job, drop=("preempted",))
+    if not ledger.borrowed_on(state, job):
+        ledger.set_lent(state, job, False)
+        control.change_reasons(state, job, drop=("preempted",))

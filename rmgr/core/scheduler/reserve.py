@@ -9,14 +9,24 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
+from operator import itemgetter
 
 from rmgr.core import ledger
 from rmgr.core.classes import JobClass, Pool, Shape
 from rmgr.core.hosts import Host
 from rmgr.core.jobs import Job
 from rmgr.core.scheduler.allocate import lay_out, part_on, usable_slots
-from rmgr.core.scheduler.fit import Free, capacity, hosts_within, lasting_load_room, obstacle, slots_within
+from rmgr.core.scheduler.fit import (
+    Free,
+    capacity,
+    hosts_within,
+    lasting_load_room,
+    obstacle,
+    slots_on,
+    slots_within,
+)
 from rmgr.core.scheduler.place import open_hosts
 from rmgr.core.state import State
 from rmgr.core.work import Task, Work
@@ -64,14 +74,20 @@ class Foreseen:
     used: bool = False
 
 
-def reserve(state: State, klass: JobClass) -> Work[Reservation | None]:
-    """None where the end of every running job would not be enough."""
+def reserve(
+    state: State, klass: JobClass, supposing: Mapping[Job, float] | None = None
+) -> Work[Reservation | None]:
+    """None where the end of every running job would not be enough. `supposing` gives some jobs other ends."""
     # A job on one host that lacks only room there needs some job to end, unless one just has.
     lacks_room = all(shape.rule == "pe_slots" and not shape.caps for shape in klass.shapes)
     hosts = [host for host in state.improved_hosts if host.rank is not None]
     if not lacks_room or klass.queue.config.load_balance:
         hosts = list(open_hosts(state, klass) if klass.has_few_hosts() else state.open_hosts)
     job, endings, found = klass.first(), _endings(state, 0), []
+    if supposing:
+        endings = [ending for ending in endings if ending[2] not in supposing]
+        endings += [(at, 0, other, other.record.parts) for other, at in supposing.items()]
+        endings.sort(key=itemgetter(0, 1))
     for look_ahead in [_LookAhead(state, klass, shape) for shape in klass.shapes]:
         if reservation := (yield from look_ahead.run(job, hosts, endings)):
             found.append(reservation)
@@ -118,7 +134,12 @@ class _LookAhead:
 
     def _most(self) -> int:
         most = slots_within(self.shape.caps, self.pools, self.shape.least, self.klass.most_slots)
-        return min(most, self.slots) if isinstance(most, int) else 0
+        if not isinstance(most, int):
+            return 0
+        most_hosts = hosts_within(self.klass, self.pools)
+        if most_hosts is None or self.one_host or self.slots < self.shape.least:
+            return min(most, self.slots)
+        return min(most, slots_on(self.offers.values(), most_hosts))
 
     def run(self, first: Job, hosts: list[Host], endings: list[_Ending]) -> Work[Reservation | None]:
         state, wanted = self.state, self.shape.urgency
@@ -158,5 +179,6 @@ class _LookAhead:
             spare[host] = free
             yield
         for cap in self.shape.caps:
-            self.pools[cap.pool] += math.ceil(cap.per_job + cap.per_slot * slots)
+            per_job = klass.needs.gpus * len(layout) if cap.pool[0] == "gpus" else cap.per_job
+            self.pools[cap.pool] += math.ceil(per_job + cap.per_slot * slots)
         return Reservation(first, start, spare, self.pools, {cap.pool for cap in self.shape.caps})

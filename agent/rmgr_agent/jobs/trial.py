@@ -1,0 +1,83 @@
+"""A trial: whether a job's command could be started on this host, found out as its user and without running it.
+
+It says no only to what a real start would fail on too.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import grp
+import os
+import subprocess
+from typing import Any
+
+from rmgr.system.accounts import Account, Accounts
+from rmgr.wire.messages import Trial, TrialLaunch, TrialReport
+from rmgr_agent.jobs.commands import DEFAULT_PATH
+
+TRIAL_SECONDS = 20.0
+# It prints the first thing that is wrong. The arguments are the directory, the program, stdin, and the
+# directories of the output files, each after a test that it must pass: -w where a file has to be made.
+_SCRIPT = r"""
+lacks() { [ -e "$2" ] && echo "$1: Permission denied" || echo "$1: No such file or directory"; exit; }
+cd -P -- "$1" 2>/dev/null || lacks "cannot enter the directory $1" "$1"
+program=$2
+[ -r "$3" ] || lacks "cannot open $3 for stdin" "$3"
+shift 3
+while [ $# -gt 0 ]; do
+  [ -d "$2" ] && [ -x "$2" ] && [ "$1" "$2" ] || lacks "cannot write its output in $2" "$2"
+  shift 2
+done
+case $program in
+  */*) [ -e "$program" ] || { echo "cannot run $program: no such command"; exit; }
+       [ -f "$program" ] && [ -x "$program" ] || echo "cannot run $program: Permission denied" ;;
+  *) set -f; IFS=:
+     for directory in $JOB_PATH ""; do [ -x "${directory:-.}/$program" ] && exit; done
+     echo "cannot run $program: no such command" ;;
+esac
+"""
+# A user's typing error is tried on every host, so one host takes only a few at a time.
+_at_once = asyncio.Semaphore(4)
+
+
+async def run_trial(trial: Trial, accounts: Accounts) -> TrialReport:
+    """Where the host itself is in trouble the answer is yes, since a real start then waits for that to pass."""
+    launch, error = trial.launch, None
+    with contextlib.suppress(OSError, ValueError):
+        async with _at_once:
+            account = await accounts.get(launch.user)
+            error = await _check(launch, account) if account else f"there is no user {launch.user}"
+    return TrialReport(trial.number, error and error[:1000])
+
+
+async def _check(launch: TrialLaunch, account: Account) -> str | None:
+    identity: dict[str, Any] = {}
+    if os.geteuid() == 0:
+        gid = account.gid
+        if launch.group is not None:
+            if launch.group not in account.groups:
+                return f"{account.name} is not a member of the group {launch.group}"
+            gid = (await asyncio.to_thread(grp.getgrnam, launch.group)).gr_gid
+        identity = {"user": account.uid, "group": gid, "extra_groups": account.group_ids}
+    cwd = launch.cwd or account.home
+    words = ["/bin/sh", "-c", _SCRIPT, "rmgr-trial", cwd, launch.program, launch.stdin or os.devnull]
+    for directory, is_new in launch.output_directories:
+        words += ["-w" if is_new else "-x", directory]
+    process = subprocess.Popen(
+        words,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        cwd="/",
+        env={"JOB_PATH": DEFAULT_PATH if launch.path is None else launch.path},
+        start_new_session=True,
+        **identity,
+    )
+    try:
+        output, _ = await asyncio.to_thread(process.communicate, timeout=TRIAL_SECONDS)
+    except subprocess.TimeoutExpired:
+        # It may be stuck on a dead file server, so it is not waited for.
+        process.kill()
+        return f"its directory or one of its files did not answer within {TRIAL_SECONDS:g}s"
+    return output.decode(errors="replace").strip() or None

@@ -1,0 +1,63 @@
+"""The order in which classes are tried: by queue priority, then fair share, then place in line.
+
+A job's `priority` orders only its user's own jobs. It never moves a job past another user's: instead, the
+user's jobs of a lower priority fall back behind it.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from itertools import accumulate
+
+from rmgr.core.classes import JobClass, Place, Standing
+from rmgr.core.state import State
+
+# Lower goes first.
+Rank = tuple[int, float, Place, Standing]
+
+
+class Ranking:
+    """Good for one pass."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        # By user and queue priority, then by negated job priority: the last place of a first job that has
+        # that priority or a higher one. A job stands behind those of all higher priorities.
+        self._last: dict[tuple[str, int], tuple[list[int], list[Place]]] = {}
+        if any(klass.standing()[0] for klass in state.classes.values()):
+            self._find_places()
+
+    def _find_places(self) -> None:
+        last: dict[tuple[str, int], dict[int, Place]] = {}
+        for klass in self._state.classes.values():
+            priority, place = klass.standing()
+            own = last.setdefault(_group(klass), {})
+            own[priority] = max(place, own.get(priority, place))
+        for group, own in last.items():
+            priorities = sorted(own)
+            self._last[group] = priorities, list(accumulate(map(own.__getitem__, priorities), max))
+
+    def moved_on(self, klass: JobClass) -> None:
+        """The class has a new first job."""
+        priority, place = klass.standing()
+        priorities, places = self._last.get(_group(klass), ([], []))
+        for at in range(bisect_left(priorities, priority), len(places)):
+            places[at] = max(places[at], place)
+
+    def rank(self, klass: JobClass) -> Rank:
+        state, standing = self._state, klass.standing()
+        cluster, place = state.plan.cluster, standing[1]
+        share = (
+            state.share(klass.user).claim() / cluster.shares.get(klass.user, 1.0)
+            if cluster.fair_share
+            else 0.0
+        )
+        if self._last:
+            priorities, places = self._last[_group(klass)]
+            if higher := bisect_left(priorities, standing[0]):
+                place = max(place, places[higher - 1])
+        return -klass.queue.config.priority, share, place, standing
+
+
+def _group(klass: JobClass) -> tuple[str, int]:
+    return klass.user, klass.queue.config.priority
