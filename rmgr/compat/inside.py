@@ -17,7 +17,7 @@ from rmgr.model.textfile import read_text
 
 # Each host has its own value of these.
 _OF_THIS_HOST = re.compile(
-    r"RMGR_.*|HYDRA_.*|.*_MCA_.*_(agent|hostfile)|.*(HOST|NODE)FILE|CUDA_VISIBLE_DEVICES|HOSTNAME|PWD|TMPDIR"
+    r"RMGR_.*|HYDRA_.*|.*_MCA_.*_(agent|hostfile)|.*(HOST|NODE)FILE|CUDA_VISIBLE_DEVICES|HOSTNAME|PWD"
 )
 
 

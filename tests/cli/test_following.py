@@ -11,7 +11,7 @@ from contextlib import suppress
 import pytest
 
 from rmgr.model import views
-from tests.client.scripted import DROP, job, problem, reason, view
+from tests.client.scripted import DROP, job, page, problem, reason, view
 
 JOB, MAIN = "GET /v1/jobs/1", "/v1/jobs/1/tasks/main"
 TAKEN = view(views.InputTaken, taken=True)
@@ -225,3 +225,14 @@ def test_exec_gives_its_words_to_a_shell(spawn, agent):
 def test_launch_outside_a_job_says_so(rmgr):
     status, _, err = rmgr("launch", "true")
     assert status == 1 and "inside a job" in err
+
+
+def test_a_run_that_is_killed_before_it_learns_the_id_still_ends_its_job(spawn, master):
+    master.on("POST /v1/jobs", master.after("POST /v1/jobs/2/kill", DROP))
+    master.on("POST /v1/jobs/2/kill", job("2"))
+    process = spawn("run", "--", "true")
+    request = view(views.Request, notes=master.await_request("POST /v1/jobs").body["notes"])
+    master.on("GET /v1/jobs", page([job("1"), job("2", request=request), job("3")]))
+    process.kill()
+    master.await_request("POST /v1/jobs/2/kill")
+    assert [seen.path for seen in master.seen if seen.path.endswith("kill")] == ["/v1/jobs/2/kill"]

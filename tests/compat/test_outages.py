@@ -133,7 +133,7 @@ def test_a_submit_whose_caller_has_gone_gives_up(sites, lab, frozen):
     assert b"is submitted" in patient.communicate(timeout=60)[0]
     os.close(ours)
     os.close(theirs)
-    assert frozen or [job["name"] for job in jobs(lab)] == ["wanted"]
+    assert [job["name"] for job in jobs(lab)] == ["wanted"]
 
 
 def test_a_submit_in_the_background_goes_through_when_nothing_holds_it_up(sites, lab):

@@ -165,3 +165,14 @@ def test_a_site_may_count_rusage_for_each_slot(lab, said_in):
         request = site.request(f"bsub -H -n 24 {options} true")
         assert (request["mem"] >> 20, request["mem_limit"] >> 20) == (booked, limit), options
     assert "RESOURCE_RESERVE_PER_TASK = Y" in site.out("bparams -a")
+
+
+def test_limits_bytes_and_a_tmpdir_reach_a_real_job(sites, lab):
+    report = 'echo $(ulimit -s) $(printf %s "$ODD" | od -An -tx1) $TMPDIR > {}\n'
+    lines = {"rmgr": "rmgr submit -", "lsf": "bsub", "sge": "qsub -V -cwd", "pbs": "qsub -V -d ."}
+    for dialect, line in lines.items():
+        line = f"ulimit -s 65536; ODD=$(printf '\\351') {line}"
+        job = sites[dialect].submit(line, input=report.format(dialect), TMPDIR="/tmp")
+        assert lab.wait(job)["state"] == "done"
+        *taken, tmpdir = (lab.work / dialect).read_text().split()
+        assert (taken, tmpdir == "/tmp") == (["65536", "e9"], dialect in ("rmgr", "lsf"))
