@@ -109,7 +109,7 @@ def test_columns_match_the_original(site, lab):
         return {re.sub(r"0\.\d{5} (.{11})\S+ +", r"\1user ", line) for line in lines}
 
     for command, name in (("qstat", "qstat"), ("qstat -g t", "qstat-g-t")):
-        assert alike(masked(site.out(command))) <= alike(recorded[name])
+        assert alike(masked(site.out(command, RMGR_SUSPENDED_AS_RUNNING="0"))) <= alike(recorded[name])
     by_queue = masked(site.out("qstat -f"))
     assert alike(by_queue[:2] + by_queue[3:]) <= alike(recorded["qstat-f"])
     assert masked(site.out("qhost"))[:3] == recorded["qhost"][:3]
