@@ -119,7 +119,7 @@ def test_a_job_that_cannot_start_fails_with_the_cause_and_closes_nothing(lab, cg
     assert lab.rmgr("wait", job["id"], status=125)
     assert "no such command" in lab.rmgr("logs", "1").stderr
     (lab.work / "pbs.sh").write_text("#PBS -l nodes=2\ntrue\n")
-    assert "#PBS lines are ignored" in lab.rmgr("submit", "pbs.sh").stderr
+    assert "PBS's qsub" in lab.rmgr("submit", "pbs.sh", status=1).stderr
     assert lab.host()["status"] == "ok"
 
 
