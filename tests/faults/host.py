@@ -1,5 +1,6 @@
 """A simulated host: the agent's real decisions, on a machine whose processes and disk are only numbers."""
 
+import errno
 from dataclasses import dataclass
 
 import msgspec
@@ -10,10 +11,11 @@ from rmgr.model.records import LockRecord, Machine
 from rmgr.wire import messages as wire
 from rmgr_agent.guard import Guard, LockBook
 from rmgr_agent.jobs.attempt import Attempt
-from rmgr_agent.jobs.progress import MAIN, Progress, attempt_name
+from rmgr_agent.jobs.progress import MAIN, Progress, attempt_name, host_fault
 from rmgr_agent.jobs.table import AttemptTable
 
 SILENCE_SECONDS = 8
+NO_DIRECTORY = "cannot enter the directory"
 
 
 @dataclass
@@ -43,7 +45,10 @@ class Hands:
 
     def record(self, progress):
         self.host.may_crash()
-        self.host.journals[self.attempt.name].progress = msgspec.json.encode(progress)
+        journal = self.host.journals.get(self.attempt.name)
+        # On a full disk, the room that was kept for a journal may have run out.
+        if journal and not (self.host.disk_is_full and self.host.world.chance.random() < 0.3):
+            journal.progress = msgspec.json.encode(progress)
 
     def spawn(self, process):
         self.host.may_crash()
@@ -89,6 +94,7 @@ class Host:
     def __init__(self, world, name):
         self.world, self.name = world, name
         self.boot, self.heat = 1, 0.0
+        self.disk_is_full = self.lacks_directory = False
         # The kernel's and the keeper's.
         self.processes, self.frozen, self.spawn_requests, self.leases = [], set(), [], {}
         # On disk.
@@ -121,6 +127,8 @@ class Host:
             if journal and self.leases.get(attempt, self.world.time + 1) <= self.world.time:
                 self.run(0)
                 self._tell(attempt, name, event="failed", error="the lease has run out", fault=False)
+            elif journal and self.lacks_directory:
+                self._tell(attempt, name, event="failed", error=NO_DIRECTORY, fault=False)
             elif journal:
                 process = self.world.spawned(self, job, attempt, name)
                 self.processes.append(process)
@@ -186,8 +194,12 @@ class Host:
     def _create(self, order):
         progress = Progress(replace(order, start=None))
         name = attempt_name(order.job, order.attempt)
-        self.journals[name] = Journal(self.boot, order.start, msgspec.json.encode(progress), [])
         attempt = self._attempt(order.start, progress)
+        if self.disk_is_full:
+            full = OSError(errno.ENOSPC, "No space left on device")
+            attempt.give_up(host_fault("cannot write to the spool", full), self.world.time)
+            return attempt
+        self.journals[name] = Journal(self.boot, order.start, msgspec.json.encode(progress), [])
         self._renew(attempt)
         return attempt
 
@@ -200,7 +212,9 @@ class Host:
         return wire.Vector(self.sequence, self.world.time, {"heat": self.heat}, cut_off=self.link is None)
 
     def hello(self):
-        machine = Machine(f"boot {self.boot}", "1", {"ncpus": 2.0, "physmem": 8.0 * 2**30}, (0, 1), ("0",))
+        machine = Machine(
+            f"boot {self.boot}", "1", {"ncpus": 2.0, "physmem": 8.0 * 2**30}, (0, 1), ("0",), None, ("trial",)
+        )
         vector = self.vector()
         vector.cut_off, self.hello_clock, self.linked_at = False, vector.clock, self.world.time
         return wire.Hello(
@@ -244,10 +258,13 @@ class Host:
                     self._renew(attempt)
             case wire.Locks():
                 self.book = self.book.told(message)
+            case wire.Trial():
+                error = NO_DIRECTORY if self.lacks_directory else None
+                self.link.to_master.append(wire.TrialReport(message.number, error))
             case wire.AskLoad():
                 self.link.to_master.append(self.vector())
             case wire.Forget() if attempt := self.table.forget(message.job, message.attempt):
-                del self.journals[attempt.name]
+                self.journals.pop(attempt.name, None)
                 self.leases.pop(attempt.name, None)
             case wire.Order():
                 if isinstance(outcome := self.table.obey(message, self.world.time), wire.Report):

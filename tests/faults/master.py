@@ -4,7 +4,7 @@ from collections import deque
 
 import msgspec
 
-from rmgr.core import liveness, reports
+from rmgr.core import falsestarts, liveness, reports
 from rmgr.core.cluster import Cluster
 from rmgr.core.invariants import check_invariants
 from rmgr.model.clock import Now
@@ -12,6 +12,11 @@ from rmgr.store.batch import encode_effects
 from rmgr.wire import messages as wire
 
 _decode = msgspec.msgpack.Decoder(wire.FromMaster).decode
+_TAKERS = {
+    wire.Report: reports.take_report,
+    wire.TrialReport: falsestarts.take_trial_report,
+    wire.Vector: liveness.take_vector,
+}
 
 
 class Link:
@@ -77,11 +82,7 @@ class Master:
             self.send(link.number, [wire.Session(1, self.epoch, link.number, b"")])
             self.apply(liveness.open_link, host, link.number, message)
         elif host.link == link.number:
-            self.apply(
-                reports.take_report if isinstance(message, wire.Report) else liveness.take_vector,
-                host,
-                message,
-            )
+            self.apply(_TAKERS[type(message)], host, message)
 
     def notice_break(self, link):
         link.master_end_open = False
@@ -103,6 +104,10 @@ class Master:
         yield
         if self.epoch != self.world.master.epoch and effects.needs_commit():
             # The store refuses a master that has been replaced.
+            self.alive = False
+            return
+        if effects.needs_commit() and self.world.store_is_full:
+            # Its term is over, and it loads the store again once there is room.
             self.alive = False
             return
         if effects.needs_commit():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rmgr.core import liveness
+from rmgr.core import dependencies, falsestarts, liveness, modify
 from rmgr_agent.jobs.table import AttemptTable
 from tests.faults.host import Host
 from tests.faults.master import Master
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 def test_the_promises_hold(first):
     worlds = [simulate(seed) for seed in range(first, first + 20)]
     assert sum(len(world.exits) for world in worlds) > 200
-    assert len({fault for world in worlds for fault in world.faults}) == 13
+    assert len({fault for world in worlds for fault in world.faults}) == 16
 
 
 def test_a_seed_replays():
@@ -70,6 +70,18 @@ def take_a_reboot_for_a_lost_order(patch):
     patch.setattr(Host, "hello", same_boot)
 
 
+def fail_a_job_on_the_first_host_that_cannot_start_it(patch):
+    patch.setattr(falsestarts._Prospects, "suffice", lambda *_, **__: False)
+
+
+def drop_the_dependency_of_a_requeued_job(patch):
+    patch.setattr(dependencies, "bind_again", lambda *_: None)
+
+
+def let_a_job_that_is_to_start_again_stop_being_rerunnable(patch):
+    patch.setattr(modify, "_may_start_again", lambda job: False)
+
+
 @pytest.mark.parametrize(
     "plant",
     [
@@ -79,6 +91,9 @@ def take_a_reboot_for_a_lost_order(patch):
         requeue_an_orphan_before_its_lease_ends,
         blame_hosts_at_their_first_silence,
         take_a_reboot_for_a_lost_order,
+        fail_a_job_on_the_first_host_that_cannot_start_it,
+        drop_the_dependency_of_a_requeued_job,
+        let_a_job_that_is_to_start_again_stop_being_rerunnable,
     ],
 )
 def test_a_planted_bug_is_caught(monkeypatch, plant):

@@ -10,13 +10,27 @@ from functools import cache, partial
 
 import msgspec
 
-from rmgr.core import actions, configure, liveness, locks, lookup, membership, requeue, submission, tokens
+from rmgr.core import (
+    actions,
+    configure,
+    liveness,
+    locks,
+    lookup,
+    membership,
+    modify,
+    requeue,
+    submission,
+    tokens,
+)
 from rmgr.core.access import Caller
+from rmgr.core.jobs import Job
 from rmgr.core.plan import Plan
+from rmgr.model.conditions import leaves, parse_condition
 from rmgr.model.configfile import parse_config
 from rmgr.model.errors import Refusal
 from rmgr.model.records import AttemptRecord, JobRecord
-from rmgr.model.requests import JobRequest, JoinTokenRequest, LockRequest
+from rmgr.model.requests import JobChanges, JobRequest, JoinTokenRequest, LockRequest
+from rmgr.store.elements import whole
 from rmgr.store.sqlite import Sqlite
 from rmgr.store.store import Store
 from rmgr.wire import messages as wire
@@ -38,6 +52,7 @@ slots = {slots}
 sched = {{ heat = 50 }}
 stop = {{ heat = 80 }}
 kill_grace = "1s"
+lend_after = "3s"
 [queues.orphans]
 orphan_after = "21s"
 requeue_after = "10s"
@@ -76,7 +91,7 @@ class World:
         self.time, self.wall_offset = 1000.0, 1.7e9
         self.slots, self.within_limits, self.crash_rate = 3, True, 0.0
         self.store = Store(Sqlite(f"{directory}/state.db"))
-        self.master, self.replaced = None, []
+        self.master, self.replaced, self.store_is_full = None, [], False
         self.master = Master(self)
         self.hosts = [Host(self, name) for name in "abc"]
         self.links, self.datagrams, self.old_orders = [], [], []
@@ -86,6 +101,10 @@ class World:
         self.starts, self.exits = Counter(), {}
         self.acknowledged, self.locked = {}, {}
         self.orphans = set()
+        # By a job's name, the job that it must wait for.
+        self.parents = {}
+        # How often a user has said that a job may run once more, and the hosts that have lacked its directory.
+        self.requeues, self.spoilt = Counter(), set()
         self.faults, self.troubled = Counter(), set()
         # By host, the number of the newest request to lock or unlock it.
         self._last_turn = {}
@@ -117,7 +136,13 @@ class World:
         promise(self.starts[attempt] == 1, f"attempt {attempt} started twice")
         record = self.stored().get(job)
         promise(record is not None, f"job {job} runs, and the store does not have it")
-        promise(record.rerunnable or self.starts[job] == 1, f"job {job} is not rerunnable and started twice")
+        allowed = 1 + self.requeues[record.number]
+        promise(
+            record.rerunnable or self.starts[job] <= allowed, f"job {job} is not rerunnable and started twice"
+        )
+        if parent := self.parents.get(record.name):
+            codes = [code for name, (*_, code) in self.exits.items() if name.startswith(f"{parent}-")]
+            promise(0 in codes, f"job {job} runs, and job {parent} has never succeeded")
         status = self.chance.choice((0, 0, 3, 7)) << 8
         seconds = 40 if self.all_leased else self.chance.choice((0.1, 2, 10, 40))
         return Process(job, attempt, name, seconds, status, self.chance.random() < 0.2)
@@ -134,6 +159,10 @@ class World:
             promise(any(lock.by == "root" for lock in hosts[name].locks), f"the lock of {name} is lost")
         for id, record in stored.items():
             if record.finished and not record.array:
+                if record.result.reason.code == "cannot_start":
+                    able = {host.name for host in self.hosts} - self.spoilt - self.troubled
+                    needed = 2 if record.needs.pe else 1
+                    promise(len(able) < needed, f"job {id} failed to start, and {able} could have started it")
                 host, boot, code = self.exits.get(f"{id}-{record.attempt}", (None, None, None))
                 promise(record.result.exit_code in (None, code), f"job {id} has an invented exit code")
                 # The master may have given an orphan up, or a reboot have lost the journal.
@@ -282,8 +311,18 @@ class World:
         )
         queue = pick(["normal", "normal", "orphans", "high"])
         queue, rerunnable = ("orphans", True) if self.all_leased else (queue, pick([True, False]))
+        parent = (
+            pick(list(self.acknowledged)[-5:]) if self.acknowledged and self.chance.random() < 0.25 else None
+        )
+        if parent and not self.stored()[parent].array:
+            self.parents[name], shape["depend"] = parent, f"done({parent})"
         request = JobRequest(command=["work"], name=name, queue=queue, rerunnable=rerunnable, **shape)
-        if job := self._ask(submission.submit, USER, request):
+        if job := self._ask(
+            submission.submit,
+            USER,
+            request,
+            self._recall(parse_condition(request.depend)) if request.depend else {},
+        ):
             self.master.acknowledge_later(partial(self.acknowledged.__setitem__, job.id, name))
 
     def act_on_job(self):
@@ -293,6 +332,33 @@ class World:
                 [actions.kill, actions.suspend, actions.resume, actions.resume, requeue.requeue_placed]
             )
             self._ask(action, USER, self.chance.choice(live))
+
+    def _recall(self, condition):
+        stored = self.stored()
+        named = [stored.get(leaf.job) for leaf in leaves(condition)] if condition else []
+        return {record.id: [Job(record)] for record in named if record and record.finished}
+
+    def change_job(self):
+        live = [job for job in self.master.state.jobs.values() if not job.record.finished]
+        changes = [{"time": 5}, {"time": 500}, {"priority": 3}, {"queue": "high"}, {"slots": 2}]
+        changes += [{"rerunnable": True}, {"rerunnable": False}]
+        if live:
+            self._ask(
+                modify.modify, USER, self.chance.choice(live), JobChanges(**self.chance.choice(changes))
+            )
+
+    def requeue_finished(self):
+        stored = self.stored()
+        over = [record for record in stored.values() if record.finished and record.index is None]
+        if over and not self.all_leased:
+            record = self.chance.choice(over)
+            elements = [
+                Job(whole(x, lambda _: record)) for x in stored.values() if x.id.startswith(f"{record.id}.")
+            ]
+            job = Job(record)
+            arguments = (job, elements, job.positions(), self._recall(record.condition))
+            if self._ask(requeue.revive, USER, *arguments):
+                self.requeues[record.number] += 1
 
     def lock_or_unlock(self):
         name = self.chance.choice(self.hosts).name
@@ -329,12 +395,39 @@ class World:
                 host.start_agent()
 
     def reboot(self):
-        self._trouble(host := self.chance.choice(self.hosts))
+        """At the worst moment where there is one: a job has started, and the master has not heard."""
+        self.run_hosts()
+        parts = {host.name: host.parts for host in self.master.state.hosts}
+        unheard = [
+            host
+            for host in self.hosts
+            if any((part := parts[host.name].get(p.job)) and part.stage == "sent" for p in host.processes)
+        ]
+        self._trouble(host := self.chance.choice(unheard or self.hosts))
         host.reboot()
 
     def partition_or_heal(self):
         self._trouble(host := self.chance.choice(self.hosts))
         self.partitioned ^= {host.name}
+
+    def fill_or_free_a_disk(self):
+        host = self.chance.choice(self.hosts)
+        host.disk_is_full = not host.disk_is_full
+        if not host.disk_is_full:
+            self._ask(locks.reopen, ADMIN, [self.master.state.hosts[host.name]])
+
+    def fill_the_store(self):
+        self.store_is_full = True
+        self._quietly(self.chance.choice((2, 30)))
+        self.store_is_full = False
+        if not self.master.alive:
+            # Its hosts had no master to be in reach of.
+            self.restart_master()
+
+    def unmount_or_mount(self):
+        host = self.chance.choice(self.hosts[:2])
+        host.lacks_directory = not host.lacks_directory
+        self.spoilt.add(host.name)
 
     def break_link(self):
         if self.links:
@@ -399,13 +492,15 @@ class World:
         ordinary |= {
             self.submit: 8,
             self.act_on_job: 3,
+            self.change_job: 2,
+            self.requeue_finished: 2,
             self.lock_or_unlock: 3,
             self.owner_acts: 3,
             self.start_agents: 4,
         }
         faults = {
             self.kill_agent: 2,
-            self.reboot: 0.5,
+            self.reboot: 1,
             self.partition_or_heal: 2,
             self.break_link: 2,
             self.reload: 0.5,
@@ -417,6 +512,7 @@ class World:
             self.fail_over: 1,
         }
         faults |= {self.stall_master: 0.3, self.step_clock: 0.5, self.long_quiet: 0.7}
+        faults |= {self.fill_or_free_a_disk: 1, self.fill_the_store: 0.4, self.unmount_or_mount: 1.5}
         # Each seed has only some kinds of fault, so that one kind does not always hide another.
         faults = {fault: weight for fault, weight in faults.items() if chance.random() < 0.7}
         if self.all_leased:
@@ -433,11 +529,14 @@ class World:
         self.partitioned, self.stalled_until, self.crash_rate, self.slots = set(), 0.0, 0.0, 3
         for master in self.replaced:
             master.alive = False
+        for host in self.hosts:
+            host.disk_is_full = host.lacks_directory = False
         self.start_agents()
         self._quietly(10)
         state, self.locked = self.master.state, {}
         self.master.apply(configure.reload, self.plan())
         self.master.apply(locks.unlock, ADMIN, list(state.hosts), True)
+        self.master.apply(locks.reopen, ADMIN, list(state.hosts))
         for host in self.hosts:
             host.heat = 0.0
         for job in list(state.jobs.values()):
