@@ -189,7 +189,7 @@ async def why_view(call: Call, job: Job) -> views.Why:
     start = None
     if subject:
         needed = [*_lifted_by(state, job), *jobcontrol.what_must_happen(subject, state.now)]
-        if record.yielded:
+        if record.yielded and job.id not in state.lent:
             reasons.append(Reason("yielded"))
         if record.urgent_by:
             reasons.append(Reason("urgent", by=record.urgent_by))

@@ -17,7 +17,20 @@ from rmgr.policy.seats import Seat, Subject
 
 def draws(record: JobRecord, slots: int) -> tuple[tuple[Pool, int], ...]:
     """What a placed job takes from each pool, whether or not that pool has a limit today."""
-    return _draws(record.queue, record.user, record.needs, record.pe, slots, len(record.parts))
+    drawn = _draws(record.queue, record.user, record.needs, record.pe, slots, len(record.parts))
+    return tuple(draw for draw in drawn if not is_yielded(draw[0])) if record.yielded else drawn
+
+
+def is_yielded(pool: Pool) -> bool:
+    """With its slots, a job gives up its part of the limits that others share and that hold no real thing."""
+    return pool[0] in ("jobs", "slots", "time", "pe") and len(pool) == 2
+
+
+def set_yielded(state: State, job: Job, yielded: bool) -> None:
+    draw_from_pools(state, job, -1)
+    job.record.yielded = yielded
+    draw_from_pools(state, job, 1)
+    state.save(job)
 
 
 @lru_cache(maxsize=1024)
@@ -127,16 +140,6 @@ def set_lent(state: State, job: Job, lent: bool) -> None:
     for host, part in hosts_of(state, job):
         _occupy(state, host, job, part, -1 if lent else 1)
         state.open_hosts.update(host, state.now.mono)
-
-
-def borrowed_on(state: State, job: Job) -> Host | None:
-    """A host on which the slots or CPUs that the job has lent are in use."""
-    for host, part in hosts_of(state, job):
-        # A reload may have left the host fewer slots than the job has. It then runs there alone.
-        full = host.slots_used and host.slots_used + part.slots > host.slots_total
-        if full or not host.cpus_used.isdisjoint(part.cpus):
-            return host
-    return None
 
 
 def _hold(host: Host, job: Job, part: Part, sign: int) -> None:

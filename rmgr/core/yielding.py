@@ -6,6 +6,7 @@ from functools import partial
 
 from rmgr.core import control, ledger
 from rmgr.core.jobs import Job
+from rmgr.core.scheduler import preempt
 from rmgr.core.state import State
 from rmgr.model.reasons import Reason
 
@@ -14,7 +15,7 @@ def follow_pause(state: State, job: Job) -> None:
     """After a placed job's user has suspended or resumed it, or it has been loaded."""
     if not ledger.is_paused(job):
         job.paused_at = None
-    elif job.paused_at is None and not job.record.yielded:
+    elif job.paused_at is None:
         job.paused_at = state.now.mono
         after = state.queues[job.record.queue].config.lend_after
         state.at(job.paused_at + after, partial(_yield, id=job.id, paused_at=job.paused_at))
@@ -29,25 +30,22 @@ def _yield(state: State, id: str, paused_at: float) -> None:
         again = state.now.mono + state.plan.cluster.exchange_interval
         state.at(again, partial(_yield, id=id, paused_at=paused_at))
         return
-    job.record.yielded = True
+    ledger.set_yielded(state, job, True)
     if not job.lent:
         ledger.set_lent(state, job, True)
     # Unlike a job that is preempted, it does not want them back yet.
-    del state.lent[job.id]
+    state.lent.pop(job.id, None)
     control.change_reasons(state, job, drop=("preempted",))
     for host, _ in ledger.hosts_of(state, job):
         state.touch(host)
-    state.save(job)
 
 
 def ask_slots_back(state: State, job: Job) -> None:
     """If they are in use, the job waits for them as one that is preempted does, ahead of new jobs."""
-    if not job.record.yielded:
+    if not job.record.yielded or job.id in state.lent:
         return
-    job.record.yielded, state.lent[job.id] = False, job
-    state.save(job)
-    if host := ledger.borrowed_on(state, job):
-        borrower = max((other for other in host.jobs.values() if not other.lent), key=lambda j: j.booked_at)
+    state.lent[job.id] = job
+    if borrower := preempt.borrower_of(state, job):
         control.change_reasons(state, job, add=Reason("preempted", by=borrower.id))
     else:
-        ledger.set_lent(state, job, False)
+        preempt.take_slots_back(state, job)

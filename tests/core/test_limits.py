@@ -178,3 +178,18 @@ def test_a_user_has_limits_of_bytes_in_memory_and_in_the_store():
     lab.submit(BOB, script=script("e"))
     lab.skip(4 * 86400)
     lab.submit(script=script("e"))
+
+
+@pytest.mark.parametrize("limit", [{"max_running": 1}, {"total": {"slots": 1}}])
+def test_a_job_that_its_user_suspends_lends_its_part_of_the_queues_limits_too(limit):
+    lab = Lab(queue(**limit))
+    paused, other = lab.submit(), lab.submit(BOB)
+    lab.act(actions.suspend, paused)
+    lab.tick(31)
+    assert lab.states(paused, other) == "suspended running"
+    lab.act(actions.resume, paused)
+    later = lab.submit(BOB)
+    lab.restart()
+    assert lab.reasons(paused) == ["preempted"]
+    lab.finish(other)
+    assert lab.states(paused, later) == "running pending"

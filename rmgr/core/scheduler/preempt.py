@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from rmgr.core import control, ledger
-from rmgr.core.classes import JobClass, Shape
+from rmgr.core.classes import ClassKey, JobClass, Shape
 from rmgr.core.hosts import Host
 from rmgr.core.jobs import Job
 from rmgr.core.scheduler.allocate import Placement, lay_out
@@ -89,8 +89,33 @@ def lend(state: State, victims: list[Job], borrower: Job) -> None:
         control.change_reasons(state, job, add=Reason("preempted", by=borrower.id))
 
 
+def borrower_of(state: State, job: Job) -> Job | None:
+    """The newest of the jobs that use what this one has lent, if any of that is in use."""
+    record, others = job.record, []
+    for host, part in ledger.hosts_of(state, job):
+        # A reload may have left the host fewer slots than the job has. It then runs there alone.
+        full = host.slots_used and host.slots_used + part.slots > host.slots_total
+        if full or not host.cpus_used.isdisjoint(part.cpus):
+            others = list(host.jobs.values())
+    if record.yielded and not others:
+        klass = JobClass(ClassKey.of(job), state.queues[record.queue], state.plan)
+        for cap in next(shape for shape in klass.shapes if shape.pe == record.pe or not record.pe).caps:
+            used = state.pools[cap.pool]
+            if (
+                ledger.is_yielded(cap.pool)
+                and used
+                and used + cap.per_job + cap.per_slot * job.slots > cap.limit
+            ):
+                queues = state.queues.values()
+                placed = (other for queue in queues for other in queue.booked.values())
+                return next(other for other in placed if any(pool == cap.pool for pool, _ in other.draws))
+    return max((other for other in others if not other.lent), key=lambda other: other.booked_at, default=None)
+
+
 def take_slots_back(state: State, job: Job) -> None:
     """If every one of them is free."""
-    if not ledger.borrowed_on(state, job):
+    if borrower_of(state, job) is None:
+        if job.record.yielded:
+            ledger.set_yielded(state, job, False)
         ledger.set_lent(state, job, False)
         control.change_reasons(state, job, drop=("preempted",))
