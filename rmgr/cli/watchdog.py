@@ -7,6 +7,7 @@ this module.
 from __future__ import annotations
 
 import os
+import subprocess
 import sys
 from contextlib import suppress
 
@@ -31,18 +32,12 @@ class Watchdog:
     def __init__(self) -> None:
         self._mark = os.urandom(8).hex()
         reader, self._pipe = os.pipe()
-        command = ["sh", "-c", _SHELL, "watchdog", sys.executable, "-P", "-m", __name__, self._mark]
+        command = ["/bin/sh", "-c", _SHELL, "watchdog", sys.executable, "-P", "-m", __name__, self._mark]
         # It must hold nothing whose end the command's caller waits for.
-        others = (int(fd) for fd in os.listdir("/proc/self/fd"))
-        files = [
-            (os.POSIX_SPAWN_DUP2, reader, 0),
-            *((os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)),
-            *((os.POSIX_SPAWN_CLOSE, fd) for fd in others if fd > 2),
-        ]
-        shell = os.posix_spawn("/bin/sh", command, os.environ | {"told": ""}, file_actions=files, setsid=True)
+        quiet, env = subprocess.DEVNULL, os.environ | {"told": ""}
+        # Not posix_spawn, which cannot start a session on conda's Python.
+        subprocess.run(command, stdin=reader, stdout=quiet, stderr=quiet, env=env, start_new_session=True)
         os.close(reader)
-        with suppress(ChildProcessError):
-            os.waitpid(shell, 0)
 
     def marked(self, request: Json) -> Json:
         """So that the job can be found if the command is killed before it learns the id."""

@@ -15,7 +15,6 @@ from tests.e2e.lab import ROOT
 SECTION = (ROOT / "README.md").read_text().partition("## Deploying")[2]
 INSTALL_MASTER, INSTALL_HOST = re.search(r"```sh\n(.*?)```", SECTION, re.DOTALL)[1].splitlines()
 JOBS_CGROUP = "/sys/fs/cgroup/system.slice/rmgr-jobs.service"
-UNITS = "-u rmgr-master -u rmgr-agent -u rmgr-jobs"
 LINKED = "systemctl show -p StatusText rmgr-agent | grep -q =linked"
 
 
@@ -36,7 +35,7 @@ def guest():
 @pytest.fixture(autouse=True)
 def no_daemon_has_logged_a_fault(guest):
     yield
-    assert "Traceback" not in guest.run(f"journalctl -q {UNITS} --cursor-file /root/cursor -o short")
+    assert "Traceback" not in guest.run("journalctl -q -u 'rmgr-*' --cursor-file /root/cursor -o short")
 
 
 class Job:
@@ -72,15 +71,6 @@ def main_pids(guest):
 
 def kill(guest, name):
     guest.run(f"kill -9 $(grep -lx {name} /proc/[0-9]*/comm | cut -d/ -f3)")
-
-
-def test_an_old_systemd_is_refused_before_anything_is_installed(guest):
-    guest.run(
-        "mkdir /tmp/old; printf '#!/bin/sh\\necho 249.11-0ubuntu3\\n' >/tmp/old/systemctl; chmod +x /tmp/old/*"
-    )
-    status, _, error = guest.attempt("PATH=/tmp/old:$PATH deploy/install master")
-    assert status == 1 and "need systemd 250 or later, and this machine runs 249.11" in error
-    guest.run("test ! -e /etc/rmgr")
 
 
 def test_the_readmes_two_commands_make_a_cluster(guest):
@@ -234,6 +224,15 @@ def test_uninstalling_spares_jobs_and_state_unless_told(guest):
     guest.run(f"test ! -e {JOBS_CGROUP}; test -e /var/lib/rmgr-master/state.db; test ! -e /opt/rmgr")
     guest.run("deploy/install uninstall --purge; deploy/install uninstall --purge")
     assert guest.run("find /etc /opt /usr/local /var/lib -name '*rmgr*'; getent passwd rmgr || true") == ""
+
+
+def test_an_old_systemd_is_refused_before_anything_is_installed(guest):
+    guest.run(
+        "mkdir /tmp/old; printf '#!/bin/sh\\necho 249.11-0ubuntu3\\n' >/tmp/old/systemctl; chmod +x /tmp/old/*"
+    )
+    status, _, error = guest.attempt("PATH=/tmp/old:$PATH deploy/install master")
+    assert status == 1 and "need systemd 250 or later, and this machine runs 249.11" in error
+    guest.run("test ! -e /etc/rmgr")
 
 
 def test_a_new_site_takes_an_advertised_name_a_hosts_name_and_extras(guest):
