@@ -83,6 +83,8 @@ def test_a_lock_and_an_unlock_hold_with_no_master_and_across_restarts(lab, disk)
     lab.master.start()
     lab.until(id, "suspended")
     assert [lock["reason"] for lock in lab.host()["locks"]] == ["mine"]
+    lab.rmgr("kill", id)
+    lab.wait(id)
 
 
 def test_a_lock_that_cannot_be_written_at_all_still_stops_the_jobs_and_is_written_later(lab):

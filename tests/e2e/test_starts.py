@@ -2,12 +2,30 @@
 
 import contextlib
 import fcntl
+import os
+import resource
 import signal
+import subprocess
 
 import psutil
+import pytest
 
-from tests.e2e.lab import Counter, eventually
+from tests.e2e.lab import OTHER_USER, Counter, as_user, eventually
 from tests.e2e.test_hard_cases import restart_with
+
+FLAKY_DIRECTORY = """
+import errno
+from rmgr.system import accounts
+accounts._ANSWER_SECONDS = 0.3
+look_up = accounts.look_up
+def flaky(who):
+    while isinstance(who, str) and os.path.exists('{down}'):
+        if {fails}:
+            raise accounts.LookupFailed(who, "the directory service is not running", errno.ENOENT)
+        time.sleep(0.02)
+    return look_up(who)
+accounts.look_up = flaky
+"""
 
 
 @contextlib.contextmanager
@@ -17,6 +35,60 @@ def leased(path):
         fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGWINCH)
         fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
         yield lambda: fcntl.fcntl(file, fcntl.F_GETLEASE) != fcntl.F_WRLCK
+
+
+def unready(lab):
+    host = lab.host()
+    assert host["closed"] is None
+    return " ".join(reason["text"] for reason in host["reasons"] if reason["code"] == "host_unready")
+
+
+@pytest.mark.parametrize("fails", [True, False])
+def test_a_directory_service_that_fails_or_hangs_makes_the_host_unready_until_it_answers(lab, fails):
+    lab.start("[queues.normal]\npost_command = 'echo post'")
+    counter, down = Counter(lab), lab.work / "down"
+    running = lab.submit(counter.loop)
+    counter.moves()
+    down.touch()
+    restart_with(lab.agents["a"], FLAKY_DIRECTORY.format(down=down, fails=fails), "rmgr_agent.main")
+    eventually(lambda: "cannot be looked up: the directory service" in unready(lab))
+    counter.finish()
+    down.unlink()
+    assert (lab.wait(running)["state"], lab.output(running)) == ("done", "post\n")
+
+    down.touch()
+    lab.agents["a"].kill()
+    lab.agents["a"].start()
+    id = lab.submit("echo ran")
+    eventually(lambda: "cannot be looked up" in unready(lab) and lab.codes(id) == ["host_unready"])
+    down.unlink()
+    assert (lab.wait(id)["state"], lab.output(id), unready(lab)) == ("done", "ran\npost\n", "")
+
+
+@pytest.mark.parametrize(
+    ("short", "limit", "cause"),
+    [
+        ("keeper", "nofile", "Too many open files"),
+        ("agent", "nofile", "Too many open files"),
+        ("keeper", "nproc", "Resource temporarily unavailable"),
+    ],
+)
+def test_a_shortage_passes(lab, short, limit, cause):
+    # Root has no limit on processes.
+    user = OTHER_USER if os.geteuid() == 0 else None
+    agent, token = lab.start(hosts=()).add_agent("a", user=user), user and lab.token(user)
+    lab.wait(lab.submit("true", token))
+    pid = agent.keeper_pid() if short == "keeper" else agent.process.pid
+
+    def set_soft(value):
+        command = ["prlimit", f"--pid={pid}", f"--{limit}={value}:"]
+        subprocess.run(command, check=True, **(as_user(user) if user else {}))
+
+    set_soft(1)
+    id = lab.submit("echo ran", token)
+    eventually(lambda: cause in unready(lab) and lab.codes(id) == ["host_unready"])
+    set_soft(resource.getrlimit(getattr(resource, f"RLIMIT_{limit.upper()}"))[0])
+    assert (lab.wait(id)["state"], lab.output(id), unready(lab)) == ("done", "ran\n", "")
 
 
 def test_a_start_that_hangs_is_given_up_but_not_one_whose_news_is_late(lab):
