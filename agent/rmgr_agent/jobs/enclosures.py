@@ -39,7 +39,7 @@ class Cgroup:
         self._path = path
         self._known = known
         self._orphans = orphans
-        self._has_memory_limit = False
+        self._has_memory_limit = self._freezing = False
         self._tagged: list[int] = []
         # As last seen. They stay in reach even if they lose their tag, or their parent.
         self._strays: list[processes.Root] = []
@@ -90,12 +90,15 @@ class Cgroup:
 
     def freeze(self) -> bool:
         self._try("cgroup.freeze", "1")
-        return _stop(self._strays_now) and bool(self._number("cgroup.events", b"frozen "))
+        frozen, again, self._freezing = bool(self._number("cgroup.events", b"frozen ")), self._freezing, True
+        # Where it has to be repeated anyway, the search for strays does not hold up the freezing of the next job.
+        return (frozen or again) and _stop(self._strays_now) and frozen
 
     def thaw(self) -> None:
         # First, so that no shell sees that its child was stopped.
         processes.signal_all(reversed(self._strays_now()), signal.SIGCONT)
         self._try("cgroup.freeze", "0")
+        self._freezing = False
 
     def kill(self) -> None:
         # Stopped first, so that none can fork faster than it is killed.

@@ -278,6 +278,12 @@ class Runner:
 
     def tick(self) -> None:
         """Each round: usage, memory limits, and processes whose end no keeper will tell of."""
+        with self.premises.orphans.one_look():
+            self._look_at_attempts()
+        self.tasks.drop_stale()
+        self.premises.tmpdirs.tick()
+
+    def _look_at_attempts(self) -> None:
         now = time.monotonic()
         for attempt in self.attempts.values():
             progress, workplace = attempt.progress, self.workplaces[attempt.name]
@@ -301,8 +307,6 @@ class Runner:
                 self._measured_at[attempt.name] = now
                 progress.cpu_seconds = max(progress.cpu_seconds, workplace.cpu_seconds())
                 self._unreported.add(attempt.name)
-        self.tasks.drop_stale()
-        self.premises.tmpdirs.tick()
 
     def report_usage(self) -> None:
         """In answer to a Ping, so that the master sets the pace."""

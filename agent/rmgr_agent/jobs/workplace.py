@@ -52,7 +52,7 @@ def credentials(account: Account) -> Line:
 def _how_it_ended(attempt: Attempt) -> dict[str, str]:
     """A command that has not run, or whose status was lost, has no exit status."""
     result = attempt.outcome()
-    env = {"RMGR_END_REASON": result.reason.code}
+    env = {"RMGR_END_REASON": "memory_limit" if attempt.hands.ran_out_of_memory() else result.reason.code}
     if (status := 128 + result.signal if result.signal else result.exit_code) is not None:
         env["RMGR_EXIT_STATUS"] = str(status)
     return env

@@ -7,11 +7,12 @@ tag that all of a job's processes inherit: their soft limit on file locks, which
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import resource
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from rmgr_agent.keeper import processes
 from rmgr_agent.keeper.processes import Root, read
@@ -42,8 +43,18 @@ class Orphans:
     def __init__(self) -> None:
         self.reapers: list[int] = []
         self._tags: dict[int, int | None] = {}
+        self._keeps_look = self._has_looked = False
 
-    def of(self, cgroup: str, uid: int | None) -> list[int]:
+    @contextlib.contextmanager
+    def one_look(self) -> Iterator[None]:
+        """For a round over all jobs, which would otherwise list them all for each."""
+        self._keeps_look, self._has_looked = True, False
+        try:
+            yield
+        finally:
+            self._keeps_look = False
+
+    def _look(self) -> None:
         # One may hand over to a child of its own, and go, between the list and the look at its tag.
         for _ in range(_MOST_LOOKS):
             known, children = self._tags, processes.child_finder()
@@ -54,6 +65,11 @@ class Orphans:
             }
             if self._tags.keys() == known.keys():
                 break
+        self._has_looked = True
+
+    def of(self, cgroup: str, uid: int | None) -> list[int]:
+        if not (self._keeps_look and self._has_looked):
+            self._look()
         tag = tag_of(cgroup)
         # Anyone can take a tag, and must not be able to charge another user's job that way.
         return [
