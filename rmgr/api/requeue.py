@@ -31,6 +31,8 @@ async def requeue_jobs(call: Call, body: requests.RequeueJobsRequest) -> views.R
     """
     run = _Requeue(call, body)
     await run.all(body.jobs)
+    if not run.repeated and {why.code for why in run.refused.values()} == {"forbidden"}:
+        raise next(iter(run.refused.values()))
     items = [await shown(call, await call.job(id)) for id in run.repeated[:MAX_PAGE]]
     refused = [views.NotRequeued(id, why.code, why.message) for id, why in run.refused.items()]
     return views.Requeued(items, len(run.repeated), refused, run.still_cancelled[:MAX_PAGE])

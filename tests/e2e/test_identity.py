@@ -164,6 +164,7 @@ def test_every_route_against_every_role(lab, role):
         )
         path += QUERIES.get(route.query and route.query.__name__, "")
         body = route.body and BODIES.get(route.body.__name__, {"hosts": "a"} if "/-/" in path else {})
+        body = {"jobs": [id]} if path == "/v1/jobs/-/requeue" else body
         status = lab.request(route.method, path, body, token=token, tcp=True)[0]
         expected = (
             401
