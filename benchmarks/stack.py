@@ -64,7 +64,9 @@ class Stack:
         self.env.pop("RMGR_URL", None)
         self._children: list[subprocess.Popen[str]] = []
         self._listen = "127.0.0.1:0"
-        (directory / "rmgr.toml").write_text(f"[cluster]\nallow_root_jobs = true\n{config}")
+        # One user stands for a whole site's.
+        cluster = "[cluster]\nallow_root_jobs = true\nmax_request_rate = 1000000\n"
+        (directory / "rmgr.toml").write_text(cluster + config)
         self.api = Connection(local_endpoints(str(directory / "master")))
 
     def spawn(self, *command: str | Path) -> subprocess.Popen[str]:

@@ -207,13 +207,14 @@ class History:
     ) -> tuple[list[AttemptRecord], tuple[float, int] | None, int]:
         """By when they ended, with where to go on if there are more, and how many were damaged."""
         number, index = wanted.job or (None, None)
+        # One lower bound, or the database may search from the earlier of two for every page.
+        after = max(after, (wanted.since or 0.0, 0))
         where, parameters = _where(
             {
                 "number = ?": number,
                 "element = ?": index,
                 "owner = ?": wanted.user,
                 "queue = ?": wanted.queue,
-                "ended_at >= ?": wanted.since,
                 "ended_at < ?": wanted.until,
                 # The sum keeps it from being searched by this column.
                 "id + 0 <= ?": wanted.up_to,
