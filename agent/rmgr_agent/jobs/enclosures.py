@@ -70,7 +70,10 @@ class Cgroup:
         return number_after(label, read(f"{self._path}/{name}")) or 0
 
     def _find_strays(self, inside: list[int]) -> list[int]:
-        known = list(self._known())
+        known = [process for process in self._known() if not process.left_nothing]
+        if not known and not inside:
+            self._strays, self._tagged = [], []
+            return []
         roots = [root for process in known if process.status is None for root in process.roots]
         self._tagged = self._orphans.of(self._path, known[0].uid) if known else []
         found = strays.find(self._path, inside, [*roots, *self._strays], self._tagged)

@@ -75,6 +75,8 @@ class Process:
         self.fault = self.passing = False
         self.status: int | None = None
         self.ended_at: float | None = None
+        # The keeper saw that it had no descendant left when it ended.
+        self.left_nothing = False
         self.lost = False
         # Nobody is left to wait for it on our behalf.
         self.unwatched = False
@@ -100,6 +102,7 @@ class Process:
             self.passing = event.get("passing", False)
         elif kind == "exited":
             self.status, self.ended_at, self.peak_mem = event["status"], event["at"], event["rss"]
+            self.left_nothing = event.get("left_nothing", False)
         elif kind == "unshepherded":
             self.unwatched = not self.pid
         self.cpu_seconds = max(self.cpu_seconds, event.get("cpu", 0.0))

@@ -39,7 +39,7 @@ class ForkerLink:
     def __init__(self, command: list[str]) -> None:
         self._command = command
         self._socket: socket.socket | None = None
-        self._pid = 0
+        self.pid = 0
         self._ready = False
         self._asked_at = -math.inf
         # It could not start, as after its files were removed.
@@ -89,7 +89,7 @@ class ForkerLink:
                         os.execve(self._command[0], self._command, env)
                     finally:
                         os._exit(127)
-                self._pid = pid
+                self.pid = pid
             self._socket, self._ready = ours, False
 
     def stop_if_idle(self) -> None:
@@ -105,5 +105,5 @@ class ForkerLink:
         """For a keeper that has no other child, so that its cgroup can be removed."""
         self.stop()
         with contextlib.suppress(ChildProcessError):
-            if self._pid:
-                os.waitpid(self._pid, 0)
+            if self.pid:
+                os.waitpid(self.pid, 0)

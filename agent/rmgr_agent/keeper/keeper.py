@@ -366,8 +366,19 @@ class Keeper:
                     self._quiet_until = 0.0
                     attempt, process, shepherded = known
                     self._read_outcome(attempt, process, ended=True)
-                    event = {"event": "unshepherded"} if shepherded else shepherd.exit_event(status, usage)
+                    event: Line = (
+                        {"event": "unshepherded"} if shepherded else shepherd.exit_event(status, usage)
+                    )
+                    if attempt.cgroup and not self._has_orphans():
+                        event["left_nothing"] = True
                     self._tell(attempt, process, event)
+
+    def _has_orphans(self) -> bool:
+        """Whatever a process leaves behind becomes the keeper's. Asking here spares the agent a search for strays."""
+        children = processes.own_children()
+        return children is None or any(
+            pid not in self._children and pid != self._forker.pid for pid in children
+        )
 
     def _do_read_log(self, request: Line) -> None:
         answer = {"event": "log", "number": request["number"]}

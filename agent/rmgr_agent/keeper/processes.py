@@ -12,6 +12,7 @@ Root = tuple[int, int, bool]
 TICKS_PER_SECOND = os.sysconf("SC_CLK_TCK")
 _LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 _FORKED_BUT_NO_EXEC = 0x40
+_PAGE_BYTES = 4096
 
 
 def read(path: str) -> bytes:
@@ -84,6 +85,20 @@ def threads_of(pid: int) -> list[str]:
         return os.listdir(f"/proc/{pid}/task")
     except OSError:
         return []
+
+
+def own_children() -> list[int] | None:
+    """Of a process that has one thread. None where that cannot be told quickly."""
+    try:
+        fd = os.open("/proc/thread-self/children", os.O_RDONLY)
+    except OSError:
+        return None
+    try:
+        listing = os.read(fd, _PAGE_BYTES)
+    finally:
+        os.close(fd)
+    # The kernel gives a page at a time.
+    return list(map(int, listing.split())) if len(listing) < _PAGE_BYTES // 2 else None
 
 
 def child_finder() -> Callable[[int], list[int]]:
