@@ -180,6 +180,14 @@ def test_a_piece_of_a_stream_is_neither_lost_nor_repeated_by_an_agents_restart(l
     assert (lab.work / "input").read_bytes() == piece
 
 
+def test_a_job_that_writes_to_files_costs_the_keeper_only_its_journal(lab):
+    lab.start()
+    keeper = psutil.Process(lab.agents["a"].keeper_pid())
+    before = keeper.num_fds()
+    lab.until(lab.submit("sleep 100"), "running")
+    assert keeper.num_fds() == before + 1
+
+
 def test_the_output_of_a_job_that_has_ended_outlives_the_agent(lab):
     lab.start()
     id, agent = lab.submit("echo last words", attach=True), lab.agents["a"]

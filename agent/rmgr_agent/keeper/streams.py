@@ -51,7 +51,8 @@ def open_streams(request: Line, ours: dict[str, int], theirs: dict[int, int]) ->
         for target in attached:
             readable, writable = os.pipe()
             ours[NAMES[target]], theirs[target] = (readable, writable) if target else (writable, readable)
-    open_holds(ours)
+    if attached:
+        open_holds(ours)
     if os.geteuid() == 0:
         # Or the job could not open /dev/stdout.
         for fd in theirs.values():
