@@ -25,13 +25,13 @@ from rmgr.wire.jointoken import JoinToken, fingerprint
 from rmgr_agent import joining
 from rmgr_agent.condition import Condition
 from rmgr_agent.dialer import Dialer, StillDialing
+from rmgr_agent.jobs.executor import Premises
 from rmgr_agent.jobs.files import JobFiles
 from rmgr_agent.jobs.keeperlink import KeeperLink
 from rmgr_agent.jobs.runner import Runner
 from rmgr_agent.jobs.spool import Spool
 from rmgr_agent.jobs.tmpdirs import TmpDirs
 from rmgr_agent.jobs.trial import run_trial
-from rmgr_agent.jobs.workplace import Premises
 from rmgr_agent.joining import CONNECTION_ERRORS, Identity
 from rmgr_agent.keeper.main import SPOOL
 from rmgr_agent.link import Datagrams, Link

@@ -16,8 +16,8 @@ from rmgr.model.config import QueueConfig
 from rmgr.model.reasons import Reason
 from rmgr.model.records import LockRecord
 from rmgr.policy import jobcontrol
+from rmgr.policy.controlled import Seat, Site, Subject
 from rmgr.policy.rules import Rulebook, Rules
-from rmgr.policy.seats import Seat, Site, Subject
 from rmgr.wire.messages import LockChange, Locks, Settings
 from rmgr_agent.jobs.attempt import Attempt
 

@@ -10,7 +10,7 @@ from aiohttp import web
 
 from rmgr.api.call import Call
 from rmgr.api.routing import Routes
-from rmgr.core import access
+from rmgr.core.ops import access
 from rmgr.model.errors import Refusal
 from rmgr.store.backup import write_backup
 from rmgr.store.database import StoreError

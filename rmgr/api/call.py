@@ -14,11 +14,11 @@ from aiohttp import web
 from msgspec import Meta, Struct
 
 from rmgr.api.connections import connection_of
-from rmgr.core import tokens
-from rmgr.core.access import Caller
-from rmgr.core.hosts import Host
-from rmgr.core.jobs import Job
-from rmgr.core.state import State
+from rmgr.core.ops import tokens
+from rmgr.core.ops.access import Caller
+from rmgr.core.state.facts import State
+from rmgr.core.state.hosts import Host
+from rmgr.core.state.job import Job
 from rmgr.core.work import Task, Work
 from rmgr.master.master import Master
 from rmgr.master.recall import find_job

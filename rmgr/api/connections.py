@@ -17,9 +17,9 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from rmgr.api.quotas import Holder, Quotas
-from rmgr.core.access import Caller
+from rmgr.core.ops.access import Caller
+from rmgr.master.agents.relay import RELAYED
 from rmgr.master.master import Master
-from rmgr.master.relay import RELAYED
 from rmgr.model.errors import Refusal
 from rmgr.system.accounts import peer_uid
 from rmgr.system.peers import has_hung_up, turn_away

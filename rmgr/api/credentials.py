@@ -19,10 +19,10 @@ import msgspec
 from aiohttp import web
 from msgspec import Struct
 
-from rmgr.core import access, tokens
-from rmgr.core.access import Caller
+from rmgr.core.ops import access, tokens
+from rmgr.core.ops.access import Caller
+from rmgr.master.agents.relay import RELAYED, Relayed
 from rmgr.master.master import Master
-from rmgr.master.relay import RELAYED, Relayed
 from rmgr.master.term import Term
 from rmgr.model.errors import Refusal
 from rmgr.system.accounts import LookupFailed, peer_uid

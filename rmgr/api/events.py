@@ -12,8 +12,8 @@ from aiohttp import web
 from rmgr.api.call import Call, Query
 from rmgr.api.credentials import identify
 from rmgr.api.routing import Routes
-from rmgr.core.effects import Happening
-from rmgr.core.state import SYSTEM
+from rmgr.core.state.effects import Happening
+from rmgr.core.state.facts import SYSTEM
 from rmgr.master.events import EventLog, text_of
 from rmgr.model import views
 from rmgr.model.clock import instant

@@ -8,8 +8,8 @@ from rmgr.api.call import Call, Query, comma_list
 from rmgr.api.jobviews import reason_view
 from rmgr.api.routing import Routes
 from rmgr.api.watch import WATCH
-from rmgr.core.hosts import Host
-from rmgr.core.state import State
+from rmgr.core.state.facts import State
+from rmgr.core.state.hosts import Host
 from rmgr.master.loadhistory import Series
 from rmgr.model import views
 from rmgr.model.clock import instant

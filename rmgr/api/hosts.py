@@ -13,9 +13,9 @@ from msgspec import Struct
 from rmgr.api.call import Call, Paging, Query, Wait, bad_cursor, comma_list
 from rmgr.api.hostviews import host_view, load_view, mode_view, still_moving
 from rmgr.api.routing import Routes
-from rmgr.core import locks, membership, modes
-from rmgr.core.hosts import Host
-from rmgr.core.state import State
+from rmgr.core.ops import locks, membership, modes
+from rmgr.core.state.facts import State
+from rmgr.core.state.hosts import Host
 from rmgr.model import requests, views
 from rmgr.model.errors import Refusal, invalid, quoted
 from rmgr.model.hostnames import natural_key

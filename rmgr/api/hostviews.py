@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from rmgr.api.jobviews import reason_view, when
-from rmgr.core import modes
-from rmgr.core.hosts import Host
-from rmgr.core.state import State
+from rmgr.core.ops import modes
+from rmgr.core.state.facts import State
+from rmgr.core.state.hosts import Host
 from rmgr.model import views
 from rmgr.model.clock import instant
 from rmgr.model.records import ModeRecord

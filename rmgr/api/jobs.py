@@ -14,11 +14,12 @@ from rmgr.api.hosts import ConfirmQuery, WaitQuery
 from rmgr.api.jobviews import JOB_STATES, job_view, learn_fits, why_view
 from rmgr.api.recall import latest, recall_named, shown
 from rmgr.api.routing import Routes
-from rmgr.core import access, actions, lookup, modify, submission
-from rmgr.core.access import Caller
-from rmgr.core.jobs import Job
-from rmgr.core.scheduler.urgent import start_urgent
-from rmgr.core.state import State
+from rmgr.core.jobs import lookup
+from rmgr.core.ops import access, actions, modify, submission
+from rmgr.core.ops.access import Caller
+from rmgr.core.ops.urgent import start_urgent
+from rmgr.core.state.facts import State
+from rmgr.core.state.job import Job
 from rmgr.master.recall import fetch_blobs
 from rmgr.model import requests, views
 from rmgr.model.errors import invalid

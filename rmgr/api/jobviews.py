@@ -8,11 +8,12 @@ from functools import partial
 from typing import get_args
 
 from rmgr.api.call import Call
-from rmgr.core import dependencies, falsestarts, modes, pending
-from rmgr.core.classes import JobClass
-from rmgr.core.jobs import Job
+from rmgr.core.jobs import dependencies, falsestarts, pending
+from rmgr.core.ops import modes
 from rmgr.core.scheduler.explain import HostTest, brief_reason, explain, learn_fit
-from rmgr.core.state import State
+from rmgr.core.state.classes import JobClass
+from rmgr.core.state.facts import State
+from rmgr.core.state.job import Job
 from rmgr.model import views
 from rmgr.model.clock import instant
 from rmgr.model.hostnames import fold_names

@@ -16,8 +16,8 @@ from rmgr.api.call import Call
 from rmgr.api.queues import LIVE_STATES
 from rmgr.api.routing import Routes
 from rmgr.api.watch import WATCH
-from rmgr.core.hosts import Host
-from rmgr.core.state import State
+from rmgr.core.state.facts import State
+from rmgr.core.state.hosts import Host
 from rmgr.master import timings
 
 routes = Routes()

@@ -9,10 +9,10 @@ from msgspec.structs import asdict
 from rmgr.api.call import Call, Paging
 from rmgr.api.jobviews import when
 from rmgr.api.routing import Routes
-from rmgr.core import modify
-from rmgr.core.admission import find_queue
-from rmgr.core.queues import Queue
-from rmgr.core.state import State
+from rmgr.core.ops import modify
+from rmgr.core.ops.admission import find_queue
+from rmgr.core.state.facts import State
+from rmgr.core.state.queues import Queue
 from rmgr.model import requests, views
 from rmgr.model.config import PeConfig
 from rmgr.model.views import Page

@@ -13,9 +13,9 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from rmgr.core.access import Caller
+from rmgr.core.ops.access import Caller
+from rmgr.master.acceptor import most_strangers
 from rmgr.master.master import Master
-from rmgr.master.porch import most_strangers
 from rmgr.model.errors import Refusal
 from rmgr.model.limits import MAX_BYTES_UNDER_WAY
 from rmgr.model.units import format_size

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from rmgr.api.call import Call
 from rmgr.api.jobviews import job_view, learn_fits
-from rmgr.core import dependencies, lookup
-from rmgr.core.jobs import Job
+from rmgr.core.jobs import dependencies, lookup
+from rmgr.core.state.job import Job
 from rmgr.model import views
 from rmgr.model.conditions import is_job_id, leaves, parse_condition
 from rmgr.store.history import History

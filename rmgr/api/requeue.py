@@ -8,8 +8,8 @@ from graphlib import CycleError, TopologicalSorter
 from rmgr.api.call import Call
 from rmgr.api.recall import shown
 from rmgr.api.routing import Routes
-from rmgr.core import access, admission, requeue
-from rmgr.core.jobs import Job
+from rmgr.core.ops import access, admission, requeue
+from rmgr.core.state.job import Job
 from rmgr.master.recall import fetch_blobs
 from rmgr.model import requests, views
 from rmgr.model.conditions import leaves

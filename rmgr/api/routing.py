@@ -16,8 +16,8 @@ from rmgr.api.call import Call
 from rmgr.api.connections import connection_of
 from rmgr.api.credentials import identify, is_session
 from rmgr.api.quotas import Holder, Passing, holder_of
-from rmgr.core import access
-from rmgr.core.access import Caller
+from rmgr.core.ops import access
+from rmgr.core.ops.access import Caller
 from rmgr.master.master import Master
 from rmgr.master.readers import ASKER
 from rmgr.master.term import Term

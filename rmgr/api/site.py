@@ -14,7 +14,7 @@ from rmgr.api.call import Call, Paging
 from rmgr.api.jobviews import when
 from rmgr.api.queues import LIVE_STATES
 from rmgr.api.routing import Routes
-from rmgr.core import access, tokens
+from rmgr.core.ops import access, tokens
 from rmgr.model import requests, views
 from rmgr.model.addresses import is_loopback
 from rmgr.model.clock import instant

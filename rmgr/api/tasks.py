@@ -12,9 +12,10 @@ from msgspec import Meta
 from rmgr.api.call import Call, Query, Wait
 from rmgr.api.hosts import WaitQuery
 from rmgr.api.routing import Routes
-from rmgr.core import access, orders
-from rmgr.core.hosts import Host
-from rmgr.core.submission import check_strings, check_variables
+from rmgr.core.jobs import orders
+from rmgr.core.ops import access
+from rmgr.core.ops.submission import check_strings, check_variables
+from rmgr.core.state.hosts import Host
 from rmgr.model import requests, views
 from rmgr.model.errors import Refusal, invalid, quoted
 from rmgr.model.limits import MAX_COMMAND_BYTES

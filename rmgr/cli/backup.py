@@ -1,4 +1,4 @@
-"""`rmgr backup`. Restoring needs no master, and is in rmgr.local.backup."""
+"""`rmgr backup`. Restoring needs no master, and is in rmgr.commands.backup."""
 
 from __future__ import annotations
 

@@ -15,13 +15,14 @@ from collections.abc import Callable
 from itertools import islice
 from typing import Concatenate, ParamSpec, TypeVar
 
-from rmgr.core import control, dependencies, falsestarts, modes, orders
-from rmgr.core.access import Caller
-from rmgr.core.effects import Effects, LinkWork
-from rmgr.core.plan import Plan
-from rmgr.core.restore import Snapshot, restore
+from rmgr.core.jobs import control, dependencies, falsestarts, orders
+from rmgr.core.ops import modes
+from rmgr.core.ops.access import Caller
+from rmgr.core.ops.restore import Snapshot, restore
 from rmgr.core.scheduler.passes import run_pass
-from rmgr.core.state import SYSTEM, Seating, State
+from rmgr.core.state.config import Plan
+from rmgr.core.state.effects import Effects, LinkWork
+from rmgr.core.state.facts import SYSTEM, Seating, State
 from rmgr.model.clock import Now
 from rmgr.model.records import ShareRecord
 

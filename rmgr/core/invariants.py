@@ -6,12 +6,12 @@ from collections import Counter
 from functools import reduce
 from operator import and_, or_
 
-from rmgr.core import ledger, lookup, pending
-from rmgr.core.classes import Pool
-from rmgr.core.hosts import Host
-from rmgr.core.jobs import Job
-from rmgr.core.state import State
-from rmgr.core.watchlist import Progress, verdict_of
+from rmgr.core.jobs import ledger, lookup, pending
+from rmgr.core.state.classes import Pool
+from rmgr.core.state.facts import State
+from rmgr.core.state.hosts import Host
+from rmgr.core.state.job import Job
+from rmgr.core.state.watchlist import Progress, verdict_of
 from rmgr.model.conditions import leaves
 from rmgr.model.ranges import RangeSet
 from rmgr.model.records import Condition

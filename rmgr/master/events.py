@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 
-from rmgr.core.effects import Happening
+from rmgr.core.state.effects import Happening
 from rmgr.model.reasons import word
 
 KEPT_EVENTS = 50_000

@@ -14,8 +14,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import repeat
 
-from rmgr.core.effects import Happening
-from rmgr.core.state import State
+from rmgr.core.state.effects import Happening
+from rmgr.core.state.facts import State
 from rmgr.model.reasons import Reason
 
 WINDOW_SECONDS = 3600

@@ -6,7 +6,7 @@ import bisect
 from collections.abc import Callable
 
 from rmgr.core.cluster import Cluster
-from rmgr.core.restore import Snapshot
+from rmgr.core.ops.restore import Snapshot
 from rmgr.model.errors import Refusal
 from rmgr.store.batch import encode_effects
 from rmgr.system.daemon import system_now

@@ -15,17 +15,18 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Concatenate, ParamSpec, TypeVar
 
-from rmgr.core import configure, orders
 from rmgr.core.cluster import Cluster
-from rmgr.core.plan import Plan
-from rmgr.core.state import SYSTEM, Seating, State
+from rmgr.core.jobs import orders
+from rmgr.core.ops import configure
+from rmgr.core.state.config import Plan
+from rmgr.core.state.facts import SYSTEM, Seating, State
+from rmgr.master.acceptor import Porch
 from rmgr.master.certificates import Certificates, Edition, full_names, own_addresses, read_editions
 from rmgr.master.configuration import Loaded, load_file, load_text
 from rmgr.master.identity import Authority, new_authority
 from rmgr.master.leadership import Leadership, Turn
 from rmgr.master.listeners import Listeners
 from rmgr.master.loading import load_cluster
-from rmgr.master.porch import Porch
 from rmgr.master.readers import Reader
 from rmgr.master.term import Term
 from rmgr.master.writer import Writer

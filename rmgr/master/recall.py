@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
-from rmgr.core import adoption, lookup
-from rmgr.core.hosts import Host
-from rmgr.core.jobs import Blob, Job
+from rmgr.core.jobs import lookup
+from rmgr.core.ops import adoption
+from rmgr.core.state.hosts import Host
+from rmgr.core.state.job import Blob, Job
 from rmgr.master.term import Term
 from rmgr.model.errors import Refusal
 from rmgr.model.records import split_job_id

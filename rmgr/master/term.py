@@ -17,11 +17,11 @@ from collections.abc import Awaitable, Callable, Hashable, Iterable
 from functools import partial
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
-from rmgr.core import liveness
 from rmgr.core.cluster import Cluster
-from rmgr.core.effects import Effects, LinkWork
-from rmgr.core.hosts import Host
-from rmgr.core.state import State
+from rmgr.core.ops import liveness
+from rmgr.core.state.effects import Effects, LinkWork
+from rmgr.core.state.facts import State
+from rmgr.core.state.hosts import Host
 from rmgr.master.events import EventLog
 from rmgr.master.leadership import Turn
 from rmgr.master.timings import COMMITS

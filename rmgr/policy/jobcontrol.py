@@ -18,7 +18,7 @@ from collections.abc import Iterable
 
 from rmgr.model.clock import Now
 from rmgr.model.reasons import SUSPENSION_CODES, Reason, word
-from rmgr.policy.seats import LOAD_CODES, Match, Seat, Site, Subject, resume_obstacles, stop_matches
+from rmgr.policy.controlled import LOAD_CODES, Match, Seat, Site, Subject, resume_obstacles, stop_matches
 
 RELAPSE_SECONDS = 300.0
 MAX_BACK_OFF_SECONDS = 600.0

@@ -10,13 +10,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from rmgr.core import liveness, membership, reports, submission
-from rmgr.core.access import Caller
 from rmgr.core.cluster import Cluster
-from rmgr.core.hosts import Host
-from rmgr.core.jobs import Job
-from rmgr.core.plan import Plan
+from rmgr.core.ops import liveness, membership, reports, submission
+from rmgr.core.ops.access import Caller
 from rmgr.core.scheduler.explain import brief_reason
+from rmgr.core.state.config import Plan
+from rmgr.core.state.hosts import Host
+from rmgr.core.state.job import Job
 from rmgr.model.clock import Now
 from rmgr.model.errors import Refusal
 from rmgr.model.reasons import Reason, word

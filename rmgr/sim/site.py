@@ -8,7 +8,7 @@ from zoneinfo import available_timezones
 
 from msgspec.structs import replace
 
-from rmgr.core.plan import OrderHosts, Plan
+from rmgr.core.state.config import OrderHosts, Plan
 from rmgr.model.config import Config, HostConfig, HostTable
 from rmgr.model.errors import invalid
 from rmgr.model.hostnames import natural_key

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from rmgr.core.effects import Effects
+from rmgr.core.state.effects import Effects
 from rmgr.model.records import FINAL_STATES, AttemptRecord, JobRecord
 from rmgr.store.database import Connection, Row, insert_rows
 from rmgr.store.elements import own_part

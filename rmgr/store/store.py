@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from rmgr.core.restore import Snapshot
+from rmgr.core.ops.restore import Snapshot
 from rmgr.model.records import (
     HostRecord,
     JobRecord,

@@ -9,9 +9,9 @@ import random
 import sys
 import time
 
-from rmgr.core import liveness, membership, reports
-from rmgr.core.hosts import Host
-from rmgr.local.serving import run_master, serving
+from rmgr.commands.serving import run_master, serving
+from rmgr.core.ops import liveness, membership, reports
+from rmgr.core.state.hosts import Host
 from rmgr.master.listeners import bind_listeners
 from rmgr.master.master import Options
 from rmgr.model.records import HostRecord, Machine

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import msgspec
 from msgspec.structs import replace
 
-from rmgr.core import falsestarts, liveness, lookup, modes, reports
-from rmgr.core.jobs import Job
-from rmgr.core.restore import Snapshot
+from rmgr.core.jobs import falsestarts, lookup
+from rmgr.core.ops import liveness, modes, reports
+from rmgr.core.ops.restore import Snapshot
+from rmgr.core.state.job import Job
 from rmgr.model import records
 from rmgr.model.reasons import Reason
 from rmgr.model.records import JobRecord, Machine, Result

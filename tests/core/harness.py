@@ -12,24 +12,14 @@ from datetime import UTC, datetime
 import msgspec
 import pytest
 
-from rmgr.core import (
-    adoption,
-    configure,
-    liveness,
-    locks,
-    lookup,
-    membership,
-    pending,
-    requeue,
-    submission,
-    tokens,
-)
-from rmgr.core.access import Caller
 from rmgr.core.cluster import Cluster
 from rmgr.core.invariants import check_invariants
-from rmgr.core.jobs import Blob
-from rmgr.core.plan import Plan
+from rmgr.core.jobs import lookup, pending
+from rmgr.core.ops import adoption, configure, liveness, locks, membership, requeue, submission, tokens
+from rmgr.core.ops.access import Caller
 from rmgr.core.scheduler.explain import explain
+from rmgr.core.state.config import Plan
+from rmgr.core.state.job import Blob
 from rmgr.core.work import at_once
 from rmgr.model.clock import Now
 from rmgr.model.conditions import leaves, parse_condition

@@ -1,6 +1,6 @@
 """Every change is told, with who or what caused it."""
 
-from rmgr.core import actions, configure
+from rmgr.core.ops import actions, configure
 from rmgr.master.events import text_of
 from tests.core.harness import Lab
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from rmgr.core.access import Caller
+from rmgr.core.ops.access import Caller
 from rmgr.master.configuration import load_file
 from rmgr.wire.messages import SendSignal
 from tests.core.harness import G, Lab, refused

@@ -2,7 +2,8 @@
 
 import pytest
 
-from rmgr.core import actions, falsestarts
+from rmgr.core.jobs import falsestarts
+from rmgr.core.ops import actions
 from rmgr.model.reasons import Reason, word
 from rmgr.model.records import Result
 from rmgr.wire.messages import Trial

@@ -6,12 +6,14 @@ from functools import partial
 
 import pytest
 
-from rmgr.core import actions, membership, modes, modify, pending, requeue, work
-from rmgr.core.access import Caller
-from rmgr.core.classes import JobClass
+from rmgr.core import work
+from rmgr.core.jobs import pending
+from rmgr.core.ops import actions, membership, modes, modify, requeue
+from rmgr.core.ops.access import Caller
+from rmgr.core.ops.urgent import start_urgent
+from rmgr.core.scheduler.backfill import reserve
 from rmgr.core.scheduler.place import open_hosts, place, place_by_preemption, possible_hosts
-from rmgr.core.scheduler.reserve import reserve
-from rmgr.core.scheduler.urgent import start_urgent
+from rmgr.core.state.classes import JobClass
 from rmgr.model.errors import Refusal
 from rmgr.model.reasons import Reason, word
 from rmgr.model.requests import JobChanges

@@ -1,9 +1,9 @@
 import pytest
 
-from rmgr.core import access, actions, membership, modify, tokens
-from rmgr.core.access import Caller
-from rmgr.core.scheduler.urgent import start_urgent
-from rmgr.core.state import Seating
+from rmgr.core.ops import access, actions, membership, modify, tokens
+from rmgr.core.ops.access import Caller
+from rmgr.core.ops.urgent import start_urgent
+from rmgr.core.state.facts import Seating
 from rmgr.model.requests import JobChanges, QueueChanges, TokenRequest
 from tests.core.harness import ADA, ADMIN, BOB, Lab, refused, toml
 

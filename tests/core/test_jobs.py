@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import msgspec
 import pytest
 
-from rmgr.core import actions, modify, requeue
+from rmgr.core.ops import actions, modify, requeue
 from rmgr.model.ranges import RangeSet
 from rmgr.model.reasons import Reason
 from rmgr.model.records import Result

@@ -2,8 +2,11 @@
 
 import pytest
 
-from rmgr.core import hosts, liveness, membership, orders, submission, work
+from rmgr.core import work
+from rmgr.core.jobs import orders
+from rmgr.core.ops import liveness, membership, submission
 from rmgr.core.scheduler import fit
+from rmgr.core.state import hosts
 from rmgr.model.requests import JobRequest
 from rmgr.wire.messages import Ping
 from tests.core.harness import ADA, ADMIN, Lab, toml

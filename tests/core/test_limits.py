@@ -2,7 +2,7 @@
 
 import pytest
 
-from rmgr.core import actions, modify, requeue
+from rmgr.core.ops import actions, modify, requeue
 from rmgr.model.reasons import word
 from rmgr.model.requests import JobChanges
 from tests.core.harness import ADA, ADMIN, BOB, Lab, refused, toml

@@ -1,6 +1,6 @@
 import pytest
 
-from rmgr.core import actions, liveness, membership
+from rmgr.core.ops import actions, liveness, membership
 from rmgr.model.reasons import Reason
 from rmgr.model.records import Result
 from rmgr.wire.messages import AskLoad, Ping, Vector

@@ -1,5 +1,5 @@
-from rmgr.core import actions
-from rmgr.core.access import Caller
+from rmgr.core.ops import actions
+from rmgr.core.ops.access import Caller
 from rmgr.model.records import LockRecord
 from rmgr.wire.messages import LockChange, Locks, SendSignal
 from tests.core.harness import ADA, ADMIN, BOB, Lab, refused

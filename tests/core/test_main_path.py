@@ -1,4 +1,4 @@
-from rmgr.core import actions
+from rmgr.core.ops import actions
 from tests.core.harness import Lab
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from rmgr.core.modify import modify
+from rmgr.core.ops.modify import modify
 from rmgr.model.requests import JobChanges
 from tests.core.harness import G, Lab, refused, toml
 

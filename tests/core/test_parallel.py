@@ -1,6 +1,6 @@
 import pytest
 
-from rmgr.core import actions, membership
+from rmgr.core.ops import actions, membership
 from rmgr.model.config import OPEN_SLOTS
 from rmgr.model.reasons import Reason
 from rmgr.model.records import Result

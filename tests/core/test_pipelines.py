@@ -2,7 +2,8 @@
 
 import pytest
 
-from rmgr.core import actions, dependencies, requeue
+from rmgr.core.jobs import dependencies
+from rmgr.core.ops import actions, requeue
 from rmgr.model.reasons import word
 from tests.core.harness import ADA, Lab, refused
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from rmgr.core import actions, modify
-from rmgr.core.access import Caller
+from rmgr.core.ops import actions, modify
+from rmgr.core.ops.access import Caller
 from rmgr.model.reasons import Reason, word
 from rmgr.model.records import Result
 from rmgr.model.requests import QueueChanges

@@ -1,9 +1,9 @@
 import pytest
 
-from rmgr.core import actions
+from rmgr.core.ops import actions
+from rmgr.core.ops.urgent import start_urgent
 from rmgr.core.scheduler import place
 from rmgr.core.scheduler.explain import brief_reason
-from rmgr.core.scheduler.urgent import start_urgent
 from tests.core.harness import ADA, ADMIN, BOB, G, Lab, refused, toml
 
 TIERS = {"normal": {}, "mid": {"priority": 5}, "high": {"priority": 9, "preempts": ["normal"]}}

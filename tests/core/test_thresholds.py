@@ -2,7 +2,7 @@
 
 import pytest
 
-from rmgr.core import actions
+from rmgr.core.ops import actions
 from rmgr.model.reasons import Reason
 from rmgr.policy.jobcontrol import what_must_happen, why_not_stopped
 from tests.core.harness import G, Lab, toml

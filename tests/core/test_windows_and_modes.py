@@ -1,6 +1,6 @@
 import pytest
 
-from rmgr.core import modes
+from rmgr.core.ops import modes
 from rmgr.wire.messages import SendSignal, SwitchMode
 from tests.core.harness import ADA, ADMIN, Lab, refused, toml
 

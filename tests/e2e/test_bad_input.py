@@ -12,8 +12,8 @@ from pathlib import Path
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from rmgr.master.links import MAX_STRANGERS_BYTES
-from rmgr.master.porch import MAX_STRANGERS
+from rmgr.master.acceptor import MAX_STRANGERS
+from rmgr.master.agents.links import MAX_STRANGERS_BYTES
 from rmgr.model.records import Machine
 from rmgr.model.requests import JobRequest
 from rmgr.system.daemon import allow_many_files

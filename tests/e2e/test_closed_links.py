@@ -5,8 +5,8 @@ import gc
 
 import uvloop
 
-from rmgr.local.serving import serving
-from rmgr.master.links import AgentConnection
+from rmgr.commands.serving import serving
+from rmgr.master.agents.links import AgentConnection
 from rmgr.master.listeners import bind_listeners
 from rmgr.master.master import Options
 from rmgr.wire import messages as wire

@@ -6,7 +6,7 @@ import shlex
 import signal
 import subprocess
 
-from rmgr.core.jobs import TRANSITIONS
+from rmgr.core.state.job import TRANSITIONS
 from rmgr.master.configuration import load_text
 from tests.e2e.lab import BIN, OTHER_USER, ROOT, Counter, eventually, is_alive, program, require_root
 

@@ -8,10 +8,10 @@ import atheris
 with atheris.instrument_imports(include=["rmgr"]):
     import msgspec
 
-    from rmgr.core import submission
-    from rmgr.core.access import Caller
     from rmgr.core.cluster import Cluster
-    from rmgr.core.plan import Plan
+    from rmgr.core.ops import submission
+    from rmgr.core.ops.access import Caller
+    from rmgr.core.state.config import Plan
     from rmgr.model.clock import Now
     from rmgr.model.conditions import parse_condition
     from rmgr.model.config import vocabulary

@@ -4,9 +4,10 @@ from collections import deque
 
 import msgspec
 
-from rmgr.core import falsestarts, liveness, reports
 from rmgr.core.cluster import Cluster
 from rmgr.core.invariants import check_invariants
+from rmgr.core.jobs import falsestarts
+from rmgr.core.ops import liveness, reports
 from rmgr.model.clock import Now
 from rmgr.store.batch import encode_effects
 from rmgr.wire import messages as wire

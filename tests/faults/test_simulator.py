@@ -2,7 +2,8 @@
 
 import pytest
 
-from rmgr.core import dependencies, falsestarts, liveness, modify
+from rmgr.core.jobs import dependencies, falsestarts
+from rmgr.core.ops import liveness, modify
 from rmgr_agent.jobs.table import AttemptTable
 from tests.faults.host import Host
 from tests.faults.master import Master

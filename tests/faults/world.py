@@ -10,21 +10,11 @@ from functools import cache, partial
 
 import msgspec
 
-from rmgr.core import (
-    actions,
-    configure,
-    liveness,
-    locks,
-    lookup,
-    membership,
-    modify,
-    requeue,
-    submission,
-    tokens,
-)
-from rmgr.core.access import Caller
-from rmgr.core.jobs import Job
-from rmgr.core.plan import Plan
+from rmgr.core.jobs import lookup
+from rmgr.core.ops import actions, configure, liveness, locks, membership, modify, requeue, submission, tokens
+from rmgr.core.ops.access import Caller
+from rmgr.core.state.config import Plan
+from rmgr.core.state.job import Job
 from rmgr.model.conditions import leaves, parse_condition
 from rmgr.model.configfile import parse_config
 from rmgr.model.errors import Refusal

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from rmgr.local.config_check import run
+from rmgr.commands.config_check import run
 from rmgr.master.configuration import load_file, load_text
 from rmgr.model.errors import Refusal
 

@@ -6,7 +6,7 @@ from unittest.mock import AsyncMock, Mock, call
 
 import pytest
 
-from rmgr.core.effects import LinkWork
+from rmgr.core.state.effects import LinkWork
 from rmgr.master import leadership
 from rmgr.master.term import Term
 from rmgr.model.errors import Refusal

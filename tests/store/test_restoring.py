@@ -9,9 +9,9 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from rmgr.core import actions, requeue
 from rmgr.core.cluster import Cluster
 from rmgr.core.invariants import check_invariants
+from rmgr.core.ops import actions, requeue
 from rmgr.model.errors import Refusal
 from rmgr.store.backup import MAGIC, BackupFile, write_backup
 from rmgr.store.database import StoreError

@@ -19,11 +19,11 @@ from rmgr.model.records import Launch, Result, split_job_id
 from rmgr.system.accounts import Account, Accounts, own_name
 from rmgr.wire.messages import Forget, Order, Report, SendSignal, Start
 from rmgr_agent.jobs.attempt import Attempt
+from rmgr_agent.jobs.executor import Premises, Workplace
 from rmgr_agent.jobs.progress import MAIN, Progress, attempt_name, host_fault
 from rmgr_agent.jobs.table import AttemptTable
 from rmgr_agent.jobs.tasks import Tasks
 from rmgr_agent.jobs.troubles import Troubles
-from rmgr_agent.jobs.workplace import Premises, Workplace
 from rmgr_agent.keeper import processes
 from rmgr_agent.keeper.channel import Line
 

@@ -17,10 +17,10 @@ from rmgr.system.accounts import Account
 from rmgr.wire.messages import ControlTask, LogChunk, ReadLog, ReadTask, StartTask, TaskQuestion
 from rmgr_agent.jobs.attempt import Attempt
 from rmgr_agent.jobs.commands import Commands
+from rmgr_agent.jobs.executor import Premises, Workplace, credentials
 from rmgr_agent.jobs.progress import MAIN, TASK_PREFIX, attempt_name
 from rmgr_agent.jobs.streams import Streams
 from rmgr_agent.jobs.table import AttemptTable
-from rmgr_agent.jobs.workplace import Premises, Workplace, credentials
 from rmgr_agent.keeper.channel import Line
 from rmgr_agent.keeper.streams import DESCRIPTORS, has_output
 from rmgr_agent.keeper.wards import close_all

@@ -13,7 +13,7 @@ from rmgr_agent.keeper import cgroups, kernel
 from rmgr_agent.keeper.channel import KEEPER_SOCKET
 from rmgr_agent.keeper.forkerlink import ForkerLink
 from rmgr_agent.keeper.keeper import Keeper
-from rmgr_agent.keeper.warden import Warden
+from rmgr_agent.keeper.supervisor import Warden
 
 SPOOL = "spool"
 ALREADY_RUNNING = 3

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from rmgr.core.classes import JobClass, Shape
-from rmgr.core.hosts import Host
 from rmgr.core.scheduler.fit import Free, free_gpus
+from rmgr.core.state.classes import JobClass, Shape
+from rmgr.core.state.hosts import Host
 from rmgr.model.records import Part
 
 Layout = list[tuple[Host, int]]

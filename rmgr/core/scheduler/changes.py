@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from itertools import islice
 
-from rmgr.core.classes import JobClass
-from rmgr.core.hosts import Host
 from rmgr.core.scheduler import preempt
 from rmgr.core.scheduler.fit import Free, capacity, obstacle
-from rmgr.core.state import State
+from rmgr.core.state.classes import JobClass
+from rmgr.core.state.facts import State
+from rmgr.core.state.hosts import Host
 from rmgr.core.work import Work
 
 # In one pass, for classes that any vector may let start. The other hosts wait for the next vector's pass.

@@ -8,9 +8,8 @@ from collections import Counter
 from itertools import accumulate
 from typing import NamedTuple
 
-from rmgr.core.classes import JobClass, Shape
-from rmgr.core.hosts import Host
 from rmgr.core.scheduler.allocate import usable_slots
+from rmgr.core.scheduler.backfill import reserve
 from rmgr.core.scheduler.fit import (
     Free,
     capacity,
@@ -23,8 +22,9 @@ from rmgr.core.scheduler.fit import (
 )
 from rmgr.core.scheduler.place import cap_in_the_way, open_hosts, place, possible_hosts, queue_obstacle
 from rmgr.core.scheduler.ranking import Ranking
-from rmgr.core.scheduler.reserve import reserve
-from rmgr.core.state import State
+from rmgr.core.state.classes import JobClass, Shape
+from rmgr.core.state.facts import State
+from rmgr.core.state.hosts import Host
 from rmgr.core.work import Work, at_once
 from rmgr.model.reasons import Reason, word
 from rmgr.model.units import format_value

@@ -8,14 +8,14 @@ from itertools import islice
 from typing import TypeVar
 
 from rmgr.core import work
-from rmgr.core.classes import JobClass
-from rmgr.core.hosts import Host
-from rmgr.core.jobs import Job
 from rmgr.core.scheduler.allocate import Placement
+from rmgr.core.scheduler.backfill import Reservation
 from rmgr.core.scheduler.place import open_hosts, place, place_by_preemption, possible_hosts, preference
-from rmgr.core.scheduler.reserve import Reservation
 from rmgr.core.scheduler.shortlist import Shortlist
-from rmgr.core.state import State
+from rmgr.core.state.classes import JobClass
+from rmgr.core.state.facts import State
+from rmgr.core.state.hosts import Host
+from rmgr.core.state.job import Job
 from rmgr.core.work import Task
 
 T = TypeVar("T")

@@ -7,13 +7,13 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from rmgr.core.classes import Cap, JobClass, Pool
-from rmgr.core.hosts import Host
-from rmgr.core.jobs import Job
-from rmgr.core.state import State
+from rmgr.core.state.classes import Cap, JobClass, Pool
+from rmgr.core.state.facts import State
+from rmgr.core.state.hosts import Host
+from rmgr.core.state.job import Job
 from rmgr.model.reasons import Reason
 from rmgr.model.records import Needs, Part
-from rmgr.policy.seats import refusal
+from rmgr.policy.controlled import refusal
 
 
 def lasting_obstacle(klass: JobClass, host: Host) -> Reason | None:

@@ -12,17 +12,17 @@ from __future__ import annotations
 import heapq
 from dataclasses import dataclass, field
 
-from rmgr.core import attempts, dependencies, ledger, lifecycle, pending
-from rmgr.core.classes import JobClass
-from rmgr.core.jobs import Job
+from rmgr.core.jobs import attempts, dependencies, ledger, lifecycle, pending
 from rmgr.core.scheduler import preempt
 from rmgr.core.scheduler.allocate import Placement, parts_of
+from rmgr.core.scheduler.backfill import Foreseen, Reservation, reserve
 from rmgr.core.scheduler.changes import look_again
 from rmgr.core.scheduler.finder import Finder, OutOfLooks
 from rmgr.core.scheduler.place import cap_in_the_way, limits_may_be_the_cause, queue_obstacle
 from rmgr.core.scheduler.ranking import Ranking
-from rmgr.core.scheduler.reserve import Foreseen, Reservation, reserve
-from rmgr.core.state import State
+from rmgr.core.state.classes import JobClass
+from rmgr.core.state.facts import State
+from rmgr.core.state.job import Job
 from rmgr.core.work import Task
 
 # So that a pass never holds up the event loop for long. The next one carries on.

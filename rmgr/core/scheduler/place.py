@@ -7,17 +7,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from rmgr.core.classes import FREE_SLOTS, Cap, JobClass, Shape
-from rmgr.core.hosts import Host
-from rmgr.core.jobs import Job
 from rmgr.core.scheduler.allocate import Placement, lay_out
 from rmgr.core.scheduler.fit import Free, capacity, hosts_within, load_room, obstacle, slots_within
 from rmgr.core.scheduler.preempt import plan_preemption
-from rmgr.core.state import State
+from rmgr.core.state.classes import FREE_SLOTS, Cap, JobClass, Shape
+from rmgr.core.state.facts import State
+from rmgr.core.state.hosts import Host
+from rmgr.core.state.job import Job
 from rmgr.model.reasons import Reason
 
 if TYPE_CHECKING:
-    from rmgr.core.scheduler.reserve import Reservation
+    from rmgr.core.scheduler.backfill import Reservation
 
 _CPU_INDICES = ("r15s", "r1m", "r15m", "ut")
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from rmgr.core import control, ledger
-from rmgr.core.classes import ClassKey, JobClass, Shape
-from rmgr.core.hosts import Host
-from rmgr.core.jobs import Job
+from rmgr.core.jobs import control, ledger
 from rmgr.core.scheduler.allocate import Placement, lay_out
 from rmgr.core.scheduler.fit import Free, capacity, hosts_within, load_room
-from rmgr.core.state import State
+from rmgr.core.state.classes import ClassKey, JobClass, Shape
+from rmgr.core.state.facts import State
+from rmgr.core.state.hosts import Host
+from rmgr.core.state.job import Job
 from rmgr.model.reasons import Reason
 from rmgr.policy.jobcontrol import is_exempt
 

@@ -9,8 +9,8 @@ from __future__ import annotations
 from bisect import bisect_left
 from itertools import accumulate
 
-from rmgr.core.classes import JobClass, Place, Standing
-from rmgr.core.state import State
+from rmgr.core.state.classes import JobClass, Place, Standing
+from rmgr.core.state.facts import State
 
 # Lower goes first.
 Rank = tuple[int, float, Place, Standing]

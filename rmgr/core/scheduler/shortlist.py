@@ -12,13 +12,13 @@ from itertools import islice
 from operator import itemgetter
 
 from rmgr.core import work
-from rmgr.core.classes import JobClass
-from rmgr.core.hosts import Host
 from rmgr.core.scheduler import preempt
 from rmgr.core.scheduler.allocate import usable_slots
 from rmgr.core.scheduler.fit import Free, capacity, load_room, obstacle
 from rmgr.core.scheduler.place import possible_hosts, preference
-from rmgr.core.state import State
+from rmgr.core.state.classes import JobClass
+from rmgr.core.state.facts import State
+from rmgr.core.state.hosts import Host
 from rmgr.core.work import Task, Work
 
 _FIRST = itemgetter(0)

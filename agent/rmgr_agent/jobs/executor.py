@@ -1,0 +1,287 @@
+"""An attempt's hands on a real system: its journal, its enclosure, its files and the keeper."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import resource
+import signal
+import time
+from dataclasses import dataclass, field
+
+import msgspec
+
+from rmgr.model.records import Result
+from rmgr.system.accounts import Account
+from rmgr.wire.messages import StartTask
+from rmgr_agent.jobs.attempt import Attempt
+from rmgr_agent.jobs.commands import Commands
+from rmgr_agent.jobs.files import JobFiles
+from rmgr_agent.jobs.keeperlink import KeeperLink
+from rmgr_agent.jobs.proctrack import Cgroup, Tree, owned_bytes, resident_bytes
+from rmgr_agent.jobs.progress import MAIN, Process, Progress, host_fault
+from rmgr_agent.jobs.spool import Spool
+from rmgr_agent.jobs.tmpdirs import TmpDirs, is_another_jobs
+from rmgr_agent.keeper import processes
+from rmgr_agent.keeper.channel import Line
+from rmgr_agent.keeper.strays import Orphans
+from rmgr_agent.keeper.streams import NAMES
+
+# For a keeper from before an upgrade, which has no limit of its own to give.
+_OPEN_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Premises:
+    """What all attempts on this host share."""
+
+    host: str
+    spool: Spool
+    files: JobFiles
+    tmpdirs: TmpDirs
+    keeper: KeeperLink
+    orphans: Orphans = field(default_factory=Orphans)
+
+
+def credentials(account: Account) -> Line:
+    return {"uid": account.uid, "gid": account.gid, "groups": account.group_ids}
+
+
+def _how_it_ended(attempt: Attempt) -> dict[str, str]:
+    """A command that has not run, or whose status was lost, has no exit status."""
+    result = attempt.outcome()
+    env = {"RMGR_END_REASON": "memory_limit" if attempt.hands.ran_out_of_memory() else result.reason.code}
+    if (status := 128 + result.signal if result.signal else result.exit_code) is not None:
+        env["RMGR_EXIT_STATUS"] = str(status)
+    return env
+
+
+def _errors_are_emptied(commands: Commands, paths: dict[str, str | None]) -> bool:
+    return ("stdout" if paths["stderr"] in (None, paths["stdout"]) else "stderr") in commands.truncated()
+
+
+class Workplace:
+    def __init__(self, premises: Premises, attempt: Attempt) -> None:
+        self._premises = premises
+        self._attempt = attempt
+        cgroup, known = attempt.progress.cgroup, attempt.processes.values
+        self.enclosure = Cgroup(cgroup, known, premises.orphans) if cgroup else Tree(known)
+        self.tasks: dict[str, StartTask] = {}
+        self._commands: Commands | None = None
+        # Its user is being looked up.
+        self.preparing = False
+        # Why no further process can start.
+        self.failure: Result | None = None
+        self._tmpdir: str | None = None
+        # What the present keeper has been told.
+        self._deadline: Line | None = None
+        self._knows_deadline = True
+        # The disk has refused a record, so from then on the keeper has the newest.
+        self.keeper_has_progress = False
+        self._has_room = False
+
+    def prepare(self, account: Account) -> None:
+        """Raises OSError, which is the host's fault."""
+        attempt, premises = self._attempt, self._premises
+        self._commands = Commands(
+            attempt.job, attempt.number, attempt.start, account, premises.host, premises.files
+        )
+        if attempt.first_host:
+            self._commands.argv(MAIN)
+        self.enclosure.make(attempt.start.mem, attempt.start.cpus)
+        if (tmpdir := attempt.progress.tmpdir) and premises.tmpdirs.make(tmpdir, account):
+            self._tmpdir = tmpdir
+
+    def record(self, progress: Progress) -> None:
+        attempt, spool = self._attempt, self._premises.spool
+        self._has_room = False
+        try:
+            spool.append(attempt.name, progress)
+        except OSError as error:
+            if progress.result and progress.result.unstarted:
+                # The job may be started elsewhere, so the next agent must not find it waiting to start here.
+                spool.remove(attempt.name)
+            elif not self.keeper_has_progress:
+                log.warning("cannot write the journal of job %s: %s", attempt.job, error.strerror)
+                self.keeper_has_progress = True
+        self._hand_over_progress()
+        self.tell_deadline(at_once=True)
+
+    def _hand_over_progress(self) -> None:
+        if self.keeper_has_progress:
+            progress = msgspec.to_builtins(self._attempt.progress)
+            request = {"do": "keep", "attempt": self._attempt.name, "progress": progress}
+            self._premises.keeper.send(request, at_once=True)
+
+    def keep_room(self) -> None:
+        """Not from the start, which would cost every short job a block of the disk."""
+        if not self._has_room:
+            self._premises.spool.keep_room(self._attempt.name)
+            self._has_room = True
+
+    def tell_deadline(self, at_once: bool = False, spawning: bool = False) -> None:
+        attempt = self._attempt
+        if attempt.progress.result or not (spawning or attempt.processes):
+            return
+        deadline = attempt.deadline(time.monotonic())
+        if deadline != self._deadline or not self._knows_deadline:
+            request = {"do": "deadline", "attempt": attempt.name, "deadline": deadline}
+            self._deadline, self._knows_deadline = deadline, self._premises.keeper.send(request, at_once)
+
+    def meet_keeper(self) -> None:
+        """One that is new, or that an earlier agent has told what may no longer hold."""
+        self._knows_deadline = False
+        self._hand_over_progress()
+
+    def spawn(self, process: str) -> bool:
+        attempt, commands = self._attempt, self._commands
+        start = attempt.start
+        if self.failure:
+            return self._fail(process, self.failure)
+        if self.preparing or commands is None:
+            return False
+        request: Line = {
+            "do": "spawn",
+            "attempt": attempt.name,
+            "process": process,
+            "first": not attempt.processes and not attempt.asked,
+            "cgroup": self.enclosure.path,
+            **credentials(commands.account),
+            "umask": start.launch.umask,
+            "nice": start.nice,
+            "cpus": start.cpus,
+            "open_files": _OPEN_FILES,
+            "ulimits": start.launch.ulimits,
+            "terminal": None,
+        }
+        task = self.tasks.get(process)
+        try:
+            request |= self._of_task(commands, task) if task else self._of_step(commands, process)
+        except OSError as error:
+            return self._fail(process, host_fault("cannot write the job's files", error))
+        self._give_tmpdir(request)
+        # First, so that the keeper never holds the process to a deadline that was meant for the one before.
+        self.tell_deadline(spawning=True)
+        return self._premises.keeper.send(request)
+
+    def _fail(self, process: str, result: Result) -> bool:
+        reason = result.reason
+        failure = {"error": reason.detail, "fault": reason.code == "host_fault", "passing": result.passing}
+        return self._premises.keeper.send(
+            {"do": "fail", "attempt": self._attempt.name, "process": process, **failure}
+        )
+
+    def _give_tmpdir(self, request: Line) -> None:
+        """Whether the submitter's can be used shows only in the process itself, which has the user's rights."""
+        env = request["env"] = dict(request["env"])
+        if is_another_jobs(env.get("TMPDIR", ""), self._tmpdir):
+            del env["TMPDIR"]
+        if env.get("TMPDIR"):
+            request["spare_tmpdir"] = self._tmpdir
+        elif self._tmpdir:
+            env["TMPDIR"] = self._tmpdir
+
+    def _of_task(self, commands: Commands, task: StartTask) -> Line:
+        cwd = os.path.join(commands.cwd, task.cwd) if task.cwd else commands.cwd
+        env = {**commands.env, **task.env, **commands.own_variables, "PWD": cwd}
+        return {
+            "argv": task.command,
+            "env": env,
+            "cwd": cwd,
+            **dict.fromkeys(NAMES),
+            "attach": NAMES,
+            "truncate": [],
+        }
+
+    def _of_step(self, commands: Commands, step: str) -> Line:
+        attempt = self._attempt
+        launch, paths, env = attempt.start.launch, commands.paths(), commands.env
+        attach = []
+        if step != MAIN:
+            paths["stdin"] = None
+            if step in ("pe_stop", "post"):
+                env = {**env, **_how_it_ended(attempt)}
+        elif launch.attach:
+            attach = [
+                name for name in NAMES if paths[name] is None and not (name == "stderr" and paths["stdout"])
+            ]
+        request = {
+            "argv": commands.argv(step),
+            "is_script": step == MAIN and commands.script is not None,
+            "env": env,
+            "cwd": commands.cwd,
+            **paths,
+            "attach": attach,
+            "terminal": launch.terminal if attach else None,
+            "truncate": [] if attempt.processes else commands.truncated(),
+        }
+        # The job may yet run elsewhere, so a failure to start goes only into a file which that try will empty.
+        if attempt.progress.ending or MAIN in attempt.processes or _errors_are_emptied(commands, paths):
+            request["say_why_on"] = commands.host
+        return request
+
+    def renew_lease(self, until: float) -> None:
+        roots = [root for process in self._attempt.processes.values() for root in process.roots]
+        lease = {"attempt": self._attempt.name, "until": until, "cgroup": self.enclosure.path, "roots": roots}
+        self._premises.keeper.send({"do": "lease", **lease})
+
+    def freeze(self) -> bool:
+        return self.enclosure.freeze()
+
+    def thaw(self) -> None:
+        self.enclosure.thaw()
+
+    def signal(self, number: int, only: Process | None = None) -> None:
+        if only is None:
+            processes.signal_all(self.enclosure.members(), number)
+        elif only.pid and any(part and processes.is_alive(pid, started) for pid, started, part in only.roots):
+            try:
+                os.killpg(only.pid, number)
+            except OSError:
+                # It has not got as far as its own session.
+                processes.signal_all([only.pid], number)
+
+    def halt_start(self, process: Process) -> bool:
+        if not any(part and processes.is_alive(pid, started) for pid, started, part in process.roots):
+            return False
+        assert process.pid
+        # Stopped before the look, so that it cannot get there just after.
+        processes.signal_all([process.pid], signal.SIGSTOP)
+        if has_run := processes.has_execed(process.pid):
+            processes.signal_all([process.pid], signal.SIGCONT)
+        return not has_run
+
+    def kill(self) -> None:
+        self.enclosure.kill()
+
+    def is_empty(self) -> bool:
+        return self.enclosure.is_empty()
+
+    def cpu_seconds(self) -> float:
+        return self.enclosure.cpu_seconds()
+
+    def ran_out_of_memory(self) -> bool:
+        return self.enclosure.ran_out_of_memory()
+
+    def sample_memory(self) -> int:
+        """Where the quick measure would raise the job's peak, the exact one is taken."""
+        members = self.enclosure.members()
+        rough = resident_bytes(members)
+        over = self._attempt.start.mem is not None and rough > self._attempt.start.mem
+        return (
+            owned_bytes(members)
+            if over or (len(members) > 1 and rough > self._attempt.progress.peak_mem)
+            else rough
+        )
+
+    def clean_up(self) -> None:
+        self.enclosure.remove()
+        if tmpdir := self._attempt.progress.tmpdir:
+            self._premises.tmpdirs.remove(tmpdir)
+        if self._commands is None:
+            self._premises.files.remove(f"{self._attempt.name}.")
+        for path in self._commands.own_files.values() if self._commands else ():
+            with contextlib.suppress(OSError):
+                os.unlink(path)

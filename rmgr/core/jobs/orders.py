@@ -1,0 +1,155 @@
+"""What agents are told: their settings, and what is wanted of each attempt."""
+
+from __future__ import annotations
+
+from rmgr.core.jobs import ledger
+from rmgr.core.state.facts import State
+from rmgr.core.state.hosts import Host
+from rmgr.core.state.job import Job
+from rmgr.model.config import PeConfig
+from rmgr.model.errors import Refusal
+from rmgr.model.records import JobRecord, Part
+from rmgr.wire.messages import Locks, Order, Ping, Settings, Share, Start, Want
+
+# A stall of the master that is shorter than the handshakes it would cause should break no link.
+_SILENCE_SECONDS_PER_HOST = 0.003
+_LEAST_SILENCE_SECONDS = 2.0
+_NO_PE = PeConfig(job_is_first_task=False)
+
+
+def send_orders(state: State) -> None:
+    for job in state.to_order.values():
+        if job.subject:
+            for host, part in ledger.hosts_of(state, job):
+                send_order(state, host, job, part)
+    state.to_order.clear()
+
+
+def send_order(state: State, host: Host, job: Job, part: Part) -> None:
+    if host.link is None or part.stage in ("booked", "ended"):
+        return
+    record = job.record
+    if record.orphan_after is not None and part.stage == "sent":
+        # Its lease counts from the last Ping, which may be long ago on a host that had no lease.
+        state.send(host, ping(state, host))
+    want: Want = "gone" if record.ending else "suspended" if record.reasons else "running"
+    order = Order(
+        state.stamp(),
+        job.id,
+        record.attempt,
+        want,
+        record.reasons,
+        urgent=record.urgent_by is not None,
+        time_limit=record.needs.time,
+        kill_grace=state.queues[record.queue].config.kill_grace,
+        start=start_of(state, host, job, part) if part.stage == "sent" and want != "gone" else None,
+    )
+    state.send(host, order)
+
+
+def may_run_as_root(state: State) -> bool:
+    return state.plan.cluster.allow_root_jobs or (state.seating.personal and state.seating.user == "root")
+
+
+def require_may_run(state: State, user: str) -> None:
+    if user == "root" and not may_run_as_root(state):
+        raise Refusal("forbidden", "root may not run jobs: allow_root_jobs in [cluster] is false")
+
+
+def outline_of(job: Job) -> Start:
+    """As much as names the job's files."""
+    record = job.record
+    most = {pick.name: pick.max_slots for pick in record.needs.hosts} if record.needs.hosts else {}
+    return Start(
+        user=record.user,
+        name=record.started_as or record.name,
+        queue=record.queue,
+        launch=record.launch,
+        allocation=tuple([Share(part.host, part.slots, most.get(part.host)) for part in record.parts]),
+        age=ledger.age(record),
+        pe=record.pe,
+    )
+
+
+def start_of(state: State, host: Host, job: Job, part: Part) -> Start:
+    record = job.record
+    queue = state.queues[record.queue].config
+    pe = state.plan.config.pes[record.pe] if record.pe else _NO_PE
+    start = outline_of(job)
+    start.env = job.env.data if job.env else None
+    start.first_run = record.attempt == record.unstarted_attempts + 1
+    start.allow_root = may_run_as_root(state)
+    start.exclusive = record.needs.exclusive
+    start.mem = _memory_limit(record, part, queue.max.mem)
+    if part.gpus:
+        start.gpus = tuple(host.gpus[which] if which < len(host.gpus) else str(which) for which in part.gpus)
+    start.cpus = part.cpus or state.plan.cpus.get(record.queue, ())
+    start.nice = queue.nice
+    start.orphan_after = record.orphan_after
+    start.max_tasks = part.slots
+    start.account_tasks = pe.control_slaves and not pe.accounting_summary
+    start.suspend_signal = record.launch.suspend_signal or queue.suspend_signal
+    if part is record.parts[0]:
+        start.script = job.script.data if job.script else None
+        start.max_tasks -= pe.job_is_first_task
+        start.pe_start, start.pe_stop = pe.start_command, pe.stop_command
+        start.pre_command, start.post_command = queue.pre_command, queue.post_command
+        start.suspend_command, start.resume_command = queue.suspend_command, queue.resume_command
+        start.command_timeout = queue.command_timeout
+    return start
+
+
+def _memory_limit(record: JobRecord, part: Part, queue_most: int | None) -> int | None:
+    """This host's share of the job's limit."""
+    if record.needs.mem_limit is None and (part.mem or not queue_most):
+        return part.mem or None
+    whole = min(filter(None, (record.needs.mem_limit, queue_most)), default=None)
+    return whole and max(1, whole * part.slots // sum(each.slots for each in record.parts))
+
+
+def handshake_seconds(state: State) -> float:
+    """For every host to connect again."""
+    return len(state.hosts) * _SILENCE_SECONDS_PER_HOST
+
+
+def rounds_between_pings(state: State) -> int:
+    """For a host with no lease. It doubles as a growing cluster's silence limit allows, so no gap is longer."""
+    cluster = state.plan.cluster
+    rounds = cluster.inactivity_limit
+    most = rounds + handshake_seconds(state) / 2 / cluster.exchange_interval
+    while 2 * rounds <= most:
+        rounds *= 2
+    return rounds
+
+
+def ping(state: State, host: Host) -> Ping:
+    return Ping(host.clock, silence_limit(state))
+
+
+def silence_limit(state: State) -> float:
+    """At least three rounds more than lie between two pings."""
+    cluster = state.plan.cluster
+    rounds = (cluster.inactivity_limit + 3) * cluster.exchange_interval
+    return max(rounds, _LEAST_SILENCE_SECONDS) + handshake_seconds(state)
+
+
+def settings_of(state: State, host: Host) -> Settings:
+    plan, profile = state.plan, host.profile
+    return Settings(
+        exchange_interval=plan.cluster.exchange_interval,
+        control_interval=plan.cluster.control_interval,
+        silence_limit=silence_limit(state),
+        timezone=plan.timezone,
+        masters=state.seating.masters,
+        indices=tuple(plan.book.indices.values()),
+        kinds=dict(plan.book.kinds),
+        probes={name: plan.config.indices[name] for name in profile.probes},
+        host=profile.settings,
+        facts=dict(host.site.facts),
+        queues=plan.config.queues,
+        lockers=(*profile.settings.owners, *plan.cluster.admins, "root", state.seating.user),
+    )
+
+
+def locks_of(host: Host) -> Locks:
+    return Locks(host.record.locks, host.record.adopted)

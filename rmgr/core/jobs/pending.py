@@ -1,0 +1,119 @@
+"""Which jobs the scheduler may look at."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from rmgr.core.state.classes import ClassKey, JobClass
+from rmgr.core.state.facts import State
+from rmgr.core.state.job import Job
+from rmgr.model.clock import format_instant
+from rmgr.model.reasons import Reason
+
+
+def is_waiting(job: Job) -> bool:
+    """It, or some of it, has yet to be placed."""
+    if job.array:
+        return bool(job.array.unstarted)
+    return not job.record.parts and not job.record.finished
+
+
+def next_position(job: Job) -> int | None:
+    """The array's first unstarted element whose dependency holds."""
+    assert job.array
+    startable = job.array.unstarted if job.ready is None else job.array.unstarted & job.ready
+    return startable.bounds[0] if startable.bounds else None
+
+
+def own_obstacles(state: State, job: Job) -> list[Reason]:
+    """What keeps a waiting job back, whatever the hosts are doing."""
+    record = job.record
+    reasons = list(record.reasons)
+    if record.held_by:
+        reasons.append(Reason("held", by=record.held_by))
+    if record.begin is not None and state.now.mono < job.begins_at:
+        reasons.append(Reason("begin", detail=format_instant(record.begin)))
+    owner = job.parent or job
+    unmet = (
+        owner.ready is not None
+        and record.awaits_dependency
+        and (next_position(job) is None if job.array else job.position not in owner.ready)
+    )
+    if unmet:
+        reasons.append(Reason("dependency", detail=owner.record.depend))
+    if job.faults and job.faults.awaits:
+        reasons.append(job.faults.awaits)
+    return reasons
+
+
+def array_limit(job: Job) -> Reason | None:
+    owner = job.parent or job
+    limit = owner.record.array and owner.record.array.limit
+    if owner.array and limit and owner.array.active >= limit:
+        return Reason("array_limit", threshold=limit)
+    return None
+
+
+def withdraw(state: State, job: Job) -> None:
+    if klass := job.klass:
+        klass.remove(job)
+        if not klass.size:
+            del state.classes[klass.key]
+            klass.shortlist = klass.foreseen = None
+            if klass.key.faults:
+                del klass.key.faults.classes[klass]
+        # It may have held the reservation.
+        state.pass_due = True
+
+
+def class_key(state: State, job: Job) -> ClassKey:
+    return ClassKey.of(job, state.start_faults.of(job))
+
+
+def reconsider(state: State, job: Job) -> None:
+    """Puts the job in its class, or takes it out, after any change to it."""
+    withdraw(state, job)
+    if not is_waiting(job) or own_obstacles(state, job):
+        return
+    key = class_key(state, job)
+    klass = state.classes.get(key)
+    if klass is None:
+        klass = state.classes[key] = JobClass(key, state.queues[key.queue], state.plan)
+        if key.faults:
+            state.start_faults.add_class(key.faults, klass)
+    # Equal jobs keep one copy of what they need.
+    job.record.needs = klass.needs
+    klass.add(job, state.serial())
+    state.pass_due = True
+
+
+def park(state: State, job: Job) -> None:
+    array = (job.parent or job).array
+    assert array
+    withdraw(state, job)
+    array.parked[job.id] = job
+
+
+def unpark(state: State, parent: Job) -> None:
+    """Lets as many back as the array's limit has room for."""
+    array, record = parent.array, parent.record.array
+    assert array and record
+    room = record.limit - array.active if record.limit else len(array.parked)
+    while room > 0 and array.parked:
+        job = array.parked.pop(next(iter(array.parked)))
+        reconsider(state, job)
+        # One that asks for something else may be blocked where the rest are not.
+        room -= job.klass is not None and job.klass.key == class_key(state, parent)
+
+
+def wait_for_begin(state: State, job: Job) -> None:
+    if job.record.begin is not None:
+        job.begins_at = state.now.to_mono(job.record.begin)
+        if job.begins_at > state.now.mono:
+            state.at(job.begins_at, partial(_begin, id=job.id))
+
+
+def _begin(state: State, id: str) -> None:
+    if job := state.jobs.get(id):
+        for member in {job.id: job, **{element.id: element for element in job.members()}}.values():
+            reconsider(state, member)

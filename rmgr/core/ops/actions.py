@@ -1,0 +1,145 @@
+"""What users do to jobs. Done to an array, each is done to all of its unfinished elements."""
+
+from __future__ import annotations
+
+from rmgr.core.jobs import attempts, control, dependencies, lifecycle, lookup, pending
+from rmgr.core.ops import access
+from rmgr.core.ops.access import Caller
+from rmgr.core.scheduler import yielding
+from rmgr.core.state.facts import State
+from rmgr.core.state.job import Job
+from rmgr.model.errors import Refusal
+from rmgr.model.ranges import RangeSet
+from rmgr.model.reasons import Reason, word
+from rmgr.model.records import RESTORE_HOLDER, Condition, Ending, Result
+
+
+def _unfinished(state: State, caller: Caller, job: Job, verb: str) -> Job:
+    access.require_owner(caller, job.record, verb)
+    if job.record.finished:
+        raise Refusal("conflict", f"cannot {verb} job {job.id}: it has finished ({job.record.state})")
+    return lookup.as_own_job(state, job)
+
+
+def with_members(job: Job) -> list[Job]:
+    return [job, *job.members()] if job.array else [job]
+
+
+def kill(state: State, caller: Caller, job: Job) -> None:
+    access.require_owner(caller, job.record, "kill")
+    if job.record.finished:
+        return
+    job = lookup.as_own_job(state, job)
+    reason = Reason("killed", by=caller.user)
+    members = job.members()
+    if job.array:
+        lifecycle.drop_unstarted(state, job, job.positions(), reason)
+    for member in members:
+        if member.subject:
+            attempts.end(state, member, Ending(reason, "cancel"))
+        else:
+            lifecycle.finish(state, member, "cancelled", Result(reason, unstarted=True))
+
+
+def signal(state: State, caller: Caller, job: Job, number: int) -> None:
+    access.require_owner(caller, job.record, "signal")
+    started = [m for m in job.members() if m.subject and m.record.started_at is not None]
+    if not started and not job.record.finished:
+        raise Refusal("conflict", f"job {job.id} has not started, so it has no process to signal")
+    for part in (part for member in started for part in member.record.parts):
+        if part.stage != "ended" and state.hosts[part.host].link is None:
+            raise Refusal("host_unavailable", f"the signal cannot be sent: {part.host} is not connected")
+    for member in started:
+        control.send_signal(state, member, number)
+        state.tell("job.signalled", member.id, f"with signal {number}")
+
+
+def _require_author(caller: Caller, job: Job, author: str | None, what: str) -> None:
+    if author not in (None, caller.user) and caller.role != "admin":
+        raise Refusal("forbidden", f"job {job.id} was {what} by {author}, so only an admin can undo that")
+
+
+def _suspender(job: Job) -> str | None:
+    return next((reason.by for reason in job.record.reasons if reason.code == "user"), None)
+
+
+def suspend(state: State, caller: Caller, job: Job) -> None:
+    """A job that has not been placed stays pending, and does not start until it is resumed."""
+    reason = Reason("user", by=caller.user)
+    for member in with_members(_unfinished(state, caller, job, "suspend")):
+        if _suspender(member) is None or caller.role == "admin":
+            _set_user_reason(state, member, reason)
+
+
+def resume(state: State, caller: Caller, job: Job) -> None:
+    access.require_owner(caller, job.record, "resume")
+    for member in with_members(job):
+        _require_author(caller, member, _suspender(member), "suspended")
+    for member in with_members(_unfinished(state, caller, job, "resume")):
+        _set_user_reason(state, member, None)
+
+
+def _set_user_reason(state: State, job: Job, reason: Reason | None) -> None:
+    if job.subject:
+        if reason is None:
+            yielding.ask_slots_back(state, job)
+        control.change_reasons(state, job, drop=("user",), add=reason)
+        yielding.follow_pause(state, job)
+        # Whether the last running job is spared depends on what else runs.
+        state.to_review.update((state.hosts[seat.site.name], None) for seat in job.subject.seats)
+    elif (reasons := (reason,) if reason else ()) != job.record.reasons:
+        job.record.reasons = reasons
+        changed(state, job, "job.modified", word(reason) if reason else "resumed")
+
+
+def hold(state: State, caller: Caller, job: Job) -> None:
+    if job.subject:
+        access.require_owner(caller, job.record, "hold")
+        raise Refusal("conflict", f"job {job.id} has already been placed; rmgr suspend stops a running job")
+    for member in with_members(_unfinished(state, caller, job, "hold")):
+        if not member.subject and (member.record.held_by is None or caller.role == "admin"):
+            member.record.held_by = caller.user
+            changed(state, member, "job.held")
+
+
+def release(state: State, caller: Caller, job: Job) -> None:
+    access.require_owner(caller, job.record, "release")
+    for member in with_members(job):
+        _require_author(caller, member, member.record.held_by, "held")
+    owner = job.parent or job
+    restored = any(member.record.held_by == RESTORE_HOLDER for member in with_members(job))
+    condition = _trusted_dependency(state, job) if restored and not job.record.finished else None
+    for member in with_members(_unfinished(state, caller, job, "release")):
+        if member.record.held_by:
+            member.record.held_by = None
+            changed(state, member, "job.released")
+    if condition:
+        owner.record.condition = condition
+        state.save(owner)
+        dependencies.watch(state, owner)
+
+
+def _trusted_dependency(state: State, job: Job) -> Condition | None:
+    """Releasing a restored job says that it is due, so it no longer waits for a result that the restore lost."""
+    owner = job.parent or job
+    condition = dependencies.without_doubt(state, owner)
+    never = dependencies.ruled_out(state, owner, condition)
+    waiting = RangeSet(job.array.unstarted.bounds if job.array else ())
+    for member in job.members():
+        if pending.is_waiting(member) and member.record.awaits_dependency:
+            waiting.add(member.position)
+    if never & waiting:
+        raise Refusal(
+            "conflict",
+            f"job {job.id} waits for {owner.record.depend}, which cannot hold by what the restored store knows; "
+            f"rmgr modify {owner.id} --depend '' drops the dependency, or rmgr kill ends the job",
+        )
+    return condition
+
+
+def changed(state: State, job: Job, event: str, why: str = "") -> None:
+    state.save(job)
+    state.tell(event, job.id, why)
+    pending.reconsider(state, job)
+    if job.parent:
+        pending.unpark(state, job.parent)

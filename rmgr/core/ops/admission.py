@@ -1,0 +1,203 @@
+"""Whether a queue accepts what a job asks for."""
+
+from __future__ import annotations
+
+from collections import Counter
+from fnmatch import fnmatchcase
+
+from msgspec.structs import replace
+
+from rmgr.core.ops import access, modes
+from rmgr.core.ops.access import Caller
+from rmgr.core.state.classes import FREE_SLOTS, smallest_shape
+from rmgr.core.state.facts import State
+from rmgr.core.state.hosts import Host
+from rmgr.core.state.queues import Queue
+from rmgr.model.config import Amounts
+from rmgr.model.errors import Refusal, invalid, nearest, quoted
+from rmgr.model.limits import MAX_HOSTS
+from rmgr.model.records import HostPick, Needs
+from rmgr.model.requests import HostLimit
+from rmgr.model.units import MAX_BYTES, format_value
+from rmgr.policy.expression import compile_expression
+
+_UNITS = {"slots": "number", "mem": "bytes", "time": "seconds", "gpus": "number"}
+_UNBOUNDED = Amounts()
+
+
+def find_queue(state: State, name: str) -> Queue:
+    if name not in state.queues:
+        raise Refusal("not_found", f"there is no queue {quoted(name)}{nearest(name, state.queues)}")
+    return state.queues[name]
+
+
+def check_entry(queue: Queue, owner: Caller, jobs: int) -> None:
+    config = queue.config
+    if not queue.enabled:
+        raise Refusal("queue_disabled", f"queue {queue.name} is disabled and accepts no jobs")
+    if not access.admits(owner, config.users, config.deny_users):
+        raise Refusal(
+            "forbidden", f"{owner.user} may not use queue {queue.name}: see its users and deny_users"
+        )
+    check_room(queue, owner.user, jobs)
+
+
+def check_room(queue: Queue, user: str, jobs: int) -> None:
+    config = queue.config
+    for setting, limit, count in (
+        ("max_pending", config.max_pending, queue.counts["pending"]),
+        ("max_pending_per_user", config.max_pending_per_user, queue.pending_by_user[user]),
+    ):
+        if limit is not None and count + jobs > limit:
+            message = f"queues.{queue.name}.{setting} is {limit}, and {count + jobs} jobs would be pending"
+            raise Refusal("over_limit", message)
+
+
+def with_defaults(queue: Queue, needs: Needs) -> Needs:
+    default = queue.config.default
+    mem = needs.mem if needs.mem or needs.mem_per_slot else default.mem
+    return replace(needs, mem=mem or None, time=needs.time or default.time or queue.config.max.time)
+
+
+def check_needs(
+    state: State, queue: Queue, owner: Caller, needs: Needs, admitted: tuple[str, ...] = ()
+) -> tuple[str, ...]:
+    """Returns the parallel environments that the job may use.
+
+    `admitted` has those that it may use already, for where the owner's groups are not known.
+    """
+    if needs.mem and needs.mem_per_slot:
+        raise invalid("give mem (the whole job's) or mem_per_slot, not both")
+    if needs.mem_for(needs.slots) > MAX_BYTES:
+        raise invalid("mem_per_slot times the slots is more memory than can be counted")
+    if needs.max_slots is not None and needs.max_slots < needs.slots:
+        raise invalid(f"the slot range {needs.slots}-{needs.max_slots} ends before it begins")
+    if needs.exclusive and not queue.config.exclusive:
+        raise Refusal(
+            "forbidden",
+            f"queue {queue.name} allows no exclusive jobs: queues.{queue.name}.exclusive is false",
+        )
+    if needs.where:
+        compile_expression(needs.where, state.plan.book.kinds)
+    if needs.mode:
+        modes.find_mode(state, needs.mode)
+    for name, _ in needs.use:
+        known = [*state.plan.config.resources, *state.plan.host_resources]
+        if name not in known:
+            raise Refusal("not_found", f"there is no resource {quoted(name)}{nearest(name, known)}")
+    if needs.pe:
+        return _usable_pes(state, queue, owner, needs, admitted)
+    if refusal := _out_of_bounds(queue, needs, "pe_slots"):
+        raise refusal
+    return ()
+
+
+def checked_order(state: State, order: list[str]) -> tuple[str, ...]:
+    known = [*state.plan.book.indices, FREE_SLOTS]
+    for key in order:
+        if (name := key.removeprefix("-")) not in known:
+            message = f"there is no index {quoted(name)} to order hosts by{nearest(name, known)}"
+            raise Refusal("not_found", message)
+    return tuple(order)
+
+
+def _out_of_bounds(queue: Queue, needs: Needs, rule: str | int) -> Refusal | None:
+    """The bounds count the whole job, at the smallest that its allocation rule can make it."""
+    most = queue.config.max.mem
+    if most is not None and needs.mem_limit and needs.mem_limit > most:
+        setting = f"queues.{queue.name}.max.mem is {format_value(most, 'bytes')}"
+        limit = format_value(needs.mem_limit, "bytes")
+        return Refusal("over_limit", f"{setting}, and the job asks for a memory limit of {limit}")
+    slots, hosts = smallest_shape(needs, rule)
+    asked = Amounts(slots, needs.mem_for(slots), needs.time, needs.gpus * hosts)
+    for bound in ("min", "max", "total"):
+        amounts = getattr(queue.config, bound)
+        for name, unit in _UNITS.items() if amounts != _UNBOUNDED else ():
+            limit, amount = getattr(amounts, name), getattr(asked, name)
+            if limit is None:
+                continue
+            setting = f"queues.{queue.name}.{bound}.{name} is {format_value(limit, unit)}"
+            if amount is None and bound != "min":
+                return Refusal("over_limit", f"{setting}, so the job needs a time limit")
+            if amount is not None and (amount < limit if bound == "min" else amount > limit):
+                spread = f": {needs.gpus} on each of {hosts} hosts" if name == "gpus" and hosts > 1 else ""
+                asks = f"the job asks for {format_value(amount, unit)}{spread}"
+                return Refusal("over_limit", f"{setting}, and {asks}")
+    return None
+
+
+def _usable_pes(
+    state: State, queue: Queue, owner: Caller, needs: Needs, admitted: tuple[str, ...]
+) -> tuple[str, ...]:
+    pes, pattern = state.plan.config.pes, needs.pe or ""
+    most = needs.max_slots or needs.slots
+    usable: list[str] = []
+    refusals = []
+    for name, pe in pes.items():
+        each = needs.slots_per_host or pe.allocation_rule
+        if not fnmatchcase(name, pattern):
+            continue
+        if queue.config.pes is not None and name not in queue.config.pes:
+            refusals.append(invalid(f"queue {queue.name} does not offer the parallel environment {name}"))
+        elif name not in admitted and not access.admits(owner, pe.users, pe.deny_users):
+            refusals.append(
+                Refusal("forbidden", f"{owner.user} may not use {name}: see pes.{name}.users and deny_users")
+            )
+        elif needs.slots > pe.slots:
+            refusals.append(
+                Refusal("over_limit", f"pes.{name}.slots is {pe.slots}, and the job asks for {needs.slots}")
+            )
+        elif isinstance(each, int) and most // each * each < needs.slots:
+            refusals.append(
+                invalid(f"{name} takes {each} slots on each host, so ask for a multiple of {each}")
+            )
+        elif refusal := _out_of_bounds(queue, needs, each):
+            refusals.append(refusal)
+        else:
+            usable.append(name)
+    if usable:
+        return tuple(usable)
+    unknown = Refusal(
+        "not_found", f"there is no parallel environment {quoted(pattern)}{nearest(pattern, pes)}"
+    )
+    raise refusals[0] if refusals else unknown
+
+
+def pick_hosts(state: State, queue: Queue, user: str, entries: list[str | HostLimit]) -> tuple[HostPick, ...]:
+    mentions: Counter[Host] = Counter()
+    limits: dict[Host, list[HostLimit]] = {}
+    for entry in entries:
+        if isinstance(entry, HostLimit):
+            host = state.hosts.find(entry.name)
+            limits.setdefault(host, []).append(entry)
+            hosts, spelt_out = [host], True
+        else:
+            selector = state.plan.selector(entry)
+            hosts, spelt_out = state.hosts.select(selector), not selector.globs and "@" not in entry
+        usable = [host for host in hosts if not _closed_to(host, queue, user)]
+        if len(usable) < len(hosts) and (spelt_out or not usable):
+            raise next(refusal for host in hosts if (refusal := _closed_to(host, queue, user)))
+        for host in usable:
+            mentions[host] = mentions[host] + 1 if spelt_out else mentions[host] or 1
+        if mentions.total() > 10 * MAX_HOSTS:
+            raise Refusal("over_limit", f"the host list names more than {10 * MAX_HOSTS} slots")
+    counted = any(count > 1 for count in mentions.values())
+    picks = []
+    for host, count in mentions.items():
+        given = limits.get(host, [])
+        stated = [slots for limit in given if (slots := limit.slots or limit.max_slots)]
+        slots = sum(stated) + count - len(stated) if stated or counted else None
+        picks.append(HostPick(host.name, slots, sum(limit.max_slots or 0 for limit in given) or None))
+    return tuple(picks)
+
+
+def _closed_to(host: Host, queue: Queue, user: str) -> Refusal | None:
+    if host.reach == "unavail":
+        return Refusal("host_unavailable", f"{host.name} is unavail")
+    if host not in queue.hosts:
+        return invalid(f"{host.name} is not one of the hosts of queue {queue.name}")
+    if host.machine.only_user not in (None, user):
+        return invalid(
+            f"the agent on {host.name} is not root and runs only the jobs of {host.machine.only_user}"
+        )
+    return None

@@ -1,0 +1,170 @@
+"""Changing a job, and switching a queue."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from msgspec.structs import asdict, replace
+
+from rmgr.core.jobs import dependencies, ledger, lifecycle, lookup, pending, quotas
+from rmgr.core.ops import access, actions, admission
+from rmgr.core.ops.access import Caller
+from rmgr.core.ops.promises import check_longer_time
+from rmgr.core.ops.submission import check_strings
+from rmgr.core.state.facts import State
+from rmgr.core.state.job import Job
+from rmgr.core.state.queues import Queue
+from rmgr.model.conditions import parse_condition
+from rmgr.model.errors import Refusal, invalid
+from rmgr.model.limits import MAX_TEXT_CHARS
+from rmgr.model.records import JobRecord, Needs
+from rmgr.model.requests import JobChanges, QueueChanges
+
+_WHILE_PLACED = {"time", "priority", "rerunnable", "name"}
+_WHOLE_ARRAY_ONLY = {"depend", "array_limit"}
+_OF_ANY_SIZE = {"depend", "where", "name"}
+_NEEDS = ("slots", "max_slots", "mem", "mem_per_slot", "mem_limit", "time", "gpus", "where", "order")
+
+
+def modify(
+    state: State,
+    caller: Caller,
+    job: Job,
+    changes: JobChanges,
+    recalled: dependencies.Recalled | None = None,
+) -> None:
+    """On an array it changes the elements that have not been placed, and the others as far as it can."""
+    record = job.record
+    access.require_owner(caller, record, "modify")
+    given = {key: value for key, value in asdict(changes).items() if value is not None}
+    _check_applicable(job, given)
+    if changes.order is not None:
+        given["order"] = admission.checked_order(state, changes.order)
+    owner = caller if caller.user == record.user else Caller(record.user, "user")
+    if changes.queue not in (None, record.queue) and caller.role != "admin":
+        moved = sum(member.weight() for member in actions.with_members(job) if not member.subject)
+        admission.check_entry(admission.find_queue(state, changes.queue or ""), owner, moved)
+    if changes.time is not None and caller.role != "admin":
+        check_longer_time(state, [member for member in job.members() if member.subject], changes.time)
+    updates = {m.id: _checked(state, caller, owner, m, given) for m in actions.with_members(job)}
+    condition = None
+    if changes.depend:
+        condition = parse_condition(changes.depend)
+        condition = dependencies.bind(state, record.user, condition, len(job.positions()), recalled or {})
+        dependencies.refuse_cycle(state, job, condition)
+    grown = 0
+    if not job.parent and not given.keys().isdisjoint(_OF_ANY_SIZE):
+        changed = replace(record, **updates[job.id])
+        if changes.depend is not None:
+            changed.depend, changed.condition = changes.depend, condition
+        if grown := max(0, quotas.size_of(changed) - job.size):
+            quotas.check_bytes(state, record.user, grown, [])
+    quotas.check_jobs(state, record.user, job.id not in state.jobs)
+
+    job = lookup.as_own_job(state, job)
+    quotas.grow(state, job, grown)
+    if job.record.array and changes.array_limit is not None:
+        job.record.array.limit = changes.array_limit or None
+        pending.unpark(state, job)
+    for member in actions.with_members(job):
+        _update(state, member, updates[member.id])
+        actions.changed(state, member, "job.modified", ", ".join(given))
+    if changes.depend is not None:
+        job.record.depend, job.record.condition = changes.depend or None, condition
+        dependencies.watch(state, job)
+
+
+def _check_applicable(job: Job, given: dict[str, Any]) -> None:
+    if job.record.finished:
+        raise Refusal("conflict", f"cannot modify job {job.id}: it has finished ({job.record.state})")
+    if not given:
+        raise invalid("nothing to change was given")
+    if job.subject and (fixed := sorted(given.keys() - _WHILE_PLACED)):
+        raise Refusal("conflict", f"job {job.id} has been placed, so its {fixed[0]} cannot change")
+    if job.parent and (whole := sorted(given.keys() & _WHOLE_ARRAY_ONLY)):
+        raise invalid(f"{whole[0]} belongs to the whole array, {job.parent.id}")
+    if "array_limit" in given and not job.array:
+        raise invalid(f"job {job.id} is not an array")
+    if "mem" in given and "mem_per_slot" in given:
+        raise invalid("give mem (the whole job's) or mem_per_slot, not both")
+    if given.get("rerunnable") is False:
+        for member in filter(_may_start_again, actions.with_members(job)):
+            raise Refusal("conflict", f"job {member.id} may already be started again, so it stays rerunnable")
+    check_strings([given.get("name", "")], "the job's name", MAX_TEXT_CHARS)
+
+
+def _may_start_again(job: Job) -> bool:
+    record = job.record
+    put_back = not record.parts and record.attempt > record.unstarted_attempts
+    return record.rerunnable and bool(record.retries or record.orphan_after or record.ending or put_back)
+
+
+def _changed_needs(needs: Needs, given: dict[str, Any]) -> Needs:
+    fields = {key: given[key] for key in _NEEDS if key in given}
+    for key, other in (("mem", "mem_per_slot"), ("mem_per_slot", "mem"), ("slots", "max_slots")):
+        if key in given:
+            fields.setdefault(other, None)
+    if "where" in fields:
+        fields["where"] = fields["where"] or None
+    return replace(needs, **fields)
+
+
+def _checked(state: State, caller: Caller, owner: Caller, job: Job, given: dict[str, Any]) -> dict[str, Any]:
+    """The record's new fields."""
+    record: JobRecord = job.record
+    if job.subject:
+        given = {key: value for key, value in given.items() if key in _WHILE_PLACED}
+    fields: dict[str, Any] = {key: given[key] for key in ("name", "priority", "rerunnable") if key in given}
+    if "begin" in given:
+        fields["begin"] = given["begin"].timestamp()
+    if not given.keys().isdisjoint((*_NEEDS, "queue")):
+        queue = admission.find_queue(state, given.get("queue", record.queue))
+        needs = _changed_needs(record.needs, given)
+        if job.subject:
+            longer = record.needs.time is not None and given["time"] > record.needs.time
+            if longer and queue.config.total.time is not None:
+                access.require(caller, "raise the time limit of a running job in a queue with total.time")
+            if caller.role != "admin":
+                admission.check_needs(state, queue, owner, needs)
+        else:
+            needs = admission.with_defaults(queue, needs)
+            admitted = () if owner is caller else record.pes
+            fields["pes"] = admission.check_needs(state, queue, owner, needs, admitted)
+        fields.update(queue=queue.name, needs=needs)
+    return fields
+
+
+def _update(state: State, job: Job, fields: dict[str, Any]) -> None:
+    if job.subject:
+        ledger.draw_from_pools(state, job, -1)
+        # Its files are open under the name that it had.
+        if "name" in fields and job.record.started_as is None:
+            job.record.started_as = job.record.name
+    if not job.parent:
+        lifecycle.unindex_name(state, job)
+    lifecycle.count_in_queue(state, job, -1)
+    for key, value in fields.items():
+        setattr(job.record, key, value)
+    lifecycle.count_in_queue(state, job, 1)
+    if not job.parent:
+        lifecycle.index_name(state, job)
+    if job.subject:
+        ledger.draw_from_pools(state, job, 1)
+        ledger.follow_timeline(state, job, moved=True)
+        state.to_order[job.id] = job
+        state.pass_due = True
+    if "begin" in fields:
+        pending.wait_for_begin(state, job)
+
+
+def switch_queue(state: State, caller: Caller, queue: Queue, changes: QueueChanges) -> None:
+    access.require(caller, "switch queues")
+    if changes.enabled is not None and changes.enabled != queue.enabled:
+        queue.record.enabled = changes.enabled
+        state.tell("queue.enabled" if changes.enabled else "queue.disabled", queue.name)
+    if changes.paused is not None and changes.paused != queue.paused:
+        queue.record.paused = changes.paused
+        state.tell("queue.paused" if changes.paused else "queue.unpaused", queue.name)
+    state.effects.records["queue", queue.name] = queue.record
+    state.version += 1
+    state.pass_due = True

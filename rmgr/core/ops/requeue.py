@@ -1,0 +1,153 @@
+"""Running a job again. Each operation returns how many jobs or elements it has put back in line."""
+
+from __future__ import annotations
+
+from rmgr.core.jobs import attempts, dependencies, lifecycle, orders, quotas
+from rmgr.core.jobs.dependencies import Recalled
+from rmgr.core.ops import access, admission
+from rmgr.core.ops.access import Caller
+from rmgr.core.state.facts import State
+from rmgr.core.state.job import Job
+from rmgr.model.errors import Refusal
+from rmgr.model.ranges import RangeSet
+from rmgr.model.reasons import Reason
+from rmgr.model.records import Condition, Ending, JobRecord
+
+
+def requeue_placed(state: State, caller: Caller, job: Job) -> int:
+    """Ends the job's attempt, or its elements', and puts it back in line."""
+    access.require_owner(caller, job.record, "requeue")
+    placed = [member for member in job.members() if member.subject and not member.record.ending]
+    for member in placed:
+        if not member.record.rerunnable:
+            raise Refusal(
+                "conflict",
+                f"job {member.id} is not rerunnable; "
+                f"rmgr modify {job.id} --rerunnable says that it may start twice",
+            )
+    if placed and caller.role != "admin":
+        admission.check_room(state.queues[job.record.queue], job.record.user, len(placed))
+    owner = job.parent or job
+    never = dependencies.ruled_out(state, owner, owner.record.condition)
+    for member in placed:
+        member.record.waits_again = owner.gate is not None and member.position not in never
+        attempts.end(state, member, Ending(Reason("requeue", by=caller.user), "requeue"))
+    return len(placed)
+
+
+def has_failed(record: JobRecord) -> bool:
+    """What `requeue --failed` repeats: a job that failed, or was cancelled for the sake of one."""
+    cause = record.result.reason.code if record.finished and record.result else None
+    return record.state == "failed" or cause == "dependency_never"
+
+
+def revive(
+    state: State,
+    caller: Caller,
+    job: Job,
+    elements: list[Job],
+    dropped: RangeSet | None = None,
+    recalled: Recalled | None = None,
+    ignore_dependency: bool = False,
+) -> int:
+    """Puts finished jobs back in line: a plain job, or some of an array's elements.
+
+    All of them may have been recalled from the store, with their blobs. `dropped` has the positions
+    to take back of those that were cancelled before they started, and `recalled` the finished jobs that
+    the dependency names. What has never run stays as it is where its dependency still cannot hold.
+    """
+    access.require_owner(caller, job.record, "requeue")
+    job = state.jobs.get(job.id, job)
+    members = [found for each in elements if (found := state.jobs.get(each.id, each)).record.finished]
+    dropped = dropped & job.array.dropped if job.array and dropped else RangeSet()
+    if job.array:
+        for element in members:
+            element.position = job.array.indices.position_of(element.record.index or 0) or 0
+    elif job.record.finished:
+        members = [job]
+    if not (members or dropped):
+        return 0
+    condition = None if ignore_dependency else dependencies.bind_again(state, job, recalled or {})
+    never = dependencies.ruled_out(state, job, condition)
+    members = [m for m in members if not (m.position in never and m.record.awaits_dependency)]
+    if not (count := len(members) + len(dropped := dropped - never)):
+        raise _still_cannot_hold(state, job, condition, never)
+    pes = {member: _check_still_valid(state, caller, member, count) for member in (job, *members)}
+    quotas.check_jobs(state, job.record.user, len(members))
+
+    for member, usable in pes.items():
+        member.record.pes = usable
+    job.record.condition, job.record.depend = condition, job.record.depend if condition else None
+    for member in members:
+        member.record.waits_again = condition is not None and member.position not in never
+    put_back(state, job, members, dropped, Reason("requeue", by=caller.user))
+    return count
+
+
+def put_back(state: State, job: Job, members: list[Job], dropped: RangeSet, why: Reason) -> None:
+    """`members` are the finished job itself, or finished elements of the array with their positions set."""
+    if job.record.finished:
+        _reopen(state, job, why)
+    if (array := job.array) and (totals := job.record.array):
+        totals.done = None
+        for element in members:
+            element.parent, element.env, element.script = job, job.env, job.script
+            totals.finished[element.record.state] -= 1
+            job.record.run_seconds = max(0.0, job.record.run_seconds - element.record.run_seconds)
+            _reopen(state, element, why)
+        if dropped:
+            array.dropped.remove(dropped)
+            array.ended.remove(dropped)
+            array.unstarted.update(dropped)
+            totals.finished["cancelled"] -= len(dropped)
+            lifecycle.tally(state, job.record, "pending", len(dropped))
+            state.watchlist.note_unstarted(job, dropped, ended=False)
+        if totals.lowest_failure and totals.lowest_failure[0] not in array.ended:
+            totals.lowest_failure = None
+        state.save(job)
+        lifecycle.follow_elements(state, job)
+    dependencies.watch(state, job)
+
+
+def _still_cannot_hold(state: State, job: Job, condition: Condition | None, never: RangeSet) -> Refusal:
+    assert condition
+    culprit = dependencies.culprit(state, condition, never)
+    cause = f" after job {culprit}; rmgr requeue --failed {culprit} repeats from there" if culprit else ""
+    return Refusal(
+        "conflict",
+        f"job {job.id} waits for {job.record.depend}, which still cannot hold{cause}. "
+        "With --ignore-dependency it runs all the same",
+    )
+
+
+def _check_still_valid(state: State, caller: Caller, job: Job, count: int) -> tuple[str, ...]:
+    """Returns the parallel environments that it may use now."""
+    record = job.record
+    orders.require_may_run(state, record.user)
+    if record.launch.attach:
+        raise Refusal("conflict", f"job {job.id} belonged to an rmgr run that has ended; run it again")
+    if record.adopted:
+        raise Refusal(
+            "conflict", f"the script and environment of job {job.id} were lost in a restore; submit it again"
+        )
+    owner = caller if caller.user == record.user else Caller(record.user, "user")
+    queue = admission.find_queue(state, record.queue)
+    if caller.role != "admin":
+        admission.check_entry(queue, owner, count)
+    return admission.check_needs(state, queue, owner, record.needs, () if owner is caller else record.pes)
+
+
+def _reopen(state: State, job: Job, why: Reason) -> None:
+    record = job.record
+    record.state, record.retried, record.held_by = "pending", 0, None
+    record.requeued, record.requeued_at = why, state.now.wall
+    run_seconds, started_at = record.run_seconds, record.started_at
+    lifecycle.clear_attempt(job)
+    if job.array:
+        record.run_seconds, record.started_at = run_seconds, started_at
+    job.env = job.env and state.intern(job.env)
+    job.script = job.script and state.intern(job.script)
+    lifecycle.enter(state, job)
+    state.watchlist.note(job)
+    state.save(job)
+    state.tell("job.pending", job.id, (why,))

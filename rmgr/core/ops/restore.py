@@ -1,0 +1,141 @@
+"""Building the state again from what was stored."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from rmgr.core.jobs import attempts, dependencies, ledger, lifecycle, lookup
+from rmgr.core.ops import configure, liveness, locks, membership, modes
+from rmgr.core.scheduler import yielding
+from rmgr.core.state.facts import State
+from rmgr.core.state.fairshare import Share
+from rmgr.core.state.hosts import Host
+from rmgr.core.state.job import Blob, Job
+from rmgr.core.state.watchlist import Progress
+from rmgr.model.ranges import RangeSet
+from rmgr.model.records import (
+    HostRecord,
+    JobRecord,
+    OutcomeRecord,
+    QueueRecord,
+    ReplyRecord,
+    ShareRecord,
+    StoredRecord,
+    TokenRecord,
+)
+
+
+@dataclass
+class Snapshot:
+    next_number: int = 1
+    hosts: list[HostRecord] = field(default_factory=list)
+    queues: dict[str, QueueRecord] = field(default_factory=dict)
+    tokens: list[TokenRecord] = field(default_factory=list)
+    shares: dict[str, ShareRecord] = field(default_factory=dict)
+    replies: dict[str, ReplyRecord] = field(default_factory=dict)
+    # Unfinished, by number, with each array before its elements.
+    jobs: list[JobRecord] = field(default_factory=list)
+    blobs: dict[str, bytes] = field(default_factory=dict)
+    # For each unfinished array, the indices of the elements that are done.
+    done_elements: dict[int, list[int]] = field(default_factory=dict)
+    # Records that could not be read, and stay in the store as they are.
+    problems: list[str] = field(default_factory=list)
+    retired_keys: set[str] = field(default_factory=set)
+    outcomes: dict[str, OutcomeRecord] = field(default_factory=dict)
+    stored: dict[str, StoredRecord] = field(default_factory=dict)
+
+
+def restore(state: State, snapshot: Snapshot) -> None:
+    configure.check_in_use(state.plan, snapshot.jobs, snapshot.hosts)
+    state.next_number, state.retired_keys = snapshot.next_number, snapshot.retired_keys
+    state.tokens = {token.digest: token for token in snapshot.tokens}
+    state.replies.update(sorted(snapshot.replies.items(), key=lambda item: item[1].at))
+    for user, share in snapshot.shares.items():
+        state.shares[user] = Share(share.slot_seconds, min(state.now.to_mono(share.at), state.now.mono))
+    for user, stored in snapshot.stored.items():
+        state.holdings[user].stored = stored
+    configure.make_queues(state, snapshot.queues)
+    for record in snapshot.hosts:
+        host = Host(record, state.round)
+        membership.add(state, host)
+        for lock in record.locks:
+            locks.time_lock(state, host, lock)
+        for name in record.modes:
+            modes.time_bar(state, host, name)
+
+    state.effects.warnings += snapshot.problems
+    blobs = {digest: Blob(data) for digest, data in snapshot.blobs.items()}
+    state.blobs.update(blobs)
+    for job_record in snapshot.jobs:
+        if problem := _restore_job(state, job_record, blobs, snapshot.done_elements):
+            state.effects.warnings.append(f"job {job_record.id} is passed over: {problem}")
+    _charge_running_jobs(state, snapshot.shares)
+    _watch_dependencies(state, snapshot.outcomes)
+    for host in state.hosts:
+        if not host.in_reach:
+            liveness.note_lost(state, host)
+    liveness.be_patient(state)
+    state.effects.records["meta", "config"] = state.plan.text
+
+
+def _charge_running_jobs(state: State, saved: dict[str, ShareRecord]) -> None:
+    """A user's usage is saved whenever a job of theirs stops or resumes, so since then jobs have only started."""
+    for job in state.jobs.values():
+        if job.charged and (started_at := job.record.started_at) is not None:
+            user = job.record.user
+            seconds = state.now.wall - max(started_at, saved[user].at if user in saved else 0.0)
+            state.share(user).add_past(job.slots, max(0.0, seconds), state.plan.cluster.fair_share_half_life)
+
+
+def _watch_dependencies(state: State, outcomes: dict[str, OutcomeRecord]) -> None:
+    watchlist = state.watchlist
+
+    def known(id: str) -> Progress | None:
+        if id in watchlist.watched:
+            return watchlist.known(id)
+        if id and (job := lookup.in_memory(state, id)):
+            return Progress.of(job)
+        return Progress.stored_as(outcomes[id]) if id in outcomes else None
+
+    for job in list(state.jobs.values()):
+        if not job.parent:
+            dependencies.watch(state, job, known)
+    for id in outcomes:
+        if id in watchlist.watched:
+            watchlist.watched[id].stored = True
+        else:
+            watchlist.outcomes[id] = None
+
+
+def _restore_job(
+    state: State, record: JobRecord, blobs: dict[str, Blob], done: dict[int, list[int]]
+) -> str | None:
+    launch = record.launch
+    if any(digest and digest not in blobs for digest in (launch.env, launch.script)):
+        return "its script or environment is missing from the store"
+    job = Job(record, blobs.get(launch.env or ""), blobs.get(launch.script or ""))
+    if job.array:
+        job.array.done = RangeSet()
+        for index in done.get(record.number, ()):
+            job.array.done.add(job.array.indices.position_of(index) or 0)
+    if record.index is not None:
+        job.parent = state.jobs.get(str(record.number))
+        position = (
+            job.parent.array.indices.position_of(record.index) if job.parent and job.parent.array else None
+        )
+        if position is None:
+            return "its array is missing from the store"
+        job.position = position
+    lifecycle.enter(state, job)
+    if record.parts:
+        job.booked_at = min(state.now.to_mono(record.started_at or record.submitted_at), state.now.mono)
+        if record.state == "running":
+            # The stored count is as old as the job's last change. Its agent will bring the exact one.
+            record.run_seconds = max(
+                record.run_seconds, state.now.mono - job.booked_at - record.suspended_seconds
+            )
+        ledger.book(state, job)
+        if record.reasons:
+            attempts.follow_reasons(state, job)
+            yielding.follow_pause(state, job)
+    return None

@@ -1,0 +1,219 @@
+"""Submitting a job."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from posixpath import basename
+
+import msgspec
+
+from rmgr.core.jobs import dependencies, lifecycle, orders, quotas
+from rmgr.core.ops import access, admission
+from rmgr.core.ops.access import Caller
+from rmgr.core.state.facts import State
+from rmgr.core.state.job import Blob, Job
+from rmgr.core.state.queues import Queue
+from rmgr.model import limits
+from rmgr.model.conditions import parse_condition
+from rmgr.model.errors import Refusal, invalid, quoted
+from rmgr.model.patterns import check_pattern
+from rmgr.model.ranges import ArrayIndices
+from rmgr.model.records import ArrayRecord, JobRecord, Launch, Needs
+from rmgr.model.requests import JobRequest
+from rmgr.model.textfile import clean_script
+
+SECRET_VARIABLES = ("RMGR_TOKEN", "RMGR_JOIN")
+_SECRET_ENTRIES = tuple(f"{name}=".encode() for name in SECRET_VARIABLES)
+# Linux refuses to pass a longer string to a program.
+MAX_STRING_BYTES = 128 * 1024 - 1
+_encode_sorted = msgspec.msgpack.Encoder(order="sorted").encode
+
+
+def submit(
+    state: State, caller: Caller, request: JobRequest, recalled: dependencies.Recalled | None = None
+) -> Job:
+    """`recalled` has the finished jobs that the dependency names."""
+    access.require(caller, "submit jobs", "user")
+    orders.require_may_run(state, caller.user)
+    queue = admission.find_queue(state, request.queue or state.plan.cluster.default_queue)
+    array = _read_array(state, request.array) if request.array is not None else None
+    size = array.size if array else 1
+    admission.check_entry(queue, caller, size)
+    quotas.check_jobs(state, caller.user, 1)
+    needs = _needs(state, queue, caller, request)
+    pes = admission.check_needs(state, queue, caller, needs)
+    script = _script(request)
+    _check_launch(request, script is not None)
+    env = _environment(request.env) if request.env is not None else None
+    if request.retries and request.rerunnable is False:
+        raise invalid("a job with retries runs again, so it cannot be marked as not rerunnable")
+    condition = None
+    if request.depend:
+        condition = dependencies.bind(
+            state, caller.user, parse_condition(request.depend), size, recalled or {}
+        )
+
+    env_blob, script_blob = (None if data is None else Blob(data) for data in (env, script))
+    rerunnable = queue.config.rerunnable if request.rerunnable is None else request.rerunnable
+    record = JobRecord(
+        number=state.next_number,
+        name=request.name or ("script" if script_blob else basename(request.command[0])[:64] or "job"),
+        user=caller.user,
+        queue=queue.name,
+        needs=needs,
+        launch=_launch(request, env_blob, script_blob),
+        submitted_at=state.now.wall,
+        array=ArrayRecord(request.array or "", array.limit, [0, size]) if array else None,
+        pes=pes,
+        priority=request.priority,
+        # Nobody could give a second attempt the input that the first has read.
+        rerunnable=bool(request.retries)
+        or (rerunnable and not (request.attach and request.rerunnable is None)),
+        retries=request.retries,
+        notes=tuple(request.notes.items()),
+        held_by=caller.user if request.hold else None,
+        begin=request.begin.timestamp() if request.begin else None,
+        depend=request.depend or None,
+        condition=condition,
+    )
+    record_size, blobs = quotas.size_of(record), [blob for blob in (env_blob, script_blob) if blob]
+    quotas.check_bytes(state, caller.user, record_size, blobs)
+
+    state.next_number += 1
+    state.effects.records["meta", "next_number"] = state.next_number
+    job = Job(record, env_blob and state.intern(env_blob), script_blob and state.intern(script_blob))
+    job.size = record_size
+    lifecycle.enter(state, job)
+    quotas.charge(state, caller.user, record_size, blobs)
+    state.save(job)
+    state.tell("job.submitted", job.id, f"to queue {queue.name}")
+    dependencies.watch(state, job)
+    return job
+
+
+def _read_array(state: State, text: str) -> ArrayIndices:
+    indices, limit = ArrayIndices(text), state.plan.cluster.max_array_size
+    if indices.size > limit:
+        raise Refusal(
+            "over_limit", f"the array has {indices.size} elements, and cluster.max_array_size is {limit}"
+        )
+    return indices
+
+
+def _needs(state: State, queue: Queue, caller: Caller, request: JobRequest) -> Needs:
+    default = queue.config.default
+    slots = request.slots or (None if request.max_slots else default.slots) or 1
+    needs = Needs(
+        slots=slots,
+        max_slots=None if request.max_slots == slots else request.max_slots,
+        slots_per_host=request.slots_per_host,
+        pe=request.pe or ("mpi" if request.slots_per_host else None),
+        mem=request.mem,
+        mem_per_slot=request.mem_per_slot,
+        time=request.time,
+        gpus=(default.gpus or 0) if request.gpus is None else request.gpus,
+        use=tuple(sorted((name, count) for name, count in request.use.items() if count)),
+        where=request.where or None,
+        hosts=admission.pick_hosts(state, queue, caller.user, request.hosts) if request.hosts else (),
+        exclusive=request.exclusive,
+        mode=request.mode,
+        order=admission.checked_order(state, request.order),
+        mem_limit=request.mem_limit,
+    )
+    return admission.with_defaults(queue, needs)
+
+
+def _script(request: JobRequest) -> bytes | None:
+    if request.script is not None and request.script_base64 is not None:
+        raise invalid("give script or script_base64, not both")
+    script = request.script_base64 if request.script is None else request.script.encode()
+    if script is None:
+        return None
+    if len(script) > limits.MAX_SCRIPT_BYTES:
+        raise Refusal(
+            "too_large", f"the script is {len(script)} bytes, and the limit is {limits.MAX_SCRIPT_BYTES}"
+        )
+    script = clean_script(script)
+    if not script.strip():
+        raise invalid("the script is empty")
+    return script
+
+
+def check_strings(strings: list[str], what: str, limit: int) -> None:
+    joined = "".join(strings)
+    if "\0" in joined:
+        raise invalid(f"{what} holds a NUL character")
+    size = len(joined.encode()) + len(strings)
+    if size > limit:
+        raise Refusal("too_large", f"{what} is {size} bytes, and the limit is {limit}")
+    if size > MAX_STRING_BYTES and any(len(string.encode()) > MAX_STRING_BYTES for string in strings):
+        raise Refusal(
+            "too_large", f"{what} has a string of over {MAX_STRING_BYTES} bytes, which Linux cannot pass on"
+        )
+
+
+def check_variables(env: Mapping[str, str]) -> None:
+    if "" in env or "=" in "".join(env):
+        name = next(name for name in env if not name or "=" in name)
+        raise invalid(f"{quoted(name)} is not the name of an environment variable")
+    check_strings([*env, *env.values()], "the environment", limits.MAX_ENVIRONMENT_BYTES)
+
+
+def _check_byte_variables(entries: list[bytes]) -> None:
+    for entry in entries:
+        if entry.find(b"=") < 1:
+            raise invalid(f"{quoted(entry)} in env_base64 is not NAME=VALUE")
+    # One character for each byte, so that sizes are counted in bytes.
+    strings = [entry.decode("ascii", "replace").replace("\ufffd", "?") for entry in entries]
+    check_strings(strings, "the environment", limits.MAX_ENVIRONMENT_BYTES)
+
+
+def _environment(env: dict[str, str]) -> bytes:
+    check_variables(env)
+    if not env.keys().isdisjoint(SECRET_VARIABLES):
+        env = {name: value for name, value in env.items() if name not in SECRET_VARIABLES}
+    return _encode_sorted(env)
+
+
+def _check_launch(request: JobRequest, has_script: bool) -> None:
+    if not has_script and not (request.command and request.command[0]):
+        raise invalid("a job needs a command or a script")
+    check_strings(request.command, "the command", limits.MAX_COMMAND_BYTES)
+    paths = {"stdin": request.stdin, "stdout": request.stdout, "stderr": request.stderr}
+    given = [text for text in (request.name, request.cwd, request.group, *paths.values()) if text]
+    check_strings(given, "the job's name or one of its paths", limits.MAX_COMMAND_BYTES)
+    if request.env_patterns:
+        check_variables(request.env_patterns)
+    _check_byte_variables(request.env_base64)
+    for what, path in paths.items():
+        if path == "":
+            raise invalid(f"the path of {what} is empty")
+    for what, pattern in (*paths.items(), *request.env_patterns.items()):
+        if pattern and "%" in pattern:
+            check_pattern(pattern, what)
+    if request.cwd is not None and not request.cwd.startswith("/"):
+        raise invalid(f"cwd must be an absolute path, not {quoted(request.cwd)}")
+    if (request.attach or request.terminal) and request.array is not None:
+        raise invalid("an array cannot be attached to; submit it, and read its logs")
+
+
+def _launch(request: JobRequest, env: Blob | None, script: Blob | None) -> Launch:
+    return Launch(
+        command=tuple(request.command),
+        script=script.digest if script else None,
+        env=env.digest if env else None,
+        env_patterns=tuple(request.env_patterns.items()),
+        cwd=request.cwd,
+        umask=request.umask,
+        stdin=request.stdin,
+        stdout=request.stdout,
+        stderr=request.stderr,
+        append=request.append,
+        attach=request.attach or request.terminal is not None,
+        terminal=(request.terminal.rows, request.terminal.columns) if request.terminal else None,
+        suspend_signal=request.suspend_signal,
+        kill_signal=request.kill_signal,
+        ulimits=tuple(sorted(request.ulimits.items())),
+        group=request.group,
+        env_bytes=tuple(entry for entry in request.env_base64 if not entry.startswith(_SECRET_ENTRIES)),
+    )

@@ -1,0 +1,1 @@
+"""What the core knows, and the work that is left for `Cluster.settle`. Nothing here decides anything."""

@@ -1,0 +1,210 @@
+"""Pending jobs with the same request share a class, so that a scheduling pass costs by classes."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+from rmgr.core import work
+from rmgr.core.state.config import Plan
+from rmgr.core.state.job import Job
+from rmgr.core.state.queues import Queue
+from rmgr.model.config import OPEN_SLOTS
+from rmgr.model.reasons import Reason
+from rmgr.model.records import Needs
+from rmgr.policy.expression import compile_expression
+
+if TYPE_CHECKING:
+    from rmgr.core.scheduler.backfill import Foreseen
+    from rmgr.core.scheduler.shortlist import Shortlist
+    from rmgr.core.state.startfaults import StartFaults
+
+# Something counted over the whole cluster: its kind, then whose it is.
+Pool = tuple[str, ...]
+# A job's place in line, by its size and age. Lower goes first.
+Place = tuple[int, int, float]
+# Of a class's first job: its negated priority, and its place.
+Standing = tuple[int, Place]
+# What a job may order hosts by besides the indices.
+FREE_SLOTS = "slots"
+
+
+class ClassKey(NamedTuple):
+    queue: str
+    user: str
+    needs: Needs
+    pes: tuple[str, ...]
+    barred: tuple[Reason, ...]
+    failed_on: tuple[str, ...]
+    # Where jobs that are started as these are have failed to start.
+    faults: StartFaults | None
+
+    @classmethod
+    def of(cls, job: Job, faults: StartFaults | None = None) -> ClassKey:
+        record = job.record
+        return cls(record.queue, record.user, record.needs, record.pes, job.barred, record.failed_on, faults)
+
+
+class Cap(NamedTuple):
+    """A limit on a pool, and what one job of a class draws from it."""
+
+    pool: Pool
+    limit: float
+    setting: str
+    unit: str
+    per_job: float = 0
+    per_slot: float = 0
+
+
+class Shape(NamedTuple):
+    """One way to lay a job out over hosts."""
+
+    pe: str | None
+    rule: str | int
+    caps: tuple[Cap, ...]
+    # The fewest slots that the rule can give it.
+    least: int
+    # The size at which a range is ranked and reserved for.
+    urgency: int
+
+
+def smallest_shape(needs: Needs, rule: str | int) -> tuple[int, int]:
+    """The fewest slots, and the fewest hosts, that an allocation rule can give the job."""
+    if not isinstance(rule, int):
+        return needs.slots, 1
+    hosts = -(-needs.slots // rule)
+    return hosts * rule, hosts
+
+
+def _sort_keys(order: tuple[str, ...], plan: Plan) -> list[tuple[str, int]]:
+    """Each name with the sign that puts the best lowest. An index that a reload has dropped is passed over."""
+    keys = []
+    for key in order:
+        name = key.removeprefix("-")
+        index = plan.book.indices.get(name)
+        if index or name == FREE_SLOTS:
+            more_is_better = index is None or index.worse == "lower"
+            keys.append((name, -1 if more_is_better == (name == key) else 1))
+    return keys
+
+
+class JobClass:
+    def __init__(self, key: ClassKey, queue: Queue, plan: Plan) -> None:
+        self.key = key
+        self.queue = queue
+        self.user = key.user
+        self.needs = key.needs
+        self.picks = {pick.name: pick for pick in key.needs.hosts}
+        self.pick_order = {name: position for position, name in enumerate(self.picks)}
+        self.barred = {reason.host: reason for reason in key.barred}
+        # The hosts on which jobs like these could not start, unless that leaves them none.
+        self.avoided: Mapping[str, Reason] = {}
+        # Negated priority, number, index, ticket. A job whose ticket has changed has left.
+        self._waiting: list[tuple[int, int, float, int, Job]] = []
+        self.size = 0
+        self.compile(plan)
+
+    def compile(self, plan: Plan) -> None:
+        needs, config = self.needs, self.queue.config
+        self.where = compile_expression(needs.where, plan.book.kinds) if needs.where else None
+        self.where_reads_load = self.where is not None and not self.where.names.isdisjoint(plan.book.indices)
+        self.order = _sort_keys(needs.order, plan)
+        # It does not just take the least loaded host.
+        self.is_choosy = bool(self.order or self.key.failed_on)
+        self.cpus = plan.cpus.get(self.queue.name)
+        self.host_use = tuple((name, n) for name, n in needs.use if name not in plan.config.resources)
+        most = min(needs.max_slots or needs.slots, config.max.slots or OPEN_SLOTS)
+        if needs.mem_per_slot and config.max.mem:
+            most = min(most, config.max.mem // needs.mem_per_slot)
+        self.most_slots = max(most, needs.slots)
+        self.shapes = tuple(self._shape(plan, pe) for pe in self.key.pes or (None,))
+        # GPUs are asked for on each host, so the queue's `max.gpus` bounds the job's hosts.
+        self.most_hosts = None
+        if needs.gpus and config.max.gpus is not None:
+            fewest = min(smallest_shape(needs, shape.rule)[1] for shape in self.shapes)
+            self.most_hosts = max(fewest, config.max.gpus // needs.gpus)
+        self.on_one_host = all(shape.rule == "pe_slots" for shape in self.shapes)
+        self.is_hooked = any(pe in plan.hooks for pe in self.key.pes)
+        self.watches_load = self.where_reads_load or config.load_balance or self.is_hooked
+        self.shortlist: Shortlist | None = None
+        self.foreseen: Foreseen | None = None
+        # It takes a fixed number of slots on whichever host comes first.
+        self.is_plain = not (self.key.pes or needs.gpus or config.load_balance or most > needs.slots)
+        # No host had room at the last try, so only one that has changed since can.
+        self.stuck = False
+        # Not even the end of every running job would let it start.
+        self.hopeless = False
+        self._standing: Standing | None = None
+        self.explained: tuple[int, Reason] | None = None
+        # The state's `hardware` for which it holds, and why no host could ever take the class, if none could.
+        self.never_fits: tuple[int, str | None] | None = None
+
+    def _shape(self, plan: Plan, pe: str | None) -> Shape:
+        needs, config, queue = self.needs, self.queue.config, self.queue.name
+        total, environment = config.total, plan.config.pes[pe] if pe else None
+        rule = (needs.slots_per_host or environment.allocation_rule) if environment else "pe_slots"
+        least, hosts = smallest_shape(needs, rule)
+        limits = [
+            (("jobs", queue), config.max_running, "max_running", "number", 1, 0),
+            (("jobs", queue, self.user), config.max_running_per_user, "max_running_per_user", "number", 1, 0),
+            (("slots", queue), total.slots, "total.slots", "number", 0, 1),
+            (("mem", queue), total.mem, "total.mem", "bytes", needs.mem or 0, needs.mem_per_slot or 0),
+            (("time", queue), total.time, "total.time", "seconds", math.ceil(needs.time or 0), 0),
+            (("gpus", queue), total.gpus, "total.gpus", "number", needs.gpus * hosts, 0),
+        ]
+        caps = [
+            Cap(pool, limit, f"queues.{queue}.{setting}", unit, per_job, per_slot)
+            for pool, limit, setting, unit, per_job, per_slot in limits
+            if limit is not None and (per_job or per_slot)
+        ]
+        for name, count in needs.use:
+            if resource := plan.config.resources.get(name):
+                caps.append(
+                    Cap(("resource", name), resource.count, f"resources.{name}.count", "number", count)
+                )
+        if pe is None or environment is None:
+            return Shape(None, rule, tuple(caps), least, least)
+        caps.append(Cap(("pe", pe), environment.slots, f"pes.{pe}.slots", "number", per_slot=1))
+        each = rule if isinstance(rule, int) else 1
+        most = max(least, min(self.most_slots, environment.slots) // each * each)
+        named: dict[str | int, int] = {"min": least, "max": most, "avg": (least + most) // 2}
+        urgency = named.get(environment.urgency_slots) or int(environment.urgency_slots)
+        return Shape(pe, rule, tuple(caps), least, min(max(urgency, least), most))
+
+    def host_count(self) -> int:
+        return len(self.picks or self.queue.hosts)
+
+    def has_few_hosts(self) -> bool:
+        return self.host_count() <= work.FEW_HOSTS
+
+    def add(self, job: Job, ticket: int) -> None:
+        record = job.record
+        job.klass, job.ticket, self._standing = self, ticket, None
+        # An element that has been put back goes before those that have never started.
+        index = math.inf if record.index is None else record.index
+        heapq.heappush(self._waiting, (-record.priority, record.number, index, ticket, job))
+        self.size += 1
+
+    def remove(self, job: Job) -> None:
+        job.klass, job.ticket, self._standing = None, 0, None
+        self.size -= 1
+        if len(self._waiting) > 2 * self.size + 64:
+            self._waiting = [entry for entry in self._waiting if entry[4].ticket == entry[3]]
+            heapq.heapify(self._waiting)
+
+    def jobs(self) -> list[Job]:
+        return [job for _, _, _, ticket, job in self._waiting if job.ticket == ticket]
+
+    def first(self) -> Job:
+        while (entry := self._waiting[0])[4].ticket != entry[3]:
+            heapq.heappop(self._waiting)
+        return entry[4]
+
+    def standing(self) -> Standing:
+        if self._standing is None:
+            job, shape = self.first(), self.shapes[0]
+            index = math.inf if job.record.index is None else job.record.index
+            self._standing = (-job.record.priority, (shape.least - shape.urgency, job.record.number, index))
+        return self._standing

@@ -1,0 +1,158 @@
+"""Everything that the core knows, and the notes that operations leave for `Cluster.settle`."""
+
+from __future__ import annotations
+
+import heapq
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
+
+from rmgr.core.jobs.quotas import Holdings
+from rmgr.core.state.classes import ClassKey, JobClass, Pool
+from rmgr.core.state.config import Plan
+from rmgr.core.state.effects import Effects, Happening, LinkWork
+from rmgr.core.state.fairshare import Share
+from rmgr.core.state.hosts import Host, HostTable, OpenHosts
+from rmgr.core.state.job import Blob, Job
+from rmgr.core.state.queues import Queue
+from rmgr.core.state.startfaults import FaultTable
+from rmgr.core.state.watchlist import Watchlist
+from rmgr.model.clock import Now
+from rmgr.model.reasons import Reason
+from rmgr.model.records import ReplyRecord, TokenRecord
+from rmgr.wire.messages import Message, Stamp
+
+if TYPE_CHECKING:
+    from rmgr.core.scheduler.passes import Learnt
+
+# The author of what no user did.
+SYSTEM = "rmgr"
+
+
+@dataclass(frozen=True)
+class Seating:
+    """How this master was started."""
+
+    user: str = "root"
+    # The addresses at which agents find the masters.
+    masters: tuple[str, ...] = ()
+    # `rmgr up` runs its own user's jobs, root's too, and trusts the hosts that it started.
+    personal: bool = False
+    own_hosts: frozenset[str] = frozenset()
+
+
+class State:
+    def __init__(self, plan: Plan, epoch: int, now: Now, seating: Seating) -> None:
+        self.plan = plan
+        self.epoch = epoch
+        self.now = now
+        self.seating = seating
+        self.actor = SYSTEM
+        self._serial = 0
+
+        self.hosts = HostTable()
+        self.queues: dict[str, Queue] = {}
+        # Live jobs, and finished ones until their end is committed.
+        self.jobs: dict[str, Job] = {}
+        self.next_number = 1
+        self.blobs: WeakValueDictionary[str, Blob] = WeakValueDictionary()
+        self.tokens: dict[str, TokenRecord] = {}
+        # Digests of the keys of hosts that were removed or replaced.
+        self.retired_keys: set[str] = set()
+        self.replies: OrderedDict[str, ReplyRecord] = OrderedDict()
+        # For each shared index that is known: its value and its reporter.
+        self.shared: dict[str, tuple[float, Host]] = {}
+
+        self.round = 0
+        self.wall_offset = now.wall - now.mono
+        # Until then, a host that has no link is not judged. Reconnections move it, up to the bound.
+        self.patient_until = self.patience_bound = now.mono
+        self.timers: list[tuple[float, int, Callable[[State], None]]] = []
+
+        self.classes: dict[ClassKey, JobClass] = {}
+        self.open_hosts = OpenHosts()
+        self.pools: defaultdict[Pool, int] = defaultdict(int)
+        self.shares: dict[str, Share] = {}
+        # Running jobs by the latest time at which they end.
+        self.timeline: list[tuple[float, int, Job]] = []
+        self.lent: dict[str, Job] = {}
+        # By user, then name.
+        self.named: dict[str, dict[str, dict[str, Job]]] = {}
+        self.watchlist = Watchlist()
+        self.holdings: defaultdict[str, Holdings] = defaultdict(Holdings)
+        self.start_faults = FaultTable()
+        # Rises with whatever could change why a job waits.
+        self.version = 0
+
+        # Rises with each change to which hosts there are or what they have.
+        self.hardware = 0
+
+        self.pass_due = False
+        self.unfinished_pass: Learnt | None = None
+        self.chores: dict[tuple[Callable[[State, Host], None], Host], None] = {}
+        self.improved_hosts: dict[Host, None] = {}
+        self.resampled_hosts: dict[Host, None] = {}
+        self.watching_load = False
+        self.to_review: dict[Host, None] = {}
+        self.to_switch: dict[Host, None] = {}
+        self.to_order: dict[str, Job] = {}
+        # Users whose usage can no longer be worked out from what is stored.
+        self.shares_to_save: set[str] = set()
+        self.effects = Effects()
+        self.link_work: list[LinkWork] = []
+
+    def serial(self) -> int:
+        self._serial += 1
+        return self._serial
+
+    def stamp(self) -> Stamp:
+        return self.epoch, self.serial()
+
+    def at(self, mono: float, action: Callable[[State], None]) -> None:
+        """Timers are never cancelled, so an action first checks that it is still wanted."""
+        heapq.heappush(self.timers, (mono, self.serial(), action))
+
+    def save(self, job: Job) -> None:
+        self.effects.jobs[job.id] = job
+
+    def save_host(self, host: Host) -> None:
+        self.effects.records["host", host.name] = host.record
+
+    def send(self, host: Host, message: Message) -> None:
+        """With no link it is dropped: the next link begins with all that is wanted."""
+        if host.link is not None:
+            self.effects.messages.setdefault(host.link, []).append(message)
+
+    def tell(
+        self, type: str, subject: str, why: str | tuple[Reason, ...] = "", by: str | None = None
+    ) -> None:
+        self.effects.events.append(Happening(type, subject, by or self.actor, why, self.now.wall))
+
+    def touch(self, host: Host) -> None:
+        """Something has changed that may let a job start there."""
+        self.open_hosts.update(host, self.now.mono)
+        self.version += 1
+        if self.classes or self.lent:
+            self.improved_hosts[host] = None
+            self.pass_due = True
+
+    def put_off(self, chore: Callable[[State, Host], None], host: Host) -> None:
+        """For what may be due on every host at once. `Cluster.settle` does a few at a time."""
+        self.chores[chore, host] = None
+
+    def intern(self, blob: Blob) -> Blob:
+        if known := self.blobs.get(blob.digest):
+            return known
+        self.blobs[blob.digest] = blob
+        self.effects.blobs.append(blob)
+        return blob
+
+    def share(self, user: str) -> Share:
+        share = self.shares.get(user)
+        if share is None:
+            share = self.shares[user] = Share(0.0, self.now.mono)
+        if self.now.mono > share.at:
+            share.advance(self.now.mono, self.plan.cluster.fair_share_half_life)
+        return share

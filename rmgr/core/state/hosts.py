@@ -1,0 +1,325 @@
+"""The host table."""
+
+from __future__ import annotations
+
+from bisect import insort
+from collections import Counter
+from collections.abc import Iterator
+from itertools import chain
+from typing import Literal
+
+from rmgr.core.state.config import Profile
+from rmgr.core.state.fairshare import Unseen
+from rmgr.core.state.job import Job
+from rmgr.model.errors import Refusal, nearest, quoted
+from rmgr.model.hostnames import Selector, natural_key, short_name
+from rmgr.model.reasons import Reason
+from rmgr.model.records import HostRecord, Machine, Part
+from rmgr.model.views import HostStatus
+from rmgr.policy.controlled import Site, refusal
+from rmgr.wire.messages import Report
+
+Reach = Literal["live", "reconnecting", "unreach", "unavail"]
+_NO_MACHINE = Machine(boot_id="", version="")
+_RANKS_PER_UNIT_OF_LOAD = 50
+_WORST_RANK = 1000
+
+
+class Host:
+    __slots__ = (
+        "admits",
+        "aliases",
+        "calm",
+        "clock",
+        "cpus_used",
+        "exclusive_job",
+        "gpus",
+        "gpus_foreign",
+        "gpus_used",
+        "heard_round",
+        "jobs",
+        "leases",
+        "link",
+        "link_phase",
+        "lock_deadlines",
+        "lost_at",
+        "machine",
+        "mem_total",
+        "mem_used",
+        "name",
+        "ncpus",
+        "overloaded",
+        "parts",
+        "profile",
+        "rank",
+        "reach",
+        "record",
+        "resources_used",
+        "sequence",
+        "session",
+        "site",
+        "slots_total",
+        "slots_used",
+        "sort_key",
+        "stale",
+        "stopped",
+        "strays",
+        "told_busy",
+        "unlinked_round",
+        "unready",
+        "unseen",
+    )  # fmt: skip
+
+    profile: Profile
+
+    def __init__(self, record: HostRecord, round: int) -> None:
+        self.record = record
+        self.name = record.name
+        self.sort_key = natural_key(record.name)
+        self.aliases: tuple[str, ...] = (record.name.lower(),)
+        self.site = Site(record.name)
+        self.site.locks = record.locks
+        self.lock_deadlines: dict[str, float] = {}
+
+        self.reach: Reach = "unavail" if record.unavail else "reconnecting"
+        # The control link's number, while there is one.
+        self.link: int | None = None
+        # Spreads the pings over the rounds.
+        self.link_phase = 0
+        # That of its last link, under whose key datagrams still count once the link has closed.
+        self.session: int | None = None
+        self.heard_round = self.unlinked_round = round
+        self.lost_at: float | None = None
+        self.sequence = 0
+        self.clock = 0.0
+        self.stale: tuple[str, ...] = ()
+        self.unready: str | None = None
+        self.overloaded = self.told_busy = False
+        # What the last vector said about which queues may start jobs here.
+        self.admits: object = None
+
+        self.jobs: dict[str, Job] = {}
+        self.parts: dict[str, Part] = {}
+        # Of `jobs`, those that the system has suspended.
+        self.stopped: dict[str, Job] = {}
+        # After a restore: what its agent runs and the store does not have, until that has been adopted.
+        self.strays: dict[str, Report] | None = None
+        self.exclusive_job: str | None = None
+        # How many of `jobs` have an `orphan_after`.
+        self.leases = 0
+        self.slots_used = self.mem_used = 0
+        self.gpus_used: set[int] = set()
+        self.gpus_foreign: tuple[int, ...] = ()
+        self.cpus_used: set[int] = set()
+        self.resources_used: Counter[str] = Counter()
+        self.unseen = Unseen()
+        self.rank: int | None = None
+
+    def fit_out(self, profile: Profile) -> None:
+        """Takes its sizes and facts from the configuration, and else from its agent."""
+        self.profile, self.admits = profile, None
+        # No rule had anything to say about its last load.
+        self.calm = False
+        self.machine = machine = self.record.machine or _NO_MACHINE
+        settings = profile.settings
+
+        def amount(fact: str) -> int:
+            value = machine.facts.get(fact)
+            return int(value) if isinstance(value, int | float) and 0 <= value < 2**62 else 0
+
+        self.ncpus = amount("ncpus") or 1
+        self.slots_total = amount("ncpus") if settings.slots is None else settings.slots
+        self.mem_total = amount("physmem") if settings.mem is None else settings.mem
+        self.gpus: tuple[str, ...] = machine.gpus
+        if settings.gpus is not None:
+            self.gpus = (*machine.gpus, *map(str, range(len(machine.gpus), settings.gpus)))[: settings.gpus]
+        self.site.facts = {
+            **machine.facts,
+            **dict.fromkeys(settings.labels, True),
+            **settings.facts,
+            "name": self.name,
+            "ngpus": len(self.gpus),
+        }
+        for id, seat in self.site.seats.items():
+            seat.rules = profile.rules[self.jobs[id].record.queue]
+
+    @property
+    def in_reach(self) -> bool:
+        """Its jobs' states are believed."""
+        return self.reach in ("live", "reconnecting")
+
+    def load_average(self) -> float:
+        """Runnable processes over the last minute, as `ideal_load` and `max_load` count them."""
+        return self.site.load.get("r1m", 0.0) * self.ncpus
+
+    def projected_load(self, mono: float) -> float:
+        return self.load_average() + self.unseen.in_1m(mono)
+
+    def reach_obstacle(self) -> Reason | None:
+        if not self.in_reach:
+            return Reason(f"host_{self.reach}", self.name)
+        if self.link is None or self.strays:
+            return Reason("host_reconnecting", self.name)
+        return Reason("host_unready", self.name, detail=self.unready) if self.unready else None
+
+    def obstacles(self) -> Iterator[Reason]:
+        """Why it takes no job of any queue."""
+        if unreached := self.reach_obstacle():
+            yield unreached
+        for lock in self.record.locks:
+            yield Reason("hard_lock" if lock.hard else "host_lock", self.name, by=lock.by, detail=lock.reason)
+        if closed := self.record.closed:
+            yield Reason("host_closed", self.name, by=closed.by, detail=closed.reason)
+        if self.overloaded:
+            yield Reason("host_max_load", self.name, "r1m", self.load_average(), self.profile.ideal_load)
+
+    def takes_jobs(self) -> bool:
+        record = self.record
+        return self.link is not None and not (
+            record.locks or record.closed or self.unready or self.overloaded or self.strays
+        )
+
+    def refusals(self, wall: float) -> list[Reason]:
+        """Why load or a window keeps jobs away: the host's own settings, or else those of all its queues."""
+        if self.calm or self.reach != "live":
+            return []
+        profile = self.profile
+        if profile.own_rules.can_refuse and (own := refusal(self.site, profile.own_rules, wall)):
+            return [own]
+        if len(profile.refusing_rules) < len(profile.queues):
+            return []
+        found = []
+        for rules in profile.refusing_rules:
+            if not (reason := refusal(self.site, rules, wall)):
+                return []
+            found.append(reason)
+        return list(dict.fromkeys(found))
+
+    def status(self, wall: float) -> HostStatus:
+        if self.reach == "unavail" or self.record.machine is None:
+            return "unavail"
+        if self.reach == "unreach":
+            return "unreach"
+        if self.record.locks:
+            return "locked"
+        if self.record.closed:
+            return "closed"
+        return "busy" if self.overloaded or self.unready or self.refusals(wall) else "ok"
+
+
+class HostTable:
+    """Hosts by name. A name means the host called exactly that, or else the one whose first label it is."""
+
+    def __init__(self) -> None:
+        self._by_name: dict[str, Host] = {}
+        self._by_short_name: dict[str, list[Host]] = {}
+        self._ordered: list[Host] = []
+        # A copy, which never changes, so that a listing can keep it between turns.
+        self._sorted: list[Host] | None = None
+
+    def __len__(self) -> int:
+        return len(self._by_name)
+
+    def __iter__(self) -> Iterator[Host]:
+        return iter(self._by_name.values())
+
+    def __getitem__(self, name: str) -> Host:
+        return self._by_name[name.lower()]
+
+    def exactly(self, name: str) -> Host | None:
+        return self._by_name.get(name.lower())
+
+    def in_order(self) -> list[Host]:
+        if self._sorted is None:
+            self._sorted = list(self._ordered)
+        return self._sorted
+
+    def namesakes(self, name: str) -> list[Host]:
+        return self._by_short_name.get(short_name(name), [])
+
+    def add(self, host: Host) -> None:
+        self._by_name[host.name.lower()] = host
+        insort(self._ordered, host, key=lambda each: each.sort_key)
+        self._by_short_name.setdefault(short_name(host.name), []).append(host)
+        self._renamed(host.name)
+
+    def remove(self, host: Host) -> None:
+        del self._by_name[host.name.lower()]
+        self._ordered.remove(host)
+        self.namesakes(host.name).remove(host)
+        self._renamed(host.name)
+
+    def _renamed(self, name: str) -> None:
+        self._sorted = None
+        namesakes = self.namesakes(name)
+        for host in namesakes:
+            short = (short_name(name),) if len(namesakes) == 1 else ()
+            host.aliases = tuple(dict.fromkeys((host.name.lower(), *short)))
+
+    def look_up(self, name: str) -> Host | None:
+        if host := self.exactly(name):
+            return host
+        matches = self._by_short_name.get(name.lower(), [])
+        if len(matches) > 1:
+            raise Refusal("invalid", f"{name} could mean {' or '.join(sorted(h.name for h in matches))}")
+        return matches[0] if matches else None
+
+    def find(self, name: str) -> Host:
+        if host := self.look_up(name):
+            return host
+        similar = self.namesakes(name) or (self if len(self) <= 1000 else ())
+        hint = f"; did you mean {self.namesakes(name)[0].name!r}?" if self.namesakes(name) else ""
+        raise Refusal(
+            "not_found", f"there is no host {quoted(name)}{hint or nearest(name, (h.name for h in similar))}"
+        )
+
+    def select(self, selector: Selector) -> list[Host]:
+        """A name that is spelt out must exist; a group or a glob stands for those of its hosts that do."""
+        find = self.look_up if "@" in selector.text else self.find
+        hosts = [host for name in selector.names if (host := find(name))]
+        if selector.globs:
+            hosts += [host for host in self.in_order() if selector.matches(host.aliases)]
+        if not hosts:
+            raise Refusal("not_found", f"no host that has joined matches {quoted(selector.text)}")
+        return list(dict.fromkeys(hosts))
+
+
+class OpenHosts:
+    """The hosts that take jobs and have a free slot, least loaded first."""
+
+    def __init__(self) -> None:
+        self._by_rank: dict[int, dict[Host, None]] = {}
+        self._ranks: list[int] = []
+        self._count = 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Host]:
+        return chain.from_iterable(map(self._by_rank.__getitem__, self._ranks))
+
+    def update(self, host: Host, mono: float) -> None:
+        rank = None
+        if host.slots_used < host.slots_total and host.takes_jobs():
+            load = host.site.load
+            unseen = host.unseen.in_both(mono) / host.ncpus
+            per_cpu = (load.get("r15s", 0.0) + load.get("r1m", 0.0) + unseen) / 2
+            # Slots count a little, so that jobs which use no CPU are spread too.
+            worth = (per_cpu + host.slots_used / host.slots_total / 4) * _RANKS_PER_UNIT_OF_LOAD
+            rank = _WORST_RANK if worth > _WORST_RANK else int(worth) if worth > 0 else 0
+        if rank == host.rank:
+            return
+        if host.rank is not None:
+            peers = self._by_rank[host.rank]
+            del peers[host]
+            self._count -= 1
+            if not peers:
+                del self._by_rank[host.rank]
+                self._ranks.remove(host.rank)
+        if rank is not None:
+            if rank not in self._by_rank:
+                self._by_rank[rank] = {}
+                insort(self._ranks, rank)
+            self._by_rank[rank][host] = None
+            self._count += 1
+        host.rank = rank

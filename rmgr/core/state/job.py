@@ -1,0 +1,158 @@
+"""A live job, and the one table of its transitions."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from hashlib import blake2b
+from typing import TYPE_CHECKING
+
+from rmgr.model.ranges import ArrayIndices, RangeSet
+from rmgr.model.reasons import Reason
+from rmgr.model.records import ArrayRecord, JobRecord, Part
+from rmgr.model.views import JobState
+from rmgr.policy.controlled import Subject
+
+if TYPE_CHECKING:
+    from rmgr.core.state.classes import JobClass, Pool
+    from rmgr.core.state.startfaults import JobFaults
+    from rmgr.core.state.watchlist import Node
+
+# A job can end straight from `pending`: its agent's first word may be that it has ended.
+TRANSITIONS: dict[JobState, tuple[JobState, ...]] = {
+    "pending": ("running", "suspended", "unknown", "done", "failed", "cancelled"),
+    "running": ("suspended", "unknown", "pending", "done", "failed", "cancelled"),
+    "suspended": ("running", "unknown", "pending", "done", "failed", "cancelled"),
+    "unknown": ("running", "suspended", "pending", "done", "failed", "cancelled"),
+    "done": ("pending",),
+    "failed": ("pending",),
+    "cancelled": ("pending",),
+}
+
+
+class InvalidTransition(Exception):
+    pass
+
+
+class Blob:
+    """An environment or a script, shared by the live jobs that have it."""
+
+    __slots__ = ("__weakref__", "data", "digest")
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+        self.digest = blake2b(data, digest_size=20).hexdigest()
+
+
+class Array:
+    """An array's elements by position. One is a job of its own from when it starts or is acted on."""
+
+    __slots__ = (
+        "active",
+        "counts",
+        "done",
+        "dropped",
+        "elements",
+        "ended",
+        "indices",
+        "parked",
+        "skipped",
+        "started",
+        "unstarted",
+    )
+
+    def __init__(self, record: ArrayRecord) -> None:
+        self.indices = ArrayIndices(record.indices)
+        # These three share their lists with the record, so that it is always current.
+        self.unstarted, self.dropped, self.skipped = RangeSet(), RangeSet(), RangeSet()
+        self.unstarted.bounds, self.dropped.bounds = record.unstarted, record.dropped
+        self.skipped.bounds = record.skipped
+        self.started = self.everything() - self.unstarted - self.dropped - self.skipped
+        self.ended = self.everything() - self.unstarted
+        self.done = RangeSet(record.done or ())
+        self.elements: dict[int, Job] = {}
+        # Of `elements`, by state; and how many of them hold slots.
+        self.counts: defaultdict[str, int] = defaultdict(int)
+        self.active = 0
+        # Taken out of their class while the array is at its limit.
+        self.parked: dict[str, Job] = {}
+
+    def liveliest_state(self) -> JobState:
+        for state in ("running", "unknown", "suspended"):
+            if self.counts[state]:
+                return state
+        return "pending"
+
+    def everything(self) -> RangeSet:
+        return RangeSet((0, self.indices.size))
+
+
+class Job:
+    __slots__ = (
+        "array", "barred", "begins_at", "booked_at", "charged", "counted_at", "draws", "env", "faults", "gate",
+        "id", "klass", "lent", "lifted", "parent", "paused_at", "position", "ready", "record", "script", "size",
+        "slots", "stopped_at", "subject", "ticket", "timeline_key",
+    )  # fmt: skip
+
+    def __init__(self, record: JobRecord, env: Blob | None = None, script: Blob | None = None) -> None:
+        self.record = record
+        self.id = record.id
+        self.env = env
+        self.script = script
+        self.array = Array(record.array) if record.array else None
+        self.parent: Job | None = None
+        self.position = 0
+        # The bytes that it counts for in its user's quota.
+        self.size = 0
+        # Its dependency, and the positions at which that holds; None where it has none.
+        self.gate: Node | None = None
+        self.ready: RangeSet | None = None
+        # The hosts that it keeps away from, having failed there.
+        self.barred: tuple[Reason, ...] = ()
+        # From when its command could not be started somewhere until it has been.
+        self.faults: JobFaults | None = None
+        # While it waits for the scheduler.
+        self.klass: JobClass | None = None
+        self.ticket = 0
+        # While it has parts.
+        self.subject: Subject | None = None
+        self.slots = 0
+        self.draws: tuple[tuple[Pool, int], ...] = ()
+        self.lent = False
+        # Its slots count toward its user's fair share.
+        self.charged = False
+        # Who last lifted its reasons, and what they were, for the event of its resume.
+        self.lifted: tuple[str, str] | None = None
+        self.timeline_key: tuple[float, int] | None = None
+        # On the monotonic clock.
+        self.begins_at = -math.inf
+        self.booked_at = 0.0
+        self.counted_at = 0.0
+        # Since when the system, and since when its own user, has had it suspended.
+        self.stopped_at: float | None = None
+        self.paused_at: float | None = None
+
+    def weight(self) -> int:
+        """How many jobs it counts as in its queue."""
+        return len(self.array.unstarted) if self.array else 1
+
+    def positions(self) -> RangeSet:
+        return self.array.everything() if self.array else RangeSet.of(0)
+
+    def members(self) -> list[Job]:
+        """An array's live elements, or else the job itself."""
+        return list(self.array.elements.values()) if self.array else [self]
+
+    def run_seconds(self, mono: float) -> float:
+        running = self.record.state == "running" and not self.array
+        return self.record.run_seconds + (mono - self.counted_at if running else 0.0)
+
+    def suspended_seconds(self, mono: float) -> float:
+        suspended = self.record.state == "suspended" and not self.array
+        return self.record.suspended_seconds + (mono - self.counted_at if suspended else 0.0)
+
+    def unconfirmed_parts(self) -> list[Part]:
+        """Those whose agent has not yet said that it did as it was told."""
+        record = self.record
+        wanted = "ended" if record.ending else "suspended" if record.reasons else "running"
+        return [part for part in record.parts if part.stage not in (wanted, "ended", "booked")]

@@ -1,0 +1,319 @@
+"""Agents' connections. The protocol is described in rmgr.wire.messages."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import os
+import secrets
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import cast
+
+import msgspec
+
+from rmgr import __version__
+from rmgr.core.jobs import falsestarts
+from rmgr.core.ops import liveness, membership, modes, reports, tokens
+from rmgr.core.state.hosts import Host
+from rmgr.master.agents.relay import Relayed, RelayedTransport
+from rmgr.master.recall import Read, adopt_strays
+from rmgr.master.term import Session, Term
+from rmgr.model.errors import STATUS_BY_CODE, Refusal
+from rmgr.system.daemon import Throttle
+from rmgr.wire import messages as wire
+from rmgr.wire.framing import (
+    MAX_FIRST_FRAME_BYTES,
+    MAX_FRAME_BYTES,
+    FrameReader,
+    MalformedFrame,
+    OversizedFrame,
+    frames,
+)
+
+# What connections that have shown no key may hold between them. Past it the oldest are closed.
+MAX_STRANGERS_BYTES = 64 * 2**20
+MAX_UNSENT_BYTES = 256 * 2**20
+
+_decoder: msgspec.msgpack.Decoder[wire.FromAgent] = msgspec.msgpack.Decoder(wire.FromAgent)
+# One for all connections, since each read is copied out at once.
+_read_buffer = memoryview(bytearray(256 * 2**10))
+log = logging.getLogger(__name__)
+
+
+class _Closed(asyncio.Transport):
+    def is_closing(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        pass
+
+    abort = close
+
+
+_CLOSED = _Closed()
+
+
+class Switchboard:
+    """What all connections and the receiver of datagrams share."""
+
+    def __init__(
+        self,
+        serving: Callable[[], Term],
+        ca_pem: str,
+        new_http: Callable[[], asyncio.Protocol],
+        dropped: Counter[str],
+        admit: Callable[[object], None],
+        read: Read,
+    ) -> None:
+        self.serving = serving
+        self.ca_pem = ca_pem
+        self.new_http = new_http
+        self.dropped = dropped
+        self.admit = admit
+        self.read = read
+        self.strangers: dict[AgentConnection, int] = {}
+        self.strangers_bytes = 0
+        # Links whose agent has been asked for its load, and so sends it by TCP until told otherwise.
+        self.by_tcp: set[int] = set()
+        # Connections of `rmgr doctor`, by the datagram that each is to send. No datagram is answered by UDP.
+        self.checks: dict[bytes, AgentConnection] = {}
+        self.log_throttle = Throttle()
+
+    def drop(self, what: str, cause: str, peer: object) -> None:
+        self.dropped[f"{what}_{cause}"] += 1
+        if self.log_throttle.allows(what + cause):
+            log.warning("dropped a %s from %s: %s", what, peer, cause)
+
+    def count_stranger(self, connection: AgentConnection, size: int | None) -> None:
+        """None: it is a stranger no more."""
+        self.strangers_bytes += (size or 0) - self.strangers.get(connection, 0)
+        if size is None:
+            self.strangers.pop(connection, None)
+            return
+        self.strangers[connection] = size
+        while self.strangers_bytes > MAX_STRANGERS_BYTES:
+            self.dropped["connection_crowded"] += 1
+            next(iter(self.strangers)).close()
+
+
+class AgentConnection(asyncio.BufferedProtocol):
+    _transport: asyncio.Transport
+
+    def __init__(self, board: Switchboard) -> None:
+        self._board = board
+        self._reader = FrameReader(_decoder, MAX_FIRST_FRAME_BYTES)
+        self._link: tuple[Term, Host, int] | None = None
+        self._http: asyncio.Protocol | None = None
+        self._joining: asyncio.Task[None] | None = None
+        self._questions: dict[int, asyncio.Future[wire.Reply]] = {}
+        self._asked = 0
+        self._nonce = b""
+        self._unhurried = b""
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._peer = (transport.get_extra_info("peername") or ("?",))[0]
+        self._board.count_stranger(self, 0)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._forget_stranger()
+        # The TLS layer keeps our methods, and the master seldom looks for cycles.
+        self._transport = _CLOSED
+        self._board.checks.pop(self._nonce, None)
+        if self._http:
+            self._http.connection_lost(exc)
+            self._http = None
+        if self._link:
+            term, host, number = self._link
+            self._link = None
+            del term.links[number]
+            self._board.by_tcp.discard(number)
+            for answer in self._questions.values():
+                if not answer.done():
+                    answer.set_exception(Refusal("host_unavailable", f"the link to {host.name} broke"))
+            if host.link == number and not term.failure:
+                with contextlib.suppress(Refusal):
+                    term.apply(liveness.close_link, host)
+
+    def pause_writing(self) -> None:
+        if self._http:
+            self._http.pause_writing()
+
+    def resume_writing(self) -> None:
+        if self._http:
+            self._http.resume_writing()
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return _read_buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        data = _read_buffer[:nbytes]
+        if self._http:
+            self._http.data_received(bytes(data))
+            return
+        self._reader.feed(data)
+        while not self._transport.is_closing() and not self._http:
+            try:
+                if (message := self._reader.next()) is None:
+                    break
+                self._take(message) if self._link else self._greet(message)
+            except (MalformedFrame, OversizedFrame) as error:
+                oversized = isinstance(error, OversizedFrame)
+                self._board.drop("frame", "oversized" if oversized else "malformed", self._peer)
+                if oversized or not self._link:
+                    self.close()
+            except Refusal as refusal:
+                self._refuse(refusal)
+        if self in self._board.strangers:
+            self._board.count_stranger(self, self._reader.buffered())
+
+    def send(self, messages: Iterable[wire.Message]) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(frames(messages) + self._unhurried)
+            self._unhurried = b""
+            if self._transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
+                self.close()
+
+    def send_with_next(self, messages: Iterable[wire.Message]) -> None:
+        self._unhurried += frames(messages)
+
+    def close(self) -> None:
+        self._forget_stranger()
+        self._transport.abort()
+
+    async def ask(self, question: wire.Question, seconds: float) -> wire.Reply:
+        assert self._link
+        name = self._link[1].name
+        self._asked = question.number = self._asked + 1
+        answer: asyncio.Future[wire.Reply] = asyncio.get_running_loop().create_future()
+        self._questions[question.number] = answer
+        self.send([question])
+        try:
+            reply = await asyncio.wait_for(answer, seconds)
+        except TimeoutError:
+            raise Refusal("host_unavailable", f"{name} did not answer within {seconds:g}s") from None
+        finally:
+            del self._questions[question.number]
+        if reply.error is not None:
+            # An agent must not be able to make a client think that the master is down.
+            known = STATUS_BY_CODE.get(reply.error_code or "", 500) < 500
+            raise Refusal(
+                reply.error_code if known and reply.error_code else "conflict", f"{name}: {reply.error}"
+            )
+        return reply
+
+    def _forget_stranger(self) -> None:
+        self._board.count_stranger(self, None)
+        self._board.admit(self)
+
+    def _refuse(self, refusal: Refusal) -> None:
+        if refusal.status < 500 and self._board.log_throttle.allows(refusal.message):
+            log.warning("refused an agent at %s: %s", self._peer, refusal.message)
+        self.send([wire.Refused(refusal.code, refusal.message)])
+        self._transport.close()
+
+    def _greet(self, message: wire.FromAgent) -> None:
+        greetings = wire.GetCa, wire.Check, wire.Join, wire.Relay, wire.Knock, wire.Hello
+        if self._joining or self._nonce or not isinstance(message, greetings):
+            self._board.drop("frame", "unsigned", self._peer)
+            self.close()
+        elif isinstance(message, wire.GetCa):
+            self.send([wire.Ca(self._board.ca_pem)])
+            self._transport.close()
+        elif isinstance(message, wire.Check):
+            self._check(message)
+        elif isinstance(message, wire.Join):
+            self._joining = asyncio.create_task(self._join(self._board.serving(), message))
+        else:
+            term = self._board.serving()
+            host = membership.authenticate(term.state, message.name, message.key)
+            if isinstance(message, wire.Relay):
+                self._relay(host, message.user)
+            elif isinstance(message, wire.Hello):
+                self._hello(term, host, message)
+            else:
+                self._reader.limit = MAX_FRAME_BYTES
+
+    def _check(self, request: wire.Check) -> None:
+        """It stays a stranger, and so is closed in time."""
+        self._nonce = os.urandom(16)
+        self._board.checks[self._nonce] = self
+        answer = wire.Checked(
+            __version__, wire.WIRE_VERSION, wire.OLDEST_WIRE_VERSION, time.time(), self._nonce
+        )
+        try:
+            state = self._board.serving().state
+            if request.secret is not None:
+                token = tokens.look_up(state, request.secret)
+                answer.token_is_good = token is not None and token.role == "join"
+        except Refusal as refusal:
+            answer.not_serving = refusal.message
+        self.send([answer])
+
+    def confirm_datagram(self) -> None:
+        self.send([wire.DatagramsArrive()])
+        self._transport.close()
+
+    async def _join(self, term: Term, request: wire.Join) -> None:
+        try:
+            term.apply(membership.join, request)
+            await term.committed()
+        except Refusal as refusal:
+            self._refuse(refusal)
+        else:
+            self.send([wire.Joined()])
+            self._transport.close()
+
+    def _relay(self, host: Host, user: str) -> None:
+        self._forget_stranger()
+        self.send([wire.Joined()])
+        self._http = self._board.new_http()
+        self._http.connection_made(
+            RelayedTransport(self._transport, Relayed(host.name, host.record.key_digest, user))
+        )
+
+    def _hello(self, term: Term, host: Host, hello: wire.Hello) -> None:
+        wire.check_version(hello.wire_version, "the agent", "the master")
+        self._forget_stranger()
+        self._reader.limit = MAX_FRAME_BYTES
+        # Random, so that a datagram from before a restart names no session.
+        number, key = secrets.randbits(62), os.urandom(32)
+        term.sessions.pop(host.session or 0, None)
+        term.sessions[number] = Session(number, key, host)
+        term.links[number] = self
+        self._link = term, host, number
+        self.send([wire.Session(wire.WIRE_VERSION, term.state.epoch, number, key)])
+        term.apply(liveness.open_link, host, number, hello)
+        if host.strays:
+            self._adopting = asyncio.create_task(self._adopt(term, host))
+
+    async def _adopt(self, term: Term, host: Host) -> None:
+        try:
+            await adopt_strays(term, host, self._board.read)
+        except Refusal as refusal:
+            log.warning("cannot take over the jobs of %s yet: %s", host.name, refusal.message)
+            # Its agent links again, and names them again.
+            self.close()
+
+    def _take(self, message: wire.FromAgent) -> None:
+        assert self._link
+        term, host, number = self._link
+        if host.link != number:
+            self.close()
+        elif isinstance(message, wire.Report):
+            term.apply(reports.take_report, host, message)
+        elif isinstance(message, wire.Vector):
+            self._board.by_tcp.add(number)
+            term.apply(liveness.take_vector, host, message)
+        elif isinstance(message, wire.ModeReport):
+            term.apply(modes.take_report, host, message)
+        elif isinstance(message, wire.TrialReport):
+            term.apply(falsestarts.take_trial_report, host, message)
+        elif isinstance(message, wire.Reply):
+            if (answer := self._questions.get(message.number)) and not answer.done():
+                answer.set_result(message)
+        else:
+            self._board.drop("frame", "replayed", self._peer)
