@@ -25,7 +25,7 @@ from rmgr.wire.jointoken import JoinToken, fingerprint
 from rmgr_agent import joining
 from rmgr_agent.condition import Condition
 from rmgr_agent.dialer import Dialer, StillDialing
-from rmgr_agent.jobs.executor import Premises
+from rmgr_agent.jobs.executor import HostServices
 from rmgr_agent.jobs.files import JobFiles
 from rmgr_agent.jobs.keeperlink import KeeperLink
 from rmgr_agent.jobs.runner import Runner
@@ -82,8 +82,8 @@ class Agent:
         self._keeper = KeeperLink(directory, options.cgroup)
         spool = Spool(os.path.join(directory, SPOOL), boot_id())
         tmpdirs = TmpDirs(directory, self.name)
-        self._premises = Premises(self.name, spool, JobFiles(directory), tmpdirs, self._keeper)
-        self._runner = Runner(self._premises, self._accounts, self._send, self._push)
+        self._services = HostServices(self.name, spool, JobFiles(directory), tmpdirs, self._keeper)
+        self._runner = Runner(self._services, self._accounts, self._send, self._push)
         self._meter = Meter(self.name, self._push)
         self._owner = Owner(directory, self.name, self._runner, self._meter)
         self._modes = Modes(directory, self.name, self._send)
@@ -124,7 +124,7 @@ class Agent:
             if self._runner.recovered.is_set() and all(
                 a.progress.result for a in self._runner.attempts.values()
             ):
-                self._premises.files.remove_all()
+                self._services.files.remove_all()
             await self._meter.close()
 
     # Load.
@@ -251,7 +251,7 @@ class Agent:
         only_user = None if os.geteuid() == 0 else own_name()
         gpus = tuple(self._meter.sampler.gpu_ids)
         machine = Machine(
-            self._premises.spool.boot_id,
+            self._services.spool.boot_id,
             __version__,
             static_facts(),
             tuple(usable_cpus()),

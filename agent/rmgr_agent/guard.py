@@ -16,7 +16,7 @@ from rmgr.model.config import QueueConfig
 from rmgr.model.reasons import Reason
 from rmgr.model.records import LockRecord
 from rmgr.policy import jobcontrol
-from rmgr.policy.controlled import Seat, Site, Subject
+from rmgr.policy.controlled import ControlledHost, ControlledJob, JobOnHost
 from rmgr.policy.rules import Rulebook, Rules
 from rmgr.wire.messages import LockChange, Locks, Settings
 from rmgr_agent.jobs.attempt import Attempt
@@ -58,8 +58,8 @@ class Guard:
         indices = {index.name: index for index in settings.indices}
         self._book = Rulebook(indices, settings.kinds, ZoneInfo(settings.timezone), settings.control_interval)
         self._shared = [name for name, index in indices.items() if index.shared]
-        self._site = Site(host)
-        self._site.facts, self._site.live = settings.facts, True
+        self._host = ControlledHost(host)
+        self._host.facts, self._host.live = settings.facts, True
         self._deadlines: dict[LockRecord, float] = {}
 
     def locks(self, book: LockBook, now: Now) -> tuple[LockRecord, ...]:
@@ -74,38 +74,38 @@ class Guard:
         self, attempts: Iterable[Attempt], book: LockBook, load: dict[str, float], now: Now
     ) -> list[Attempt]:
         """Sets the attempts' local reasons, and returns those for which they have changed."""
-        site = self._site
-        site.locks = self.locks(book, now)
+        host = self._host
+        host.locks = self.locks(book, now)
         # This host's own reading of a shared index is not the cluster's value.
-        site.load = {name: value for name, value in load.items() if name not in self._shared}
+        host.load = {name: value for name, value in load.items() if name not in self._shared}
         live = {attempt.name: attempt for attempt in attempts if not attempt.progress.result}
-        for name in site.seats.keys() - live.keys():
-            site.seats[name].leave()
+        for name in host.jobs.keys() - live.keys():
+            host.jobs[name].leave()
         for name, attempt in live.items():
-            subject = (site.seats.get(name) or self._seat(attempt)).subject
-            subject.finishing, subject.ending = attempt.finishing, attempt.progress.ending is not None
-        outcome = jobcontrol.review(site, now, fresh_load=True)
-        for subject in outcome.warned:
-            if signal := subject.seats[0].rules.queue.window_signal:
-                live[subject.id].hands.signal(signal)
-        for name, subject in outcome.changed.items():
+            controlled = (host.jobs.get(name) or self._take_in(attempt)).job
+            controlled.finishing, controlled.ending = attempt.finishing, attempt.progress.ending is not None
+        outcome = jobcontrol.review(host, now, fresh_load=True)
+        for controlled in outcome.warned:
+            if signal := controlled.on_hosts[0].rules.queue.window_signal:
+                live[controlled.id].executor.signal(signal)
+        for name, controlled in outcome.changed.items():
             kept = [reason for reason in live[name].reasons if not self._is_local(reason)]
-            live[name].progress.local_reasons = (*kept, *filter(self._is_local, subject.reasons))
+            live[name].progress.local_reasons = (*kept, *filter(self._is_local, controlled.reasons))
         return [live[name] for name in outcome.changed]
 
     def _is_local(self, reason: Reason) -> bool:
-        return reason.code in jobcontrol.JOB_CONTROL_CODES and reason.host == self._site.name
+        return reason.code in jobcontrol.JOB_CONTROL_CODES and reason.host == self._host.name
 
-    def _seat(self, attempt: Attempt) -> Seat:
+    def _take_in(self, attempt: Attempt) -> JobOnHost:
         start, settings = attempt.start, self._settings
-        subject = Subject(attempt.name, start.age, start.exclusive)
-        subject.urgent = attempt.progress.order.urgent
-        seat = Seat(
-            subject,
-            self._site,
+        controlled = ControlledJob(attempt.name, start.age, start.exclusive)
+        controlled.urgent = attempt.progress.order.urgent
+        on_host = JobOnHost(
+            controlled,
+            self._host,
             Rules(self._book, settings.queues.get(start.queue) or QueueConfig(), settings.host),
         )
         jobcontrol.adopt_reasons(
-            subject, {r if self._is_local(r) else _HELD_ELSEWHERE for r in attempt.reasons}
+            controlled, {r if self._is_local(r) else _HELD_ELSEWHERE for r in attempt.reasons}
         )
-        return seat
+        return on_host

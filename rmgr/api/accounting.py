@@ -66,7 +66,7 @@ async def list_attempts(call: Call, query: AttemptsQuery) -> Page[views.Attempt]
 @routes.add("GET", "/v1/usage")
 async def usage(call: Call, query: UsageQuery) -> Page[views.Usage]:
     """Sum up what jobs have used."""
-    by, zone = comma_list(query.by, GROUPINGS, "something to group by"), call.state.plan.book.zone
+    by, zone = comma_list(query.by, GROUPINGS, "something to group by"), call.state.compiled.book.zone
     known = call.state.hosts.look_up(query.host) if query.host else None
     host = known.name if known else query.host
     cursor = re.fullmatch("([0-9]{1,18}):([0-9]{1,9})", query.cursor or "0:0")

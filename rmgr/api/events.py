@@ -12,7 +12,7 @@ from aiohttp import web
 from rmgr.api.call import Call, Query
 from rmgr.api.credentials import identify
 from rmgr.api.routing import Routes
-from rmgr.core.state.effects import Happening
+from rmgr.core.state.effects import Event
 from rmgr.core.state.facts import SYSTEM
 from rmgr.master.events import EventLog, text_of
 from rmgr.model import views
@@ -31,7 +31,7 @@ class EventsQuery(Query):
     follow: bool = True
 
 
-def _frame(log: EventLog, number: int, happening: Happening) -> bytes:
+def _frame(log: EventLog, number: int, happening: Event) -> bytes:
     id = log.id_of(number)
     event = views.Event(
         id, happening.type, instant(happening.at), happening.subject, happening.by, text_of(happening)
@@ -66,7 +66,7 @@ async def events(call: Call, query: EventsQuery) -> web.StreamResponse:
             if lost:
                 why, lost = f"{lost}, so events were missed; read the listings again", None
                 await response.write(
-                    _frame(log, seen, Happening("events.lost", "", SYSTEM, why, call.state.now.wall))
+                    _frame(log, seen, Event("events.lost", "", SYSTEM, why, call.state.now.wall))
                 )
             elif numbers := range(seen + 1, min(seen + _EVENTS_PER_WRITE, log.last) + 1):
                 seen = numbers[-1]

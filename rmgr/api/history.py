@@ -30,7 +30,7 @@ def _rounded(value: float) -> float | None:
 
 def _thresholds(state: State, host: Host) -> list[views.Threshold]:
     queues = [
-        (name, queue) for name, queue in state.plan.config.queues.items() if name in host.profile.queues
+        (name, queue) for name, queue in state.compiled.config.queues.items() if name in host.profile.queues
     ]
     own = host.profile.settings
     return [
@@ -48,7 +48,7 @@ async def host_history(call: Call, name: str, query: HistoryQuery) -> views.Host
     Samples are `step` seconds apart, and the last is the load now. A master that starts has no history.
     """
     state, history = call.state, call.request.app[WATCH].history
-    host, now, known = state.hosts.find(name), state.now, list(state.plan.book.indices)
+    host, now, known = state.hosts.find(name), state.now, list(state.compiled.book.indices)
     indices = comma_list(query.indices, known, "an index") or known
     series = history.series.get(host.name) or Series(())
     return views.HostHistory(
@@ -56,7 +56,7 @@ async def host_history(call: Call, name: str, query: HistoryQuery) -> views.Host
         step=history.step,
         times=[instant(round(now.to_wall(mono), 3)) for mono in (*series.times, now.mono)],
         load={
-            index: [*map(_rounded, series.column(index)), _rounded(host.site.load.get(index, math.nan))]
+            index: [*map(_rounded, series.column(index)), _rounded(host.controlled.load.get(index, math.nan))]
             for index in indices
         },
         thresholds=[threshold for threshold in _thresholds(state, host) if threshold.index in indices],

@@ -78,7 +78,7 @@ class NamesQuery(Query):
 async def _in_order(call: Call, hosts: list[Host], sort: str) -> list[Host]:
     """`hosts` come by name. Unknown values go last in either direction."""
     field, reverse = sort.removeprefix("-"), sort.startswith("-")
-    if field not in (keys := ["name", "status", *call.state.plan.book.indices]):
+    if field not in (keys := ["name", "status", *call.state.compiled.book.indices]):
         raise invalid(f"{quoted(field)} is not something to sort by; give one of {', '.join(keys)}")
     if field == "name":
         return hosts[::-1] if reverse else hosts
@@ -88,7 +88,7 @@ async def _in_order(call: Call, hosts: list[Host], sort: str) -> list[Host]:
             wall = call.state.now.wall
             values |= {host: _STATUSES.index(host.status(wall)) for host in some}
         else:
-            values |= {host: host.site.load[field] for host in some if field in host.site.load}
+            values |= {host: host.controlled.load[field] for host in some if field in host.controlled.load}
     return sorted(values, key=values.__getitem__, reverse=reverse) + [h for h in hosts if h not in values]
 
 
@@ -96,12 +96,12 @@ async def _listing(call: Call, query: HostsQuery, kind: type[V], view: Callable[
     state = call.state
     statuses = comma_list(query.status, _STATUSES, "a status")
     fields = comma_list(query.fields, kind.__struct_fields__, "a field")
-    where = compile_expression(query.where, state.plan.book.kinds) if query.where else None
+    where = compile_expression(query.where, state.compiled.book.kinds) if query.where else None
     # Its `event_id` is from before the first look at a host, so a client that follows from it misses nothing.
     page = call.page(cast(list[V], []))
     hosts = state.hosts.in_order()
     if query.hosts:
-        selected = set(state.hosts.select(state.plan.selector(query.hosts)))
+        selected = set(state.hosts.select(state.compiled.selector(query.hosts)))
         hosts = [host for host in hosts if host in selected]
     hosts = await _in_order(call, hosts, query.sort)
     # By name a cursor is a name, so that hosts which come and go shift no page.
@@ -119,7 +119,7 @@ async def _listing(call: Call, query: HostsQuery, kind: type[V], view: Callable[
             host
             for host in some
             if (not statuses or host.status(wall) in statuses)
-            and (not where or where.evaluate(host.site.load, host.site.facts))
+            and (not where or where.evaluate(host.controlled.load, host.controlled.facts))
         ]
         if len(found) > query.size:
             break
@@ -143,7 +143,7 @@ async def list_hosts(call: Call, query: HostsQuery) -> Page[views.Host]:
 @routes.add("GET", "/v1/load", public=True, dashboard=True)
 async def list_load(call: Call, query: LoadQuery) -> Page[views.HostLoad]:
     """List the hosts' load indices."""
-    indices = comma_list(query.indices, list(call.state.plan.book.indices), "an index")
+    indices = comma_list(query.indices, list(call.state.compiled.book.indices), "an index")
     return await _listing(call, query, views.HostLoad, partial(load_view, only=indices))
 
 
@@ -179,7 +179,7 @@ async def query_host(call: Call, name: str, query: NamesQuery) -> Page[views.Ans
 def _selected(call: Call, body: requests.HostsRequest) -> list[Host]:
     state = call.state
     if body.hosts is not None:
-        return state.hosts.select(state.plan.selector(body.hosts))
+        return state.hosts.select(state.compiled.selector(body.hosts))
     if call.caller.host is not None:
         return [state.hosts.find(call.caller.host)]
     if here := [
@@ -323,7 +323,7 @@ async def list_modes(call: Call, query: Paging) -> Page[views.Mode]:
     pairs = [
         (host, name)
         for host in state.hosts.in_order()
-        for name in state.plan.config.modes
+        for name in state.compiled.config.modes
         if name in host.profile.modes or name in host.record.modes
     ]
     page = call.page_of(pairs, query)

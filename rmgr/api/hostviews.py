@@ -16,9 +16,9 @@ from rmgr.model.records import ModeRecord
 def _load(state: State, host: Host, only: Sequence[str] = ()) -> dict[str, float | None]:
     if host.reach == "unavail":
         return {}
-    book = state.plan.book
+    book = state.compiled.book
     names = [name for name in book.indices if name in only] if only else book.indices
-    load: dict[str, float | None] = dict(zip(names, map(host.site.load.get, names), strict=True))
+    load: dict[str, float | None] = dict(zip(names, map(host.controlled.load.get, names), strict=True))
     for name in book.in_bytes:
         if (value := load.get(name)) is not None:
             load[name] = int(value)
@@ -37,7 +37,7 @@ def still_moving(host: Host) -> dict[str, list[str]]:
         if (job.record.reasons or job.record.ending)
         and (parts := job.unconfirmed_parts())
         # Nothing stops a post-execution step but its user.
-        and not (job.record.ending and job.subject and job.subject.finishing)
+        and not (job.record.ending and job.controlled and job.controlled.finishing)
     }
 
 
@@ -61,7 +61,7 @@ def host_view(state: State, host: Host) -> views.Host:
             name: views.Use(count, host.resources_used[name]) for name, count in settings.resources.items()
         },
         load=_load(state, host),
-        facts={name: value for name, value in host.site.facts.items() if name not in settings.labels},
+        facts={name: value for name, value in host.controlled.facts.items() if name not in settings.labels},
         labels=list(settings.labels),
         owners=list(settings.owners),
         sched=settings.sched,

@@ -132,7 +132,7 @@ def _reasons(state: State, job: Job) -> list[Reason]:
     if record.finished:
         return [record.result.reason] if record.result else []
     if record.parts:
-        in_between = _in_between(state, job) if job.subject else []
+        in_between = _in_between(state, job) if job.controlled else []
         # What would keep it suspended no longer does.
         thawed = record.ending is not None and record.state == "running"
         return in_between if thawed else [*record.reasons, *in_between]
@@ -161,7 +161,7 @@ def _in_between(state: State, job: Job) -> list[Reason]:
             for h in modes.hosts_not_in_mode(state, job)
         ]
     for part in job.unconfirmed_parts()[:1]:
-        if record.ending and part.stage == "running" and not (job.subject and job.subject.finishing):
+        if record.ending and part.stage == "running" and not (job.controlled and job.controlled.finishing):
             grace, detail = state.queues[record.queue].config.kill_grace, word(record.ending.reason)
             reasons.append(Reason("ending", part.host, threshold=grace, unit="seconds", detail=detail))
         elif record.ending:
@@ -184,20 +184,20 @@ async def why_view(call: Call, job: Job) -> views.Why:
     if klass and not pending.own_obstacles(call.state, job) and not pending.array_limit(job):
         work = explain(call.state, klass, first=klass.first() is job)
         explanation = await call.work(work, lambda: _class_of(job) is klass)
-    state, record, subject = call.state, job.record, job.subject
+    state, record, controlled = call.state, job.record, job.controlled
     reasons, needed = _reasons(state, job), []
     tests: list[HostTest] = []
     start = None
-    if subject:
-        needed = [*_lifted_by(state, job), *jobcontrol.what_must_happen(subject, state.now)]
+    if controlled:
+        needed = [*_lifted_by(state, job), *jobcontrol.what_must_happen(controlled, state.now)]
         if record.yielded and job.id not in state.lent:
             reasons.append(Reason("yielded"))
         if record.urgent_by:
             reasons.append(Reason("urgent", by=record.urgent_by))
-        if subject.finishing:
+        if controlled.finishing:
             reasons.append(Reason("finishing", record.parts[0].host))
         if not record.reasons and not record.ending:
-            reasons += jobcontrol.why_not_stopped(subject)
+            reasons += jobcontrol.why_not_stopped(controlled)
     elif record.array and job.array and record.finished and record.state != "done":
         counts = ", ".join(f"{count} {final}" for final, count in record.array.finished.items() if count)
         lowest = record.array.lowest_failure

@@ -62,7 +62,7 @@ async def _of_hosts(call: Call) -> list[Metric]:
 
 
 def _of_queues(state: State) -> Iterator[Metric]:
-    queues, resources = state.queues, state.plan.config.resources
+    queues, resources = state.queues, state.compiled.config.resources
     jobs = {(name, kind): queues[name].counts[kind] for name, kind in product(queues, LIVE_STATES)}
     yield _family("jobs", "Unfinished jobs; each element of an array counts.", "queue state", jobs)
     for name, text, values in (
@@ -70,7 +70,7 @@ def _of_queues(state: State) -> Iterator[Metric]:
         (
             "queue_open",
             "1 if its windows are open.",
-            {n: q.is_open(state.plan.book, state.now.wall) for n, q in queues.items()},
+            {n: q.is_open(state.compiled.book, state.now.wall) for n, q in queues.items()},
         ),
         ("queue_paused", "1 if the queue is paused.", {n: q.paused for n, q in queues.items()}),
         (

@@ -28,7 +28,7 @@ async def _empty_by(call: Call, queue: Queue) -> float | None:
     state = call.state
     end = state.now.mono
     async for jobs in call.in_turns(list(queue.booked.values())):
-        ends = [job.timeline_key[0] if job.timeline_key else math.inf for job in jobs if job.subject]
+        ends = [job.timeline_key[0] if job.timeline_key else math.inf for job in jobs if job.controlled]
         end = max([end, *ends])
         if end == math.inf:
             return None
@@ -52,10 +52,10 @@ async def _queue_view(call: Call, queue: Queue) -> views.Queue:
         name=queue.name,
         description=config.description,
         priority=config.priority,
-        default=queue.name == state.plan.cluster.default_queue,
+        default=queue.name == state.compiled.cluster.default_queue,
         enabled=queue.enabled,
         paused=queue.paused,
-        open=queue.is_open(state.plan.book, state.now.wall),
+        open=queue.is_open(state.compiled.book, state.now.wall),
         counts={name: queue.counts[name] for name in LIVE_STATES},
         slots=state.pools["slots", queue.name],
         mem=state.pools["mem", queue.name],
@@ -117,4 +117,4 @@ def _pe_view(state: State, name: str, pe: PeConfig) -> views.Pe:
 async def list_pes(call: Call, query: Paging) -> Page[views.Pe]:
     """List parallel environments."""
     state = call.state
-    return call.page_of([_pe_view(state, name, pe) for name, pe in state.plan.config.pes.items()], query)
+    return call.page_of([_pe_view(state, name, pe) for name, pe in state.compiled.config.pes.items()], query)

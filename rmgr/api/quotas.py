@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from rmgr.core.ops.access import Caller
-from rmgr.master.acceptor import most_strangers
+from rmgr.master.acceptor import most_unauthenticated
 from rmgr.master.master import Master
 from rmgr.model.errors import Refusal
 from rmgr.model.limits import MAX_BYTES_UNDER_WAY
@@ -66,7 +66,7 @@ class Quotas:
 
     def free_descriptors(self) -> int:
         links = len(self._master.term.links) if self._master.term else 0
-        kept = _OWN_DESCRIPTORS + 2 * most_strangers() + links
+        kept = _OWN_DESCRIPTORS + 2 * most_unauthenticated() + links
         return max(resource.getrlimit(resource.RLIMIT_NOFILE)[0] - kept - self.connections, FEW_CONNECTIONS)
 
     def _refuse(self, cause: str, message: str, retry_seconds: int | None) -> Refusal:

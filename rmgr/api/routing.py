@@ -186,7 +186,7 @@ def serve(master: Master, route: Route) -> Callable[[web.Request], Awaitable[web
     async def admit(request: web.Request) -> web.StreamResponse:
         term = master.serving()
         caller = await identify(master, term, request)
-        for_anyone = route.open or (route.public and term.state.plan.cluster.anonymous_read)
+        for_anyone = route.open or (route.public and term.state.compiled.cluster.anonymous_read)
         if caller.role == "anonymous" and not for_anyone:
             raise access.forbid(caller, "use the API")
         if not (route.dashboard or for_anyone) and is_session(request):

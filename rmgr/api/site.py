@@ -34,9 +34,9 @@ _SECRET_SEED = secrets.token_bytes(32)
 async def cluster(call: Call) -> views.Cluster:
     """The cluster's summary, its load indices, and who the caller is."""
     statuses = await call.statuses()
-    state, plan = call.state, call.state.plan
+    state, compiled = call.state, call.state.compiled
     indices = []
-    for name, index in plan.book.indices.items():
+    for name, index in compiled.book.indices.items():
         value, reporter = state.shared.get(name, (None, None))
         built_in = name in BUILT_IN_INDICES
         indices.append(
@@ -51,24 +51,24 @@ async def cluster(call: Call) -> views.Cluster:
             )
         )
     return views.Cluster(
-        name=plan.cluster.name,
+        name=compiled.cluster.name,
         version=__version__,
         epoch=state.epoch,
         now=instant(state.now.wall),
         started_at=instant(call.master.started_at),
         url=call.master.url,
-        default_queue=plan.cluster.default_queue,
-        exchange_interval=plan.cluster.exchange_interval,
+        default_queue=compiled.cluster.default_queue,
+        exchange_interval=compiled.cluster.exchange_interval,
         hosts=dict(statuses),
         jobs={name: sum(queue.counts[name] for queue in state.queues.values()) for name in LIVE_STATES},
         slots=views.Use(sum(h.slots_total for h in state.hosts), sum(h.slots_used for h in state.hosts)),
         resources={
-            n: views.Use(r.count, state.pools["resource", n]) for n, r in plan.config.resources.items()
+            n: views.Use(r.count, state.pools["resource", n]) for n, r in compiled.config.resources.items()
         },
         indices=indices,
         dropped=dict(call.master.dropped),
         you=views.Identity(call.caller.user or None, call.caller.role),
-        lsf_reserve_per_slot=plan.cluster.lsf_reserve_per_slot,
+        lsf_reserve_per_slot=compiled.cluster.lsf_reserve_per_slot,
     )
 
 
@@ -111,7 +111,7 @@ async def create_join_token(call: Call, body: requests.JoinTokenRequest) -> view
     view = _create(call, lambda secret: call.term.apply(tokens.create_for_joining, call.caller, body, secret))
     master = call.master
     view.token = JoinToken(
-        call.state.seating.masters, fingerprint(master.authority.certificate), view.token or ""
+        call.state.master_settings.masters, fingerprint(master.authority.certificate), view.token or ""
     ).encode()
     if is_loopback(master.advertised_host) or not master.uses_tls:
         view.warning = (

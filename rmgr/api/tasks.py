@@ -93,7 +93,7 @@ async def start_task(call: Call, id: str, body: requests.TaskRequest) -> views.T
         raise invalid("a task needs a command")
     check_strings([*body.command, body.cwd or ""], "the command", MAX_COMMAND_BYTES)
     check_variables(body.env)
-    if not job.subject or record.ending or record.parts[0].stage == "booked":
+    if not job.controlled or record.ending or record.parts[0].stage == "booked":
         raise Refusal("conflict", f"job {id} is not running")
     names = [part.host for part in record.parts]
     host = state.hosts.look_up(body.host)
@@ -101,7 +101,7 @@ async def start_task(call: Call, id: str, body: requests.TaskRequest) -> views.T
         raise Refusal(
             "forbidden", f"{quoted(body.host)} is not one of the hosts of job {id}: {', '.join(names[:20])}"
         )
-    if record.pe and not state.plan.config.pes[record.pe].control_slaves:
+    if record.pe and not state.compiled.config.pes[record.pe].control_slaves:
         raise Refusal(
             "forbidden", f"rmgr starts no tasks for job {id}: pes.{record.pe}.control_slaves is false"
         )

@@ -19,8 +19,8 @@ from aiohttp import web
 
 from rmgr.api.app import make_runner
 from rmgr.api.connections import Connections
-from rmgr.master.acceptor import Porch
-from rmgr.master.agents.links import AgentConnection, Switchboard
+from rmgr.master.acceptor import Acceptor
+from rmgr.master.agents.links import AgentConnection, AgentLinks
 from rmgr.master.agents.receiver import Receiver
 from rmgr.master.listeners import Listeners
 from rmgr.master.master import Master, Options
@@ -71,16 +71,16 @@ async def serving(options: Options, bind: Callable[[int | None], Listeners]) -> 
         assert runner.server
         new_http = Connections(master, runner.server).new
         tls = master.certificates.context
-        board = Switchboard(
+        board = AgentLinks(
             master.serving, master.authority.certificate, new_http, master.dropped, master.admit, master.read
         )
-        master.porches = [
-            Porch(listeners.http, new_http, tls if master.uses_tls else None, master.dropped),
-            Porch(listeners.agents, partial(AgentConnection, board), tls, master.dropped),
+        master.acceptors = [
+            Acceptor(listeners.http, new_http, tls if master.uses_tls else None, master.dropped),
+            Acceptor(listeners.agents, partial(AgentConnection, board), tls, master.dropped),
         ]
         local = daemon.listen_locally(options.directory)
-        servers: list[asyncio.Server | Receiver | Porch] = [
-            *master.porches,
+        servers: list[asyncio.Server | Receiver | Acceptor] = [
+            *master.acceptors,
             await loop.create_unix_server(new_http, sock=local, backlog=socket.SOMAXCONN),
             Receiver(listeners.datagrams, board),
         ]

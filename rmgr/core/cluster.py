@@ -20,27 +20,27 @@ from rmgr.core.ops import modes
 from rmgr.core.ops.access import Caller
 from rmgr.core.ops.restore import Snapshot, restore
 from rmgr.core.scheduler.passes import run_pass
-from rmgr.core.state.config import Plan
+from rmgr.core.state.config import CompiledConfig
 from rmgr.core.state.effects import Effects, LinkWork
-from rmgr.core.state.facts import SYSTEM, Seating, State
+from rmgr.core.state.facts import SYSTEM, MasterSettings, State
 from rmgr.model.clock import Now
 from rmgr.model.records import ShareRecord
 
 P = ParamSpec("P")
 R = TypeVar("R")
-_CHORES_PER_TURN = 100
+_DEFERRED_PER_TURN = 100
 
 
 class Cluster:
     def __init__(
         self,
-        plan: Plan,
+        compiled: CompiledConfig,
         now: Now,
         snapshot: Snapshot | None = None,
         epoch: int = 1,
-        seating: Seating | None = None,
+        master_settings: MasterSettings | None = None,
     ) -> None:
-        self.state = State(plan, epoch, now, seating or Seating())
+        self.state = State(compiled, epoch, now, master_settings or MasterSettings())
         restore(self.state, snapshot or Snapshot())
 
     def apply(
@@ -56,7 +56,7 @@ class Cluster:
         state = self.state
         return (
             bool(state.pass_due or state.to_review or state.to_switch or state.to_order)
-            or bool(state.chores or state.unfinished_pass or state.start_faults.to_review)
+            or bool(state.deferred or state.unfinished_pass or state.start_faults.to_review)
             or state.watchlist.is_behind()
             or not state.effects.is_empty()
         )
@@ -74,10 +74,10 @@ class Cluster:
         state.now, state.actor = now, SYSTEM
         while state.timers and state.timers[0][0] <= now.mono:
             heapq.heappop(state.timers)[2](state)
-        for chore, host in list(islice(state.chores, _CHORES_PER_TURN)) if state.chores else ():
-            del state.chores[chore, host]
+        for action, host in list(islice(state.deferred, _DEFERRED_PER_TURN)) if state.deferred else ():
+            del state.deferred[action, host]
             if state.hosts.exactly(host.name) is host:
-                chore(state, host)
+                action(state, host)
         self._review_hosts()
         falsestarts.review(state)
         dependencies.tell_dependents(state)

@@ -36,7 +36,7 @@ def check_invariants(state: State, within_limits: bool = True) -> None:
     _same("the pools", {pool: n for pool, n in state.pools.items() if n}, dict(+pools))
     for host in state.hosts:
         _check_host(state, host, within_limits)
-    for name, resource in state.plan.config.resources.items():
+    for name, resource in state.compiled.config.resources.items():
         _same(
             f"{name} within its count", not within_limits or pools["resource", name] <= resource.count, True
         )
@@ -73,9 +73,9 @@ def check_invariants(state: State, within_limits: bool = True) -> None:
             _same(f"job {job.id} in line", in_line, True)
         else:
             _same(f"the class of job {job.id}", job.klass, None)
-        _same(f"job {job.id} placed", job.subject is not None, bool(job.record.parts))
-        if job.subject:
-            _same(f"the reasons of job {job.id}", job.record.reasons, job.subject.reasons)
+        _same(f"job {job.id} placed", job.controlled is not None, bool(job.record.parts))
+        if job.controlled:
+            _same(f"the reasons of job {job.id}", job.record.reasons, job.controlled.reasons)
             _same(
                 f"job {job.id} lent",
                 job.lent,
@@ -89,7 +89,9 @@ def check_invariants(state: State, within_limits: bool = True) -> None:
                 job.array.indices.size,
             )
             _same(
-                f"the active elements of {job.id}", job.array.active, sum(bool(e.subject) for e in elements)
+                f"the active elements of {job.id}",
+                job.array.active,
+                sum(bool(e.controlled) for e in elements),
             )
             _same(
                 f"the counts of {job.id}",
@@ -141,7 +143,7 @@ def _check_host(state: State, host: Host, within_limits: bool) -> None:
     )
     leased = sum(job.record.orphan_after is not None for job in host.jobs.values())
     _same(f"the leases of {host.name}", host.leases, leased)
-    _same(f"the seats of {host.name}", set(host.site.seats), set(host.jobs))
+    _same(f"the seats of {host.name}", set(host.controlled.jobs), set(host.jobs))
     _same(
         f"{host.name} open", host.rank is not None, host.takes_jobs() and host.slots_used < host.slots_total
     )
@@ -151,5 +153,5 @@ def _check_host(state: State, host: Host, within_limits: bool) -> None:
         own = host.profile.settings.resources
         fits = host.slots_used <= host.slots_total and host.mem_used <= host.mem_total
         fits = fits and all(n < len(host.gpus) for n in host.gpus_used)
-        fits = fits and all(resources[name] <= own.get(name, 0) for name in state.plan.host_resources)
+        fits = fits and all(resources[name] <= own.get(name, 0) for name in state.compiled.host_resources)
         _same(f"{host.name} within its size", fits, True)

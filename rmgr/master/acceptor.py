@@ -12,24 +12,24 @@ from dataclasses import dataclass
 from functools import partial
 
 GREETING_SECONDS = 10.0
-MAX_STRANGERS = 2048
+MAX_UNAUTHENTICATED = 2048
 # A handshake takes a millisecond or so. The rest wait in the kernel, and the loop stays quick.
 _ACCEPTS_PER_TURN = 8
 _OUT_OF_FILES_SECONDS = 0.1
 
 
-def most_strangers() -> int:
+def most_unauthenticated() -> int:
     """On each port."""
-    return min(MAX_STRANGERS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8)
+    return min(MAX_UNAUTHENTICATED, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8)
 
 
 @dataclass
-class _Stranger:
+class Unauthenticated:
     handshake: asyncio.Task[tuple[asyncio.Transport, asyncio.BaseProtocol]]
     deadline: asyncio.TimerHandle
 
 
-class Porch:
+class Acceptor:
     def __init__(
         self,
         listener: socket.socket,
@@ -43,20 +43,20 @@ class Porch:
         self._dropped = dropped
         self._loop = asyncio.get_running_loop()
         # By the protocol that serves each, oldest first.
-        self._strangers: dict[object, _Stranger] = {}
+        self._unauthenticated: dict[object, Unauthenticated] = {}
         listener.setblocking(False)
         self._listen()
 
     def close(self) -> None:
         self._loop.remove_reader(self._listener)
         self._listener.close()
-        for protocol in list(self._strangers):
+        for protocol in list(self._unauthenticated):
             self._turn_away(protocol)
 
     def admit(self, protocol: object) -> None:
         """It may stay, or has gone by itself."""
-        if stranger := self._strangers.pop(protocol, None):
-            stranger.deadline.cancel()
+        if newcomer := self._unauthenticated.pop(protocol, None):
+            newcomer.deadline.cancel()
 
     def _listen(self) -> None:
         if self._listener.fileno() >= 0:
@@ -72,9 +72,9 @@ class Porch:
                 self._loop.remove_reader(self._listener)
                 self._loop.call_later(_OUT_OF_FILES_SECONDS, self._listen)
                 return
-            if len(self._strangers) >= most_strangers():
+            if len(self._unauthenticated) >= most_unauthenticated():
                 self._dropped["connection_crowded"] += 1
-                self._turn_away(next(iter(self._strangers)))
+                self._turn_away(next(iter(self._unauthenticated)))
             self._serve(connection, self._new_protocol())
 
     def _serve(self, connection: socket.socket, protocol: asyncio.BaseProtocol) -> None:
@@ -88,7 +88,7 @@ class Porch:
             self._loop.connect_accepted_socket(lambda: protocol, connection, ssl=tls)
         )
         handshake.add_done_callback(partial(self._after_handshake, protocol))
-        self._strangers[protocol] = _Stranger(
+        self._unauthenticated[protocol] = Unauthenticated(
             handshake, self._loop.call_later(GREETING_SECONDS, self._turn_away, protocol)
         )
 
@@ -97,7 +97,7 @@ class Porch:
             self.admit(protocol)
 
     def _turn_away(self, protocol: object) -> None:
-        handshake = self._strangers[protocol].handshake
+        handshake = self._unauthenticated[protocol].handshake
         self.admit(protocol)
         if not handshake.cancel() and not handshake.cancelled() and not handshake.exception():
             handshake.result()[0].abort()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 
-from rmgr.core.state.effects import Happening
+from rmgr.core.state.effects import Event
 from rmgr.model.reasons import word
 
 KEPT_EVENTS = 50_000
@@ -15,7 +15,7 @@ _UNLOGGED = frozenset({"job.submitted", "job.running", "job.done", "job.failed",
 log = logging.getLogger(__name__)
 
 
-def text_of(happening: Happening) -> str:
+def text_of(happening: Event) -> str:
     return happening.why if isinstance(happening.why, str) else "; ".join(map(word, happening.why))
 
 
@@ -25,7 +25,7 @@ class EventLog:
     def __init__(self, epoch: int) -> None:
         self.epoch = epoch
         self.last = 0
-        self._ring: list[Happening] = []
+        self._ring: list[Event] = []
         self._arrival = asyncio.Event()
 
     def id_of(self, number: int) -> str:
@@ -35,7 +35,7 @@ class EventLog:
     def oldest(self) -> int:
         return self.last - len(self._ring) + 1
 
-    def add(self, happenings: list[Happening]) -> None:
+    def add(self, happenings: list[Event]) -> None:
         for happening in happenings:
             if len(self._ring) < KEPT_EVENTS:
                 self._ring.append(happening)
@@ -52,7 +52,7 @@ class EventLog:
         self._arrival.set()
         self._arrival.clear()
 
-    def get(self, number: int) -> Happening:
+    def get(self, number: int) -> Event:
         return self._ring[(number - 1) % KEPT_EVENTS]
 
     async def arrival(self) -> None:

@@ -15,7 +15,7 @@ import threading
 import time
 
 from rmgr.store.database import Database, StoreError
-from rmgr.store.lease import Lease, LeaseTable, Seat
+from rmgr.store.lease import LeaseRow, LeaseTable, MasterRow
 from rmgr.system.daemon import Throttle
 
 BEAT_SECONDS = 0.2
@@ -32,7 +32,7 @@ def _clock() -> float:
     return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
-class Turn:
+class Lease:
     """One holding of the lease. Once over, it stays over."""
 
     def __init__(self, holder: str, asked_at: float) -> None:
@@ -56,18 +56,18 @@ class Turn:
 class Leadership:
     """The thread writes the public attributes, and the event loop reads them."""
 
-    def __init__(self, database: Database, seat: Seat) -> None:
-        self.seats: tuple[Seat, ...] = (seat,)
-        self.turn: Turn | None = None
+    def __init__(self, database: Database, row: MasterRow) -> None:
+        self.rows: tuple[MasterRow, ...] = (row,)
+        self.lease: Lease | None = None
         # The other master that has the lease, and whether it has been seen to renew it.
         self.leader_url: str | None = None
         self.leader_lives = False
         # Why the store cannot be reached.
         self.trouble: str | None = None
-        self._database, self._seat = database, seat
+        self._database, self._row = database, row
         self._name = secrets.token_hex(8)
         self._table: LeaseTable | None = None
-        self._seen: tuple[Lease, float] | None = None
+        self._seen: tuple[LeaseRow, float] | None = None
         self._enrol_at = 0.0
         self._wanted = False
         self._loop = asyncio.get_running_loop()
@@ -84,22 +84,22 @@ class Leadership:
             async with asyncio.timeout(2 * BEAT_SECONDS):
                 await self._stepped.wait()
 
-    async def acquire(self, or_stand_by: bool = False) -> Turn | None:
+    async def acquire(self, or_stand_by: bool = False) -> Lease | None:
         """With `or_stand_by`, None as soon as another is seen to lead, and an error if the store is away."""
         self._wanted = True
         self._hurry.set()
-        while not (turn := self.turn):
+        while not (lease := self.lease):
             if or_stand_by and self.trouble:
                 raise StoreError(self.trouble)
             if or_stand_by and self.leader_lives:
                 return None
             await self.stepped()
-        return turn
+        return lease
 
     def resign(self) -> None:
         """Call it only once the term has ended: a standby takes over at once."""
         self._wanted = False
-        self.turn = None
+        self.lease = None
         self._hurry.set()
 
     async def close(self) -> None:
@@ -124,8 +124,8 @@ class Leadership:
                 self.trouble = str(error)
                 if complaints.allows(self.trouble):
                     log.error("cannot reach the lease: %s", error)
-                if turn := self.turn:
-                    turn.end(self.trouble)
+                if lease := self.lease:
+                    lease.end(self.trouble)
                 self._disconnect()
             with contextlib.suppress(RuntimeError):
                 self._loop.call_soon_threadsafe(self._note_step)
@@ -142,31 +142,31 @@ class Leadership:
     def _step(self) -> None:
         table = self._table = self._table or LeaseTable(self._database)
         if _clock() >= self._enrol_at:
-            table.enrol(self._seat)
+            table.enrol(self._row)
             self._enrol_at = _clock() + _ENROL_EVERY_SECONDS
-        self.seats = table.seats()
-        asked_at, turn = _clock(), self.turn
+        self.rows = table.rows()
+        asked_at, lease = _clock(), self.lease
         if asked_at - self._loop_alive_at > _HUNG_SECONDS:
             return
-        if turn is None or turn.why_over():
+        if lease is None or lease.why_over():
             self._watch(table)
-        elif table.renew(turn.holder):
-            turn.extend(asked_at)
+        elif table.renew(lease.holder):
+            lease.extend(asked_at)
         else:
-            turn.end("another master has taken the lease")
+            lease.end("another master has taken the lease")
 
     def _watch(self, table: LeaseTable) -> None:
-        lease = table.read()
-        own = lease.holder.startswith(self._name)
-        free = own or not lease.holder
-        self.leader_url = None if free else lease.url
-        if self._seen is None or self._seen[0] != lease:
+        lease_row = table.read()
+        own = lease_row.holder.startswith(self._name)
+        free = own or not lease_row.holder
+        self.leader_url = None if free else lease_row.url
+        if self._seen is None or self._seen[0] != lease_row:
             self.leader_lives = self._seen is not None and not free
-            self._seen = lease, _clock()
+            self._seen = lease_row, _clock()
         if not self._wanted:
             if own:
-                table.release(lease.holder)
-        elif self.turn is None and (free or _clock() - self._seen[1] >= TAKE_OVER_SECONDS):
-            turn = Turn(f"{self._name}-{lease.beat}", _clock())
-            if table.take(lease, turn.holder, self._seat.url):
-                self.turn, self.leader_url, self.leader_lives = turn, None, False
+                table.release(lease_row.holder)
+        elif self.lease is None and (free or _clock() - self._seen[1] >= TAKE_OVER_SECONDS):
+            lease = Lease(f"{self._name}-{lease_row.beat}", _clock())
+            if table.take(lease_row, lease.holder, self._row.url):
+                self.lease, self.leader_url, self.leader_lives = lease, None, False

@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import repeat
 
-from rmgr.core.state.effects import Happening
+from rmgr.core.state.effects import Event
 from rmgr.core.state.facts import State
 from rmgr.model.reasons import Reason
 
@@ -86,18 +86,18 @@ class LoadHistory:
         self._ended: deque[Span] = deque(maxlen=MAX_ENDED_SPANS)
 
     async def sample(self, state: State) -> None:
-        hosts, names, mono = list(state.hosts), tuple(state.plan.book.indices), state.now.mono
+        hosts, names, mono = list(state.hosts), tuple(state.compiled.book.indices), state.now.mono
         self.step = step_for(len(hosts), len(names))
         # Built anew, so that a host that was removed is forgotten.
         sampled = {}
         for position, host in enumerate(hosts, 1):
             series = sampled[host.name] = self.series.get(host.name) or Series(names)
-            series.add(mono, names, host.site.load, self.step)
+            series.add(mono, names, host.controlled.load, self.step)
             if position % _HOSTS_PER_TURN == 0:
                 await asyncio.sleep(0)
         self.series = sampled
 
-    def note(self, state: State, happening: Happening) -> None:
+    def note(self, state: State, happening: Event) -> None:
         id = happening.subject
         if happening.type == "job.suspended" and (job := state.jobs.get(id)) and job.record.parts:
             hosts = tuple(part.host for part in job.record.parts)

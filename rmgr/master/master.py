@@ -18,13 +18,13 @@ from typing import Concatenate, ParamSpec, TypeVar
 from rmgr.core.cluster import Cluster
 from rmgr.core.jobs import orders
 from rmgr.core.ops import configure
-from rmgr.core.state.config import Plan
-from rmgr.core.state.facts import SYSTEM, Seating, State
-from rmgr.master.acceptor import Porch
+from rmgr.core.state.config import CompiledConfig
+from rmgr.core.state.facts import SYSTEM, MasterSettings, State
+from rmgr.master.acceptor import Acceptor
 from rmgr.master.certificates import Certificates, Edition, full_names, own_addresses, read_editions
 from rmgr.master.configuration import Loaded, load_file, load_text
 from rmgr.master.identity import Authority, new_authority
-from rmgr.master.leadership import Leadership, Turn
+from rmgr.master.leadership import Leadership, Lease
 from rmgr.master.listeners import Listeners
 from rmgr.master.loading import load_cluster
 from rmgr.master.readers import Reader
@@ -36,7 +36,7 @@ from rmgr.model.errors import Refusal
 from rmgr.store.batch import Batch
 from rmgr.store.database import StoreError, UnusableStore
 from rmgr.store.history import History
-from rmgr.store.lease import Seat
+from rmgr.store.lease import MasterRow
 from rmgr.store.opening import open_database
 from rmgr.store.store import Store
 from rmgr.system.accounts import Accounts, own_name
@@ -66,7 +66,7 @@ class Options:
 
 
 def _announce_masters(state: State, masters: tuple[str, ...]) -> None:
-    state.seating = replace(state.seating, masters=masters)
+    state.master_settings = replace(state.master_settings, masters=masters)
     for host in state.hosts:
         state.send(host, orders.settings_of(state, host))
 
@@ -81,7 +81,7 @@ class Master:
         self.accounts = Accounts()
         self.started_at = time.time()
         self.term: Term | None = None
-        self.porches: list[Porch] = []
+        self.acceptors: list[Acceptor] = []
         # Datagrams, frames and connections, by cause.
         self.dropped: Counter[str] = Counter()
         self._file = load_file(options.config_path) if options.config_path else None
@@ -145,21 +145,21 @@ class Master:
 
     async def take_place(self) -> None:
         """Returns as the leader, or as a standby that has seen another lead."""
-        turn = None
+        lease = None
         if self.database.shared:
-            self._leadership = Leadership(self.database, Seat(self.agent_address, self.url))
-            turn = await self._leadership.acquire(or_stand_by=True)
-            self._standing_by = turn is None
+            self._leadership = Leadership(self.database, MasterRow(self.agent_address, self.url))
+            lease = await self._leadership.acquire(or_stand_by=True)
+            self._standing_by = lease is None
         if self._standing_by:
             # By the time it takes over, its file may be older than the cluster's configuration.
             self._file = None
             return
         try:
-            await self._begin_term(turn, wary=False)
+            await self._begin_term(lease, wary=False)
         except Refusal:
             if not (self.term and self.term.faulted):
                 raise
-            await self._begin_term(turn, wary=True)
+            await self._begin_term(lease, wary=True)
 
     async def step_down(self) -> None:
         if self.term:
@@ -180,8 +180,8 @@ class Master:
 
     def admit(self, connection: object) -> None:
         """It has shown a key or a token, or needs none."""
-        for porch in self.porches:
-            porch.admit(connection)
+        for acceptor in self.acceptors:
+            acceptor.admit(connection)
 
     def serving(self) -> Term:
         if self.term and not self.term.failure:
@@ -201,7 +201,7 @@ class Master:
     @property
     def urls(self) -> list[str]:
         """Of all the masters that share the store."""
-        return [seat.url for seat in self._leadership.seats] if self._leadership else []
+        return [row.url for row in self._leadership.rows] if self._leadership else []
 
     @property
     def _listens_everywhere(self) -> bool:
@@ -252,33 +252,37 @@ class Master:
                     refusal.code, f"the stored configuration: {refusal}; give another with --config"
                 ) from None
 
-    def _plan(self, loaded: Loaded) -> Plan:
+    def _compiled(self, loaded: Loaded) -> CompiledConfig:
         for warning in loaded.warnings:
             log.warning("configuration: %s", warning)
         # The text is stored, and so goes into backups.
         store = loaded.config.cluster.store
-        return Plan(loaded.config, loaded.text.replace(store, redact(store)), local_zone_name(), loaded.hooks)
+        return CompiledConfig(
+            loaded.config, loaded.text.replace(store, redact(store)), local_zone_name(), loaded.hooks
+        )
 
     def _masters(self) -> tuple[str, ...]:
         masters = [self.agent_address]
         if self._leadership:
             if common := self.loaded.config.cluster.advertise:
                 masters.insert(0, join_address(common, self.listeners.agent_port))
-            masters += [seat.agents for seat in self._leadership.seats]
+            masters += [row.agents for row in self._leadership.rows]
         return tuple(dict.fromkeys(masters))
 
-    async def _begin_term(self, turn: Turn | None, wary: bool) -> None:
-        epoch = await self._write(self._store.raise_epoch, turn.holder if turn else None)
+    async def _begin_term(self, lease: Lease | None, wary: bool) -> None:
+        epoch = await self._write(self._store.raise_epoch, lease.holder if lease else None)
         await self._choose_configuration()
-        plan = self._plan(self.loaded)
-        seating = Seating(own_name(), self._masters(), self.options.personal, self.options.own_hosts)
+        compiled = self._compiled(self.loaded)
+        master_settings = MasterSettings(
+            own_name(), self._masters(), self.options.personal, self.options.own_hosts
+        )
         cluster = await self._write(
             load_cluster,
             self._store.load,
-            lambda snapshot: Cluster(plan, system_now(), snapshot, epoch, seating),
+            lambda snapshot: Cluster(compiled, system_now(), snapshot, epoch, master_settings),
             wary,
         )
-        self.term = Term(cluster, self._commit, turn)
+        self.term = Term(cluster, self._commit, lease)
         await self.term.committed()
         # From here on the store has the configuration, with any reload.
         self._file = None
@@ -303,10 +307,10 @@ class Master:
                 delay = min(2 * delay, _LAST_RETRY_SECONDS)
             # Before the lease is asked for: a master whose commit still hangs is no use as the leader.
             await self._disconnect()
-            turn = await self._leadership.acquire() if self._leadership else None
+            lease = await self._leadership.acquire() if self._leadership else None
             self._standing_by = False
             try:
-                await self._begin_term(turn, wary)
+                await self._begin_term(lease, wary)
                 log.info("serving, in epoch %d", self.serving().state.epoch)
             except (StoreError, Refusal) as error:
                 self._trouble = str(error)
@@ -319,7 +323,7 @@ class Master:
         purging = asyncio.create_task(self._purge_now_and_then(term))
         try:
             while self._leadership and not term.failure:
-                if (masters := self._masters()) != term.state.seating.masters:
+                if (masters := self._masters()) != term.state.master_settings.masters:
                     with contextlib.suppress(Refusal):
                         term.apply(_announce_masters, masters)
                 await self._leadership.stepped()
@@ -344,19 +348,19 @@ class Master:
                 "invalid_config", "cluster.agent_port changes only when the master is started again"
             )
         term = self.serving()
-        before, seating = self.loaded, term.state.seating
+        before, master_settings = self.loaded, term.state.master_settings
         self.loaded = loaded
-        term.state.seating = replace(seating, masters=self._masters())
+        term.state.master_settings = replace(master_settings, masters=self._masters())
         try:
-            term.apply(configure.reload, self._plan(loaded), by)
+            term.apply(configure.reload, self._compiled(loaded), by)
         except Refusal:
-            self.loaded, term.state.seating = before, seating
+            self.loaded, term.state.master_settings = before, master_settings
             raise
         await term.committed()
 
     async def _purge_now_and_then(self, term: Term) -> None:
         while True:
-            retention = term.state.plan.cluster.retention
+            retention = term.state.compiled.cluster.retention
             try:
                 await self._purge(term, time.time() - retention)
             except (StoreError, Refusal) as error:

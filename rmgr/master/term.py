@@ -23,7 +23,7 @@ from rmgr.core.state.effects import Effects, LinkWork
 from rmgr.core.state.facts import State
 from rmgr.core.state.hosts import Host
 from rmgr.master.events import EventLog
-from rmgr.master.leadership import Turn
+from rmgr.master.leadership import Lease
 from rmgr.master.timings import COMMITS
 from rmgr.model.errors import Refusal
 from rmgr.store.batch import Batch, encode_effects
@@ -58,7 +58,7 @@ class Session(Signer):
 
 class Term:
     def __init__(
-        self, cluster: Cluster, commit: Callable[[Batch], Awaitable[None]], turn: Turn | None = None
+        self, cluster: Cluster, commit: Callable[[Batch], Awaitable[None]], lease: Lease | None = None
     ) -> None:
         self.cluster = cluster
         self.state = cluster.state
@@ -66,7 +66,7 @@ class Term:
         self.links: dict[int, Link] = {}
         self.sessions: dict[int, Session] = {}
         self._failure: str | None = None
-        self._turn = turn
+        self._lease = lease
         # It ended because the core met what it could not handle.
         self.faulted = False
         self.over = asyncio.Event()
@@ -88,7 +88,7 @@ class Term:
     @property
     def failure(self) -> str | None:
         """Why the term ended. No timer would do for the lease: after a freeze, anything may run first."""
-        if self._turn and (why := self._turn.why_over()):
+        if self._lease and (why := self._lease.why_over()):
             self.end(why)
         return self._failure
 
@@ -180,7 +180,7 @@ class Term:
             self._work_some_links()
 
     def _work_some_links(self) -> None:
-        cluster = self.state.plan.cluster
+        cluster = self.state.compiled.cluster
         patience = cluster.inactivity_limit * cluster.exchange_interval
         # While a commit hangs no order can leave, and agents that hear nothing protect their owners themselves.
         stuck = self._committing is not None and time.monotonic() - self._commit_began > patience
@@ -194,7 +194,7 @@ class Term:
             self._loop.call_soon(self._work_some_links)
 
     def _schedule_round(self, last: float) -> asyncio.TimerHandle:
-        due = last + self.state.plan.cluster.exchange_interval
+        due = last + self.state.compiled.cluster.exchange_interval
         return self._loop.call_later(due - time.monotonic(), self._round, due)
 
     def _round(self, due: float) -> None:

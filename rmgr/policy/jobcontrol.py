@@ -18,7 +18,15 @@ from collections.abc import Iterable
 
 from rmgr.model.clock import Now
 from rmgr.model.reasons import SUSPENSION_CODES, Reason, word
-from rmgr.policy.controlled import LOAD_CODES, Match, Seat, Site, Subject, resume_obstacles, stop_matches
+from rmgr.policy.controlled import (
+    LOAD_CODES,
+    ControlledHost,
+    ControlledJob,
+    JobOnHost,
+    Match,
+    resume_obstacles,
+    stop_matches,
+)
 
 RELAPSE_SECONDS = 300.0
 MAX_BACK_OFF_SECONDS = 600.0
@@ -34,248 +42,265 @@ class Review:
     __slots__ = ("changed", "stopped", "warned")
 
     def __init__(self) -> None:
-        self.changed: dict[str, Subject] = {}
+        self.changed: dict[str, ControlledJob] = {}
         # Running jobs that load, a condition or a window has just stopped, for `on_stop`.
         self.stopped: dict[str, Reason] = {}
-        self.warned: list[Subject] = []
+        self.warned: list[ControlledJob] = []
 
 
-def review(site: Site, now: Now, fresh_load: bool) -> Review:
+def review(host: ControlledHost, now: Now, fresh_load: bool) -> Review:
     outcome = Review()
-    seats = [seat for seat in site.seats.values() if not seat.subject.ending]
-    for seat in seats:
-        _follow_locks_and_windows(seat, now, outcome)
-    if site.live:
-        _stop_for_load(site, seats, now, fresh_load, outcome)
-    _resume(site, seats, now, fresh_load, outcome)
+    on_hosts = [on_host for on_host in host.jobs.values() if not on_host.job.ending]
+    for on_host in on_hosts:
+        _follow_locks_and_windows(on_host, now, outcome)
+    if host.live:
+        _stop_for_load(host, on_hosts, now, fresh_load, outcome)
+    _resume(host, on_hosts, now, fresh_load, outcome)
     return outcome
 
 
-def needs_review(site: Site) -> bool:
+def needs_review(host: ControlledHost) -> bool:
     """False where a review could change nothing, which spares most load vectors one."""
-    if site.locks:
+    if host.locks:
         return True
     tested = None
-    for seat in site.seats.values():
-        rules = seat.rules
-        if seat.subject.reasons or seat.held_since or rules.run_windows:
+    for on_host in host.jobs.values():
+        rules = on_host.rules
+        if on_host.job.reasons or on_host.held_since or rules.run_windows:
             return True
-        if rules.can_stop and rules is not tested and stop_matches(site, rules, site.load):
+        if rules.can_stop and rules is not tested and stop_matches(host, rules, host.load):
             return True
         tested = rules
     return False
 
 
-def set_reasons(subject: Subject, reasons: Iterable[Reason]) -> None:
-    order = subject.seats[0].rules.book.order if subject.seats else {}
-    subject.reasons = tuple(
+def set_reasons(job: ControlledJob, reasons: Iterable[Reason]) -> None:
+    order = job.on_hosts[0].rules.book.order if job.on_hosts else {}
+    job.reasons = tuple(
         sorted(
             reasons,
             key=lambda reason: (SUSPENSION_CODES.index(reason.code), order.get(reason.index or "", 0)),
         )
     )
-    if not subject.stopped_by_load():
-        for seat in subject.seats:
-            seat.clear_since = None
+    if not job.stopped_by_load():
+        for on_host in job.on_hosts:
+            on_host.clear_since = None
 
 
-def adopt_reasons(subject: Subject, reasons: Iterable[Reason]) -> None:
+def adopt_reasons(job: ControlledJob, reasons: Iterable[Reason]) -> None:
     """Takes reasons that were decided elsewhere: before a restart, or at the other end of a link."""
-    set_reasons(subject, (reason for reason in reasons if reason.code in SUSPENSION_CODES))
-    indices = subject.seats[0].rules.book.indices if subject.seats else {}
-    stopped_by = [indices.get(reason.index or "") for reason in subject.reasons if reason.code == "load"]
-    subject.paced = all(index is None or index.paced for index in stopped_by)
+    set_reasons(job, (reason for reason in reasons if reason.code in SUSPENSION_CODES))
+    indices = job.on_hosts[0].rules.book.indices if job.on_hosts else {}
+    stopped_by = [indices.get(reason.index or "") for reason in job.reasons if reason.code == "load"]
+    job.paced = all(index is None or index.paced for index in stopped_by)
 
 
-def is_exempt(seat: Seat, now: Now) -> bool:
-    subject = seat.subject
-    if subject.urgent or subject.finishing:
+def is_exempt(on_host: JobOnHost, now: Now) -> bool:
+    job = on_host.job
+    if job.urgent or job.finishing:
         return True
-    return subject.warned_at is not None and now.mono - subject.warned_at < seat.rules.book.control_interval
+    return job.warned_at is not None and now.mono - job.warned_at < on_host.rules.book.control_interval
 
 
-def _follow_locks_and_windows(seat: Seat, now: Now, outcome: Review) -> None:
-    subject, site, rules = seat.subject, seat.site, seat.rules
-    ignores_lock = subject.exclusive and rules.queue.exclusive_ignores_lock
+def _follow_locks_and_windows(on_host: JobOnHost, now: Now, outcome: Review) -> None:
+    job, host, rules = on_host.job, on_host.host, on_host.rules
+    ignores_lock = job.exclusive and rules.queue.exclusive_ignores_lock
     wanted = [
-        Reason("hard_lock" if lock.hard else "host_lock", site.name, by=lock.by, detail=lock.reason)
-        for lock in site.locks
+        Reason("hard_lock" if lock.hard else "host_lock", host.name, by=lock.by, detail=lock.reason)
+        for lock in host.locks
         if lock.hard or not ignores_lock
     ]
     closed = rules.closed_window(rules.run_windows, now.wall)
     if closed:
-        wanted.append(Reason("window", site.name, detail=closed.text))
+        wanted.append(Reason("window", host.name, detail=closed.text))
     if rules.run_windows and rules.queue.window_signal and not wanted[: -1 if closed else None]:
-        _warn_of_closing(seat, now, outcome)
+        _warn_of_closing(on_host, now, outcome)
 
-    held = [r for r in subject.reasons if r.code in _STANDING_CODES and r.host == site.name]
-    if is_exempt(seat, now):
+    held = [r for r in job.reasons if r.code in _STANDING_CODES and r.host == host.name]
+    if is_exempt(on_host, now):
         wanted = [reason for reason in wanted if reason in held]
     if set(wanted) != set(held):
-        if not subject.reasons and wanted[-1].code == "window":
-            outcome.stopped[subject.id] = wanted[-1]
-        set_reasons(subject, [*(reason for reason in subject.reasons if reason not in held), *wanted])
-        outcome.changed[subject.id] = subject
+        if not job.reasons and wanted[-1].code == "window":
+            outcome.stopped[job.id] = wanted[-1]
+        set_reasons(job, [*(reason for reason in job.reasons if reason not in held), *wanted])
+        outcome.changed[job.id] = job
 
 
-def _warn_of_closing(seat: Seat, now: Now, outcome: Review) -> None:
-    def closes_soon(seat: Seat) -> bool:
-        zone = seat.rules.book.zone
+def _warn_of_closing(on_host: JobOnHost, now: Now, outcome: Review) -> None:
+    def closes_soon(on_host: JobOnHost) -> bool:
+        zone = on_host.rules.book.zone
         return any(
             not window.is_open(now.wall, zone)
-            or (window.next_change(now.wall, zone) or math.inf) - now.wall <= seat.rules.queue.window_warning
-            for window in seat.rules.run_windows
+            or (window.next_change(now.wall, zone) or math.inf) - now.wall
+            <= on_host.rules.queue.window_warning
+            for window in on_host.rules.run_windows
         )
 
-    subject = seat.subject
-    if not closes_soon(seat):
-        if subject.warned_at is not None and not any(map(closes_soon, subject.seats)):
-            subject.warned_at = None
-    elif subject.warned_at is None and not subject.reasons and not is_exempt(seat, now):
-        subject.warned_at = now.mono
-        outcome.warned.append(subject)
+    job = on_host.job
+    if not closes_soon(on_host):
+        if job.warned_at is not None and not any(map(closes_soon, job.on_hosts)):
+            job.warned_at = None
+    elif job.warned_at is None and not job.reasons and not is_exempt(on_host, now):
+        job.warned_at = now.mono
+        outcome.warned.append(job)
 
 
-def _due_matches(seat: Seat, now: Now) -> list[Match]:
-    matches = stop_matches(seat.site, seat.rules, seat.site.load)
-    if matches or seat.held_since:
-        seat.held_since = {m.reason.index: seat.held_since.get(m.reason.index, now.mono) for m in matches}
-    stop_after = seat.rules.queue.stop_after
-    return [match for match in matches if now.mono - seat.held_since[match.reason.index] >= stop_after]
+def _due_matches(on_host: JobOnHost, now: Now) -> list[Match]:
+    matches = stop_matches(on_host.host, on_host.rules, on_host.host.load)
+    if matches or on_host.held_since:
+        on_host.held_since = {
+            m.reason.index: on_host.held_since.get(m.reason.index, now.mono) for m in matches
+        }
+    stop_after = on_host.rules.queue.stop_after
+    return [match for match in matches if now.mono - on_host.held_since[match.reason.index] >= stop_after]
 
 
-def _is_spared(seat: Seat, match: Match, running: list[Seat]) -> bool:
-    alone = not running or running == [seat]
+def _is_spared(on_host: JobOnHost, match: Match, running: list[JobOnHost]) -> bool:
+    alone = not running or running == [on_host]
     return (
-        match.driven_by_jobs and alone and seat.rules.queue.spare_last_job and not seat.site.someone_there()
+        match.driven_by_jobs
+        and alone
+        and on_host.rules.queue.spare_last_job
+        and not on_host.host.someone_there()
     )
 
 
-def _stop_for_load(site: Site, seats: list[Seat], now: Now, fresh_load: bool, outcome: Review) -> None:
-    due = {seat: found for seat in seats if (found := _due_matches(seat, now)) and not is_exempt(seat, now)}
+def _stop_for_load(
+    host: ControlledHost, on_hosts: list[JobOnHost], now: Now, fresh_load: bool, outcome: Review
+) -> None:
+    due = {
+        on_host: found
+        for on_host in on_hosts
+        if (found := _due_matches(on_host, now)) and not is_exempt(on_host, now)
+    }
     if not due:
         return
-    first_paced_stop = not any(seat.subject.paced and seat.subject.stopped_by_load() for seat in seats)
-    for seat, matches in due.items():
-        _add_matches(seat, [match for match in matches if not match.paced], now, outcome)
+    first_paced_stop = not any(on_host.job.paced and on_host.job.stopped_by_load() for on_host in on_hosts)
+    for on_host, matches in due.items():
+        _add_matches(on_host, [match for match in matches if not match.paced], now, outcome)
 
-    running = site.running()
-    candidates: dict[Seat, list[Match]] = {}
-    for seat, matches in due.items():
-        paced = [match for match in matches if match.paced and not _is_spared(seat, match, running)]
-        if seat.subject.reasons:
-            _add_matches(seat, paced, now, outcome)
+    running = host.running()
+    candidates: dict[JobOnHost, list[Match]] = {}
+    for on_host, matches in due.items():
+        paced = [match for match in matches if match.paced and not _is_spared(on_host, match, running)]
+        if on_host.job.reasons:
+            _add_matches(on_host, paced, now, outcome)
         elif paced:
-            candidates[seat] = paced
+            candidates[on_host] = paced
     if not candidates:
         return
-    victim = max(candidates, key=Seat.rank)
-    waited = now.mono - site.last_stop_at >= victim.rules.book.control_interval
+    victim = max(candidates, key=JobOnHost.rank)
+    waited = now.mono - host.last_stop_at >= victim.rules.book.control_interval
     # A job that on_stop ends leaves no reason behind to show that pacing has begun.
     at_once = first_paced_stop and (waited or victim.rules.queue.on_stop == "suspend")
     if at_once or (waited and fresh_load):
-        site.last_stop_at, site.last_resume_at = now.mono, -math.inf
+        host.last_stop_at, host.last_resume_at = now.mono, -math.inf
         _add_matches(victim, candidates[victim], now, outcome)
 
 
-def _add_matches(seat: Seat, matches: list[Match], now: Now, outcome: Review) -> None:
-    subject = seat.subject
-    held = {(reason.code, reason.host, reason.index) for reason in subject.reasons}
+def _add_matches(on_host: JobOnHost, matches: list[Match], now: Now, outcome: Review) -> None:
+    job = on_host.job
+    held = {(reason.code, reason.host, reason.index) for reason in job.reasons}
     new = [m.reason for m in matches if (m.reason.code, m.reason.host, m.reason.index) not in held]
     if not new:
         return
-    if not subject.stopped_by_load():
-        subject.paced = matches[0].paced
-        subject.calm_needed = 0.0
+    if not job.stopped_by_load():
+        job.paced = matches[0].paced
+        job.calm_needed = 0.0
         if any(match.driven_by_jobs for match in matches):
-            _back_off(seat, now)
-    if not subject.reasons:
-        outcome.stopped[subject.id] = new[0]
-    set_reasons(subject, (*subject.reasons, *new))
-    outcome.changed[subject.id] = subject
+            _back_off(on_host, now)
+    if not job.reasons:
+        outcome.stopped[job.id] = new[0]
+    set_reasons(job, (*job.reasons, *new))
+    outcome.changed[job.id] = job
 
 
-def _back_off(seat: Seat, now: Now) -> None:
-    subject = seat.subject
-    subject.relapses = subject.relapses + 1 if now.mono - subject.resumed_at < RELAPSE_SECONDS else 0
-    if subject.relapses:
+def _back_off(on_host: JobOnHost, now: Now) -> None:
+    job = on_host.job
+    job.relapses = job.relapses + 1 if now.mono - job.resumed_at < RELAPSE_SECONDS else 0
+    if job.relapses:
         # Twice nothing is nothing, so a queue with no resume_after doubles the control interval.
-        wait = seat.rules.queue.resume_after or seat.rules.book.control_interval
-        subject.calm_needed = min(wait * 2.0 ** min(subject.relapses, 30), MAX_BACK_OFF_SECONDS)
+        wait = on_host.rules.queue.resume_after or on_host.rules.book.control_interval
+        job.calm_needed = min(wait * 2.0 ** min(job.relapses, 30), MAX_BACK_OFF_SECONDS)
 
 
-def _first_on_idle_host(site: Site) -> Seat | None:
-    if site.running():
+def _first_on_idle_host(host: ControlledHost) -> JobOnHost | None:
+    if host.running():
         return None
-    return min((s for s in site.seats.values() if s.subject.stopped_by_load()), key=Seat.rank, default=None)
+    return min((s for s in host.jobs.values() if s.job.stopped_by_load()), key=JobOnHost.rank, default=None)
 
 
-def _note_whether_clear(seat: Seat, first: Seat | None, now: Now) -> None:
-    if any(resume_obstacles(seat, seat is first)):
-        seat.clear_since = None
-    elif seat.clear_since is None:
-        seat.clear_since = now.mono
+def _note_whether_clear(on_host: JobOnHost, first: JobOnHost | None, now: Now) -> None:
+    if any(resume_obstacles(on_host, on_host is first)):
+        on_host.clear_since = None
+    elif on_host.clear_since is None:
+        on_host.clear_since = now.mono
 
 
-def _calm_needed(seat: Seat) -> float:
-    return max(seat.rules.queue.resume_after, seat.subject.calm_needed)
+def _calm_needed(on_host: JobOnHost) -> float:
+    return max(on_host.rules.queue.resume_after, on_host.job.calm_needed)
 
 
-def _resume(site: Site, seats: list[Seat], now: Now, fresh_load: bool, outcome: Review) -> None:
-    stopped = sorted((seat for seat in seats if seat.subject.stopped_by_load()), key=Seat.rank)
-    first = _first_on_idle_host(site) if stopped else None
-    for seat in stopped:
-        subject = seat.subject
-        _note_whether_clear(seat, first, now)
+def _resume(
+    host: ControlledHost, on_hosts: list[JobOnHost], now: Now, fresh_load: bool, outcome: Review
+) -> None:
+    stopped = sorted((on_host for on_host in on_hosts if on_host.job.stopped_by_load()), key=JobOnHost.rank)
+    first = _first_on_idle_host(host) if stopped else None
+    for on_host in stopped:
+        job = on_host.job
+        _note_whether_clear(on_host, first, now)
         # A host that stopped the job resumes it, so that it is that host's pace which is kept.
-        if seat.clear_since is None or not any(
-            r.code in LOAD_CODES and r.host == site.name for r in subject.reasons
+        if on_host.clear_since is None or not any(
+            r.code in LOAD_CODES and r.host == host.name for r in job.reasons
         ):
             continue
-        for other in subject.seats:
-            if other is not seat:
-                _note_whether_clear(other, _first_on_idle_host(other.site), now)
-        if any(s.clear_since is None or now.mono - s.clear_since < _calm_needed(s) for s in subject.seats):
+        for other in job.on_hosts:
+            if other is not on_host:
+                _note_whether_clear(other, _first_on_idle_host(other.host), now)
+        if any(s.clear_since is None or now.mono - s.clear_since < _calm_needed(s) for s in job.on_hosts):
             continue
-        others = [reason for reason in subject.reasons if reason.code not in LOAD_CODES]
-        if subject.paced and not others:
-            if not fresh_load or now.mono - site.last_resume_at < seat.rules.book.control_interval:
+        others = [reason for reason in job.reasons if reason.code not in LOAD_CODES]
+        if job.paced and not others:
+            if not fresh_load or now.mono - host.last_resume_at < on_host.rules.book.control_interval:
                 continue
-            site.last_resume_at = now.mono
-        subject.resumed_at = now.mono
-        set_reasons(subject, others)
-        outcome.changed[subject.id] = subject
+            host.last_resume_at = now.mono
+        job.resumed_at = now.mono
+        set_reasons(job, others)
+        outcome.changed[job.id] = job
 
 
-def what_must_happen(subject: Subject, now: Now) -> list[Reason]:
+def what_must_happen(job: ControlledJob, now: Now) -> list[Reason]:
     """For a job's load reasons to lift."""
-    if not subject.stopped_by_load():
+    if not job.stopped_by_load():
         return []
-    seats = subject.seats
-    obstacles = [found for s in seats for found in resume_obstacles(s, s is _first_on_idle_host(s.site))]
-    calm = {seat: 0.0 if seat.clear_since is None else now.mono - seat.clear_since for seat in seats}
-    seat = min(seats, key=calm.__getitem__)
-    if calm[seat] < _calm_needed(seat):
+    on_hosts = job.on_hosts
+    obstacles = [found for s in on_hosts for found in resume_obstacles(s, s is _first_on_idle_host(s.host))]
+    calm = {
+        on_host: 0.0 if on_host.clear_since is None else now.mono - on_host.clear_since
+        for on_host in on_hosts
+    }
+    on_host = min(on_hosts, key=calm.__getitem__)
+    if calm[on_host] < _calm_needed(on_host):
         obstacles.append(
-            Reason("needs_calm", seat.site.name, None, calm[seat], _calm_needed(seat), "seconds")
+            Reason("needs_calm", on_host.host.name, None, calm[on_host], _calm_needed(on_host), "seconds")
         )
-    interval = seat.rules.book.control_interval
-    return obstacles or [Reason("needs_turn", seat.site.name, threshold=interval, unit="seconds")]
+    interval = on_host.rules.book.control_interval
+    return obstacles or [Reason("needs_turn", on_host.host.name, threshold=interval, unit="seconds")]
 
 
-def why_not_stopped(subject: Subject) -> list[Reason]:
+def why_not_stopped(job: ControlledJob) -> list[Reason]:
     """For a running job: the stop tests that match all the same."""
     return [
         Reason(
-            "spared" if _is_spared(seat, match, seat.site.running()) else "stop_due",
-            seat.site.name,
+            "spared" if _is_spared(on_host, match, on_host.host.running()) else "stop_due",
+            on_host.host.name,
             match.reason.index,
             match.reason.value,
             match.reason.threshold,
             match.reason.unit,
             detail=word(match.reason),
         )
-        for seat in subject.seats
-        if not subject.urgent and not subject.finishing
-        for match in stop_matches(seat.site, seat.rules, seat.site.load)
+        for on_host in job.on_hosts
+        if not job.urgent and not job.finishing
+        for match in stop_matches(on_host.host, on_host.rules, on_host.host.load)
     ]

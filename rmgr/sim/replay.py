@@ -14,7 +14,7 @@ from rmgr.core.cluster import Cluster
 from rmgr.core.ops import liveness, membership, reports, submission
 from rmgr.core.ops.access import Caller
 from rmgr.core.scheduler.explain import brief_reason
-from rmgr.core.state.config import Plan
+from rmgr.core.state.config import CompiledConfig
 from rmgr.core.state.hosts import Host
 from rmgr.core.state.job import Job
 from rmgr.model.clock import Now
@@ -62,12 +62,12 @@ class _Run:
 
 
 class Replay:
-    def __init__(self, trace: Trace, plan: Plan, hosts: dict[str, int]) -> None:
+    def __init__(self, trace: Trace, compiled: CompiledConfig, hosts: dict[str, int]) -> None:
         self._trace = trace
-        self._plan = plan
+        self._compiled = compiled
         self._slots = sum(hosts.values())
         self._now = Now(0.0, trace.start)
-        self._cluster = Cluster(plan, self._now)
+        self._cluster = Cluster(compiled, self._now)
         self._hosts = [self._connect(link, name, hosts[name]) for link, name in enumerate(hosts)]
         self._agenda: list[tuple[float, int, Callable[[], None]]] = []
         self._runs: dict[str, _Run] = {}
@@ -79,8 +79,8 @@ class Replay:
     def _connect(self, link: int, name: str, slots: int) -> Host:
         host = Host(HostRecord(name, ""), 0)
         self._cluster.apply(self._now, membership.add, host)
-        cpus = {cpu for listed in self._plan.cpus.values() for cpu in listed}
-        if any(queue.bind for queue in self._plan.config.queues.values()):
+        cpus = {cpu for listed in self._compiled.cpus.values() for cpu in listed}
+        if any(queue.bind for queue in self._compiled.config.queues.values()):
             cpus.update(range(slots))
         # A trace says nothing reliable of memory, so a queue's default for it always fits.
         facts = {"ncpus": float(slots), "physmem": 2.0**61}
@@ -102,7 +102,7 @@ class Replay:
         while arrived < len(arrivals) or self._runs:
             arrival = arrivals[arrived].submitted if arrived < len(arrivals) else math.inf
             event = min(arrival, self._agenda[0][0] if self._agenda else math.inf)
-            edges = [w.next_change(self._now.wall, self._plan.book.zone) for w in windows if self._runs]
+            edges = [w.next_change(self._now.wall, self._compiled.book.zone) for w in windows if self._runs]
             edge = min(filter(None, edges), default=math.inf) - self._trace.start
             mono = min(event, edge)
             if event < math.inf:
@@ -132,8 +132,8 @@ class Replay:
             self._cluster.apply(self._now, liveness.take_vector, host, vector)
 
     def _submit(self, entry: TraceJob) -> None:
-        queues, queue = self._plan.config.queues, self._trace.queues.get(entry.queue)
-        queue = queue if queue and queue in queues else self._plan.cluster.default_queue
+        queues, queue = self._compiled.config.queues, self._trace.queues.get(entry.queue)
+        queue = queue if queue and queue in queues else self._compiled.cluster.default_queue
         spans = entry.slots > 1 and len(self._hosts) > 1
         offered = queues[queue].pes
         pe = None if not spans or offered == () else "mpi" if offered is None or "mpi" in offered else "*"
@@ -177,7 +177,7 @@ class Replay:
                 run.ends_at = self._now.mono + min(run.seconds, order.time_limit or math.inf) - run.ran
                 self._at(run.ends_at, partial(self._end, run, host, run.ends_at))
             elif order.want == "suspended" and (
-                after := self._plan.config.queues[record.queue].requeue_after
+                after := self._compiled.config.queues[record.queue].requeue_after
             ):
                 self._at(self._now.mono + after, self._send_vectors)
         if order.want == "gone":

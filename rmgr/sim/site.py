@@ -8,7 +8,7 @@ from zoneinfo import available_timezones
 
 from msgspec.structs import replace
 
-from rmgr.core.state.config import OrderHosts, Plan
+from rmgr.core.state.config import CompiledConfig, OrderHosts
 from rmgr.model.config import Config, HostConfig, HostTable
 from rmgr.model.errors import invalid
 from rmgr.model.hostnames import natural_key
@@ -24,15 +24,17 @@ def plan_site(
     hooks: Mapping[str, OrderHosts] | None = None,
     slots: int | None = None,
     policy: Policy | None = None,
-) -> tuple[Plan, dict[str, int]]:
+) -> tuple[CompiledConfig, dict[str, int]]:
     """The plan, and the slots of each host."""
     config = _without_load_and_user_lists(config)
     if policy:
         config = _in_order_of_arrival(config, backfill=policy == "easy")
     timezone = trace.timezone if trace.timezone and trace.timezone in available_timezones() else "UTC"
-    plan = Plan(config, timezone=timezone, hooks=hooks)
-    if slots is None and plan.named_hosts:
-        return plan, {name: _slots_of(plan, name) for name in sorted(plan.named_hosts, key=natural_key)}
+    compiled = CompiledConfig(config, timezone=timezone, hooks=hooks)
+    if slots is None and compiled.named_hosts:
+        return compiled, {
+            name: _slots_of(compiled, name) for name in sorted(compiled.named_hosts, key=natural_key)
+        }
     slots = slots or trace.slots
     if slots is None:
         raise invalid(
@@ -43,11 +45,11 @@ def plan_site(
         hosts=(*config.hosts, HostTable(_ONE_HOST, HostConfig(slots=slots), ("slots",))),
         queues={name: replace(queue, hosts=None) for name, queue in config.queues.items()},
     )
-    return Plan(config, timezone=timezone, hooks=hooks), {_ONE_HOST: slots}
+    return CompiledConfig(config, timezone=timezone, hooks=hooks), {_ONE_HOST: slots}
 
 
-def _slots_of(plan: Plan, name: str) -> int:
-    slots = plan.profile((name,)).settings.slots
+def _slots_of(compiled: CompiledConfig, name: str) -> int:
+    slots = compiled.profile((name,)).settings.slots
     if slots is None:
         raise invalid(
             f"the configuration gives {name} no slots; set them in its [hosts] table, or use --slots"

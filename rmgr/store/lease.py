@@ -15,14 +15,14 @@ FORGET_MASTERS_AFTER_SECONDS = 7 * 86400
 _NOW = "extract(epoch FROM now())"
 
 
-class Seat(NamedTuple):
+class MasterRow(NamedTuple):
     """Where agents and clients find a master."""
 
     agents: str
     url: str
 
 
-class Lease(NamedTuple):
+class LeaseRow(NamedTuple):
     # Empty while it is free.
     holder: str
     url: str
@@ -46,10 +46,10 @@ class LeaseTable:
     def close(self) -> None:
         self._connection.close()
 
-    def read(self) -> Lease:
-        return Lease(*self._execute("SELECT holder, url, beat FROM lease")[0])
+    def read(self) -> LeaseRow:
+        return LeaseRow(*self._execute("SELECT holder, url, beat FROM lease")[0])
 
-    def take(self, seen: Lease, holder: str, url: str) -> bool:
+    def take(self, seen: LeaseRow, holder: str, url: str) -> bool:
         """Only if nothing has happened to it since it was seen."""
         sql = "UPDATE lease SET holder = ?, url = ?, beat = beat + 1 WHERE beat = ? RETURNING 1"
         return bool(self._execute(sql, (holder, url, seen.beat)))
@@ -64,13 +64,15 @@ class LeaseTable:
     def release(self, holder: str) -> None:
         self._execute("UPDATE lease SET holder = '', url = '', beat = beat + 1 WHERE holder = ?", (holder,))
 
-    def enrol(self, seat: Seat) -> None:
+    def enrol(self, row: MasterRow) -> None:
         update = "UPDATE SET url = excluded.url, seen_at = excluded.seen_at"
-        self._execute(f"INSERT INTO masters VALUES (?, ?, {_NOW}) ON CONFLICT (agents) DO {update}", seat)
+        self._execute(f"INSERT INTO masters VALUES (?, ?, {_NOW}) ON CONFLICT (agents) DO {update}", row)
         self._execute(f"DELETE FROM masters WHERE seen_at < {_NOW} - {FORGET_MASTERS_AFTER_SECONDS}")
 
-    def seats(self) -> tuple[Seat, ...]:
-        return tuple(Seat(*row) for row in self._execute("SELECT agents, url FROM masters ORDER BY agents"))
+    def rows(self) -> tuple[MasterRow, ...]:
+        return tuple(
+            MasterRow(*row) for row in self._execute("SELECT agents, url FROM masters ORDER BY agents")
+        )
 
 
 def raise_epoch_as_holder(connection: Connection, holder: str) -> int | None:

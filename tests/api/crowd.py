@@ -71,7 +71,7 @@ async def main(directory, config, count):
         await term.committed()
         print("ready", master.url, flush=True)
         while True:
-            await asyncio.sleep(term.state.plan.cluster.exchange_interval)
+            await asyncio.sleep(term.state.compiled.cluster.exchange_interval)
             for each in hosts:
                 if not each.silent:
                     term.apply(liveness.take_vector, each.host, each.vector())

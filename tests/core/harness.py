@@ -18,7 +18,7 @@ from rmgr.core.jobs import lookup, pending
 from rmgr.core.ops import adoption, configure, liveness, locks, membership, requeue, submission, tokens
 from rmgr.core.ops.access import Caller
 from rmgr.core.scheduler.explain import explain
-from rmgr.core.state.config import Plan
+from rmgr.core.state.config import CompiledConfig
 from rmgr.core.state.job import Blob
 from rmgr.core.work import at_once
 from rmgr.model.clock import Now
@@ -44,20 +44,20 @@ def refused(code, text=""):
 
 
 class Lab:
-    def __init__(self, config="", hosts="a", hooks=None, seating=None, **machine):
+    def __init__(self, config="", hosts="a", hooks=None, master_settings=None, **machine):
         self.mono, self.wall = 1000.0, MONDAY_NOON
-        self.config, self.hooks, self.seating = config, hooks, seating
+        self.config, self.hooks, self.master_settings = config, hooks, master_settings
         self.store = FakeStore()
         self.agents = {}
         self.events, self.warnings = [], []
         self.within_limits = True
         self._numbers = itertools.count(1)
-        self.cluster = Cluster(self._plan(config), self.now, seating=seating)
+        self.cluster = Cluster(self._compiled(config), self.now, master_settings=master_settings)
         for name in hosts.split():
             self.join(name, **machine)
 
-    def _plan(self, text):
-        return Plan(parse_config(text), text, hooks=self.hooks)
+    def _compiled(self, text):
+        return CompiledConfig(parse_config(text), text, hooks=self.hooks)
 
     @property
     def now(self):
@@ -124,7 +124,9 @@ class Lab:
         # A monotonic clock means nothing to another process.
         self.mono += 12345
         epoch = self.state.epoch + 1
-        self.cluster = Cluster(self._plan(self.config), self.now, self.store.snapshot(), epoch, self.seating)
+        self.cluster = Cluster(
+            self._compiled(self.config), self.now, self.store.snapshot(), epoch, self.master_settings
+        )
         linked = [agent for agent in self.agents.values() if agent.link]
         for agent in linked:
             agent.link = None
@@ -134,7 +136,7 @@ class Lab:
 
     def reload(self, config):
         self.within_limits = False
-        self.do(configure.reload, self._plan(config))
+        self.do(configure.reload, self._compiled(config))
         self.config = config
 
     # Hosts

@@ -26,7 +26,9 @@ def test_a_job_tells_each_change_of_its_reasons_and_who_lifted_the_last():
 
 def test_a_reload_tells_what_it_did_to_each_queue():
     lab = Lab("[queues.normal]\n[queues.old]\n[queues.same]")
-    lab.do(configure.reload, lab._plan("[queues.normal]\npriority = 3\n[queues.new]\n[queues.same]"), "grace")
+    lab.do(
+        configure.reload, lab._compiled("[queues.normal]\npriority = 3\n[queues.new]\n[queues.same]"), "grace"
+    )
     assert [told(lab, name) for name in ("old", "normal", "new", "same", "rmgr")] == [
         [("queue.removed", "grace", "")],
         [("queue.modified", "grace", "priority")],

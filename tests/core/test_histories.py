@@ -218,7 +218,7 @@ def check_nothing_waits_needlessly(lab):
     for klass in state.classes.values():
         assert word(lab.explain(klass.first().id).reason)
         if not pending.array_limit(klass.first()):
-            fresh[klass] = JobClass(klass.key, klass.queue, state.plan)
+            fresh[klass] = JobClass(klass.key, klass.queue, state.compiled)
             fresh[klass].first, fresh[klass].avoided = klass.first, klass.avoided
     startable = [klass for klass, anew in fresh.items() if could_start(state, anew)]
     assert not any(klass.stuck for klass in startable)
@@ -250,7 +250,7 @@ def test_a_random_history(seed, monkeypatch):
     history.clear_every_cause()
     assert {code for id in lab.state.jobs for code in lab.reasons(id)} <= {"preempted"}
     while running := [
-        id for id, job in lab.state.jobs.items() if job.subject and job.record.state == "running"
+        id for id, job in lab.state.jobs.items() if job.controlled and job.record.state == "running"
     ]:
         lab.finish(*running)
         lab.tick(600, step=300)

@@ -3,7 +3,7 @@ import pytest
 from rmgr.core.ops import access, actions, membership, modify, tokens
 from rmgr.core.ops.access import Caller
 from rmgr.core.ops.urgent import start_urgent
-from rmgr.core.state.facts import Seating
+from rmgr.core.state.facts import MasterSettings
 from rmgr.model.requests import JobChanges, QueueChanges, TokenRequest
 from tests.core.harness import ADA, ADMIN, BOB, Lab, refused, toml
 
@@ -62,7 +62,7 @@ TRUST = toml(
 
 
 def test_an_agent_is_believed_only_as_configured():
-    lab = Lab(TRUST, hosts="desk login", seating=Seating(user="rmgr"))
+    lab = Lab(TRUST, hosts="desk login", master_settings=MasterSettings(user="rmgr"))
     lab.join("head", lab.join_token(host="head"))
 
     def roles(host):
@@ -93,7 +93,7 @@ def test_tasks_are_launched_only_by_the_owner_from_the_jobs_hosts():
 def test_root_runs_jobs_only_where_allowed():
     with refused("forbidden", "allow_root_jobs"):
         Lab().submit(ADMIN)
-    for lab in (Lab(toml({"allow_root_jobs": True})), Lab(seating=Seating(personal=True))):
+    for lab in (Lab(toml({"allow_root_jobs": True})), Lab(master_settings=MasterSettings(personal=True))):
         assert lab.agents["a"].attempt(lab.submit(ADMIN)).start.allow_root
 
 

@@ -140,7 +140,7 @@ def test_a_host_that_comes_free_between_turns_goes_to_the_higher_priority():
     high = lab.submit(queue="high", slots=2)
     for slots in range(3, 15):
         lab.submit(queue="high", slots=slots)
-    lab.apply(lambda state: state.touch(lab.host(hosts_of(lab, running[-1])[0])))
+    lab.apply(lambda state: state.host_changed(lab.host(hosts_of(lab, running[-1])[0])))
     low = lab.enqueue(slots=2, time=5000)
     lab.turn()
     assert lab.state.unfinished_pass

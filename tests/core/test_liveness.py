@@ -19,7 +19,7 @@ def test_a_silent_host_is_asked_and_then_unavail():
     assert (len(agent.got(AskLoad)), lab.status("a")) == (2, "ok")
     lab.tick()
     host = lab.host("a")
-    assert (lab.status("a"), host.site.load, lab.states(job), host.slots_used) == (
+    assert (lab.status("a"), host.controlled.load, lab.states(job), host.slots_used) == (
         "unavail",
         {},
         "unknown",
@@ -42,7 +42,7 @@ def test_a_late_vector_is_ignored_and_a_non_finite_value_is_unknown():
     lab = Lab()
     lab.load(ut=0.5, pg=float("nan"))
     lab.do(liveness.take_vector, lab.host("a"), Vector(1, 0.0, {"ut": 0.9}))
-    assert lab.host("a").site.load == {"r1m": 0, "ut": 0.5}
+    assert lab.host("a").controlled.load == {"r1m": 0, "ut": 0.5}
 
 
 def test_vectors_without_a_link_make_a_host_unreach():
@@ -261,18 +261,18 @@ def test_a_shared_index_has_one_value_and_one_reporter():
     lab = Lab(SHARED, hosts="a b c")
     job = lab.submit(hosts=["c"])
     lab.load("c", seats=99)
-    assert "seats" not in lab.host("c").site.load
+    assert "seats" not in lab.host("c").controlled.load
     lab.load("a", seats=1)
     lab.load("b", seats=2)
-    assert [host.site.load["seats"] for host in lab.state.hosts] == [1, 1, 1]
+    assert [host.controlled.load["seats"] for host in lab.state.hosts] == [1, 1, 1]
     lab.load("a", seats=10)
     assert lab.reasons(job) == ["seats"]
     lab.agents["b"].load = {"r1m": 0}
     lab.lose("a")
-    assert "seats" not in lab.host("c").site.load and lab.states(job) == "suspended"
+    assert "seats" not in lab.host("c").controlled.load and lab.states(job) == "suspended"
     lab.load("b", seats=2)
     lab.tick()
-    assert (lab.host("c").site.load["seats"], lab.states(job)) == (2, "running")
+    assert (lab.host("c").controlled.load["seats"], lab.states(job)) == (2, "running")
 
 
 def test_a_shared_value_reaches_where_at_once():

@@ -289,10 +289,10 @@ def test_a_reload_keeps_what_a_job_still_needs(table, text):
     }
     lab = Lab(toml(**tables))
     job = lab.submit(pe="wide", mode="hpm", use={"matlab": 1}, where="heat < 1", hold=True)
-    plan = lab.state.plan
+    compiled = lab.state.compiled
     del tables[table]
     with refused("invalid_config", text):
         lab.reload(toml(**tables))
-    assert lab.state.plan is plan
+    assert lab.state.compiled is compiled
     lab.act(actions.kill, job)
     lab.reload(toml(**tables))

@@ -95,12 +95,12 @@ def test_short_spikes_do_not_flap_a_job():
         lab.tick(2)
     lab.load(ut_other=0.95)
     lab.tick(2)
-    assert not lab.told("job.suspended") and why_not_stopped(lab.job(job).subject)[0].code == "stop_due"
+    assert not lab.told("job.suspended") and why_not_stopped(lab.job(job).controlled)[0].code == "stop_due"
     lab.tick(20)
     lab.load(ut_other=0.7)
     lab.tick(60)
     assert (lab.told("job.suspended"), lab.states(job)) == ([job], "suspended")
-    assert what_must_happen(lab.job(job).subject, lab.now) == [
+    assert what_must_happen(lab.job(job).controlled, lab.now) == [
         Reason("needs_sched", "a", "ut_other", 0.7, 0.5, "share")
     ]
     lab.load(ut_other=0.5)
@@ -112,7 +112,7 @@ def test_resume_after_counts_unbroken_calm():
     for people, seconds in ((1, 1), (0, 20), (1, 1), (0, 29)):
         lab.load(ls=people)
         lab.tick(seconds)
-    assert what_must_happen(lab.job(job).subject, lab.now)[0].code == "needs_calm"
+    assert what_must_happen(lab.job(job).controlled, lab.now)[0].code == "needs_calm"
     lab.tick()
     assert lab.states(job) == "running"
 
@@ -123,7 +123,7 @@ def test_the_last_job_is_spared_from_what_jobs_drive_until_someone_comes(rule):
     lab.load(ut=1, it=60)
     lab.tick(60)
     assert lab.states(*jobs) == "running suspended"
-    assert [reason.code for reason in why_not_stopped(lab.job(jobs[0]).subject)] == ["spared"]
+    assert [reason.code for reason in why_not_stopped(lab.job(jobs[0]).controlled)] == ["spared"]
     lab.load(it=59)
     assert lab.states(*jobs) == "suspended suspended"
 
@@ -153,7 +153,7 @@ def test_only_the_index_that_stopped_a_job_must_be_known_to_resume_it(rule):
     lab, job = lab_with(sched={"it": "10m"}, **rule)
     lab.load(heat=90)
     lab.load(heat=None)
-    assert what_must_happen(lab.job(job).subject, lab.now)[0].code == "needs_value"
+    assert what_must_happen(lab.job(job).controlled, lab.now)[0].code == "needs_value"
     lab.load(heat=10)
     assert lab.states(job) == "running"
 
@@ -355,7 +355,7 @@ def test_a_condition_on_memory_and_more_stops_the_last_job_for_good_or_spares_it
         assert lab.states(job) == ("suspended" if stopped else "running")
         lab.tick()
     if not stopped:
-        assert [reason.code for reason in why_not_stopped(lab.job(job).subject)] == ["spared"]
+        assert [reason.code for reason in why_not_stopped(lab.job(job).controlled)] == ["spared"]
     lab.load(heat=10)
     lab.tick(11)
     assert lab.states(job) == "running"

@@ -172,10 +172,10 @@ def test_an_upgrade_restarts_the_daemons_and_not_the_jobs(guest):
 def test_jobs_outlive_the_keeper_and_then_the_units_main_process(guest):
     first = Job(guest, "keeper")
     kill(guest, "rmgr-keeper")
-    second = Job(guest, "warden")
+    second = Job(guest, "supervisor")
     first.moves()
     first.keeps_its_exit_code()
-    kill(guest, "rmgr-warden")
+    kill(guest, "rmgr-supervisor")
     second.moves()
     second.keeps_its_exit_code()
     kill(guest, "rmgr-keeper")

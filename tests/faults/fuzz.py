@@ -11,7 +11,7 @@ with atheris.instrument_imports(include=["rmgr"]):
     from rmgr.core.cluster import Cluster
     from rmgr.core.ops import submission
     from rmgr.core.ops.access import Caller
-    from rmgr.core.state.config import Plan
+    from rmgr.core.state.config import CompiledConfig
     from rmgr.model.clock import Now
     from rmgr.model.conditions import parse_condition
     from rmgr.model.config import vocabulary
@@ -30,7 +30,7 @@ with atheris.instrument_imports(include=["rmgr"]):
     from rmgr.wire.jointoken import decode_join_token
 
 CONFIG = parse_config("")
-KINDS, PLAN, NOW = vocabulary(CONFIG), Plan(CONFIG), Now(0.0, 1.7e9)
+KINDS, PLAN, NOW = vocabulary(CONFIG), CompiledConfig(CONFIG), Now(0.0, 1.7e9)
 FROM_AGENT = msgspec.msgpack.Decoder(messages.FromAgent)
 
 

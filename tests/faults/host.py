@@ -36,7 +36,7 @@ class Journal:
     events: list
 
 
-class Hands:
+class Executor:
     def __init__(self, host, attempt):
         self.host, self.attempt = host, attempt
 
@@ -188,7 +188,7 @@ class Host:
 
     def _attempt(self, start, progress):
         attempt = Attempt(start, progress, start.allocation[0].host == self.name)
-        attempt.hands, attempt.ready = Hands(self, attempt), True
+        attempt.executor, attempt.ready = Executor(self, attempt), True
         return attempt
 
     def _create(self, order):

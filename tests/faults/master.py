@@ -34,7 +34,7 @@ class Master:
         self.world = world
         self._clock_offset = world.chance.uniform(0, 1000)
         self.epoch = world.store.raise_epoch()
-        self.cluster = Cluster(world.plan(), self.now, world.store.load(), self.epoch)
+        self.cluster = Cluster(world.compiled(), self.now, world.store.load(), self.epoch)
         self.links = {}
         self.alive = True
         # The number of each host's newest link, whose key its datagrams must have.

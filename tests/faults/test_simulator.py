@@ -55,7 +55,7 @@ def blame_hosts_at_their_first_silence(patch):
     def sweep(state):
         for host in state.hosts:
             if state.round - host.heard_round > 1:
-                state.put_off(lambda state, host: liveness._set_reach(state, host, "unavail"), host)
+                state.defer(lambda state, host: liveness._set_reach(state, host, "unavail"), host)
 
     patch.setattr(liveness, "_sweep", sweep)
 

@@ -13,7 +13,7 @@ import msgspec
 from rmgr.core.jobs import lookup
 from rmgr.core.ops import actions, configure, liveness, locks, membership, modify, requeue, submission, tokens
 from rmgr.core.ops.access import Caller
-from rmgr.core.state.config import Plan
+from rmgr.core.state.config import CompiledConfig
 from rmgr.core.state.job import Job
 from rmgr.model.conditions import leaves, parse_condition
 from rmgr.model.configfile import parse_config
@@ -63,9 +63,9 @@ class BrokenPromise(AssertionError):
 
 
 @cache
-def _plan(slots):
+def _compiled(slots):
     text = CONFIG.format(slots=slots)
-    return Plan(parse_config(text), text)
+    return CompiledConfig(parse_config(text), text)
 
 
 def promise(holds, what):
@@ -107,8 +107,8 @@ class World:
     def wall(self):
         return self.time + self.wall_offset
 
-    def plan(self):
-        return _plan(self.slots)
+    def compiled(self):
+        return _compiled(self.slots)
 
     def stored(self):
         rows = self.store.connection.execute("SELECT body FROM jobs")
@@ -177,7 +177,7 @@ class World:
                     progress.result or progress.ending or attempt.finishing or attempt.start.suspend_command
                 )
                 promise(
-                    excused or attempt.name in host.frozen or attempt.hands.is_empty(),
+                    excused or attempt.name in host.frozen or attempt.executor.is_empty(),
                     f"job {attempt.job} runs on a locked host",
                 )
 
@@ -367,7 +367,7 @@ class World:
 
     def reload(self):
         self.slots, self.within_limits = self.chance.choice((2, 3, 4)), False
-        self._ask(configure.reload, self.plan())
+        self._ask(configure.reload, self.compiled())
 
     # Faults.
 
@@ -524,7 +524,7 @@ class World:
         self.start_agents()
         self._quietly(10)
         state, self.locked = self.master.state, {}
-        self.master.apply(configure.reload, self.plan())
+        self.master.apply(configure.reload, self.compiled())
         self.master.apply(locks.unlock, ADMIN, list(state.hosts), True)
         self.master.apply(locks.reopen, ADMIN, list(state.hosts))
         for host in self.hosts:

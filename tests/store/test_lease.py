@@ -12,7 +12,7 @@ from rmgr.master.term import Term
 from rmgr.model.errors import Refusal
 from rmgr.store.batch import Batch
 from rmgr.store.database import StoreError
-from rmgr.store.lease import LeaseTable, Seat
+from rmgr.store.lease import LeaseTable, MasterRow
 from rmgr.store.opening import open_database
 from rmgr.store.store import Store
 from rmgr.wire.messages import Ping
@@ -64,17 +64,17 @@ def test_a_holder_that_stops_inside_a_commit_is_cut_off(table, store, database, 
 def test_a_late_answer_does_not_bring_back_a_lapsed_lease(monkeypatch):
     now = 100.0
     monkeypatch.setattr(leadership, "_clock", lambda: now)
-    turn = leadership.Turn("one", asked_at=99.0)
-    assert turn.why_over() is None
+    lease = leadership.Lease("one", asked_at=99.0)
+    assert lease.why_over() is None
     now = 99.0 + leadership.HOLD_SECONDS
-    turn.extend(asked_at=now - 0.01)
-    assert turn.why_over() == "its lease has lapsed"
+    lease.extend(asked_at=now - 0.01)
+    assert lease.why_over() == "its lease has lapsed"
 
 
 async def test_a_term_whose_lease_has_lapsed_sends_nothing(monkeypatch):
     now, lab, link = 100.0, Lab(), Mock()
     monkeypatch.setattr(leadership, "_clock", lambda: now)
-    term = Term(lab.cluster, AsyncMock(), leadership.Turn("one", now))
+    term = Term(lab.cluster, AsyncMock(), leadership.Lease("one", now))
     term.links[7] = link
 
     def ping(state, stalling):
@@ -90,10 +90,10 @@ async def test_a_term_whose_lease_has_lapsed_sends_nothing(monkeypatch):
 
 
 def test_a_master_that_is_long_gone_leaves_the_list(table, store):
-    table.enrol(Seat("old:1", "url"))
+    table.enrol(MasterRow("old:1", "url"))
     store.connection.execute("UPDATE masters SET seen_at = seen_at - 8 * 86400")
-    table.enrol(Seat("new:1", "url"))
-    assert table.seats() == (Seat("new:1", "url"),)
+    table.enrol(MasterRow("new:1", "url"))
+    assert table.rows() == (MasterRow("new:1", "url"),)
 
 
 def test_masters_that_start_together_make_one_store(database, closing):

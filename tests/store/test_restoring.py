@@ -43,7 +43,7 @@ def go_back_to(backup, lab, store):
     restore_backup(backup, store.database, overwrite=True, now=time.time())
     store.close()
     epoch = store.raise_epoch()
-    lab.cluster = Cluster(lab.state.plan, lab.now, store.load(), epoch)
+    lab.cluster = Cluster(lab.state.compiled, lab.now, store.load(), epoch)
     lab.store.read_back()
     for agent in lab.agents.values():
         agent.link = None
@@ -74,7 +74,7 @@ def test_a_backup_is_of_one_moment_and_restores_into_either(store, database, tar
         "2",
         "4.1",
     ]
-    check_invariants(Cluster(lab.state.plan, lab.now, after).state, True)
+    check_invariants(Cluster(lab.state.compiled, lab.now, after).state, True)
 
 
 def test_a_second_restore_of_one_file_clears_the_first(store, take, tmp_path_factory):

@@ -147,7 +147,7 @@ def test_bad_job_records_are_passed_over_and_kept(store, history):
     for number, body in bodies.items():
         store.connection.execute("UPDATE jobs SET body = ? WHERE number = ?", (body, number))
     state = load_cluster(
-        store.load, lambda loaded: Cluster(lab.state.plan, lab.now, loaded), wary=False
+        store.load, lambda loaded: Cluster(lab.state.compiled, lab.now, loaded), wary=False
     ).state
     assert [warning[:6] for warning in sorted(state.effects.warnings)] == ["job 3 ", "job 5 "]
     assert {"4", "4.2"} <= state.jobs.keys() and not {"3", "5"} & state.jobs.keys()

@@ -1,4 +1,4 @@
-"""Bringing one attempt into the state that is wanted. It decides; its `Hands` touch the system.
+"""Bringing one attempt into the state that is wanted. It decides; its `Executor` touch the system.
 
 `step` looks only at what is known, never at how it came to be known, so an agent that has just started
 and read the journal carries on exactly where the last one stopped.
@@ -32,7 +32,7 @@ MAX_ACCOUNTED_TASKS = 1000
 _FIRST_POLL_SECONDS, _LAST_POLL_SECONDS = 0.001, 0.1
 
 
-class Hands(Protocol):
+class Executor(Protocol):
     def record(self, progress: Progress) -> None: ...
 
     def spawn(self, process: str) -> bool:
@@ -64,7 +64,7 @@ def _time_limit(seconds: float) -> Reason:
 
 
 class Attempt:
-    hands: Hands
+    executor: Executor
 
     def __init__(self, start: Start, progress: Progress, first_host: bool) -> None:
         self.start = start
@@ -120,7 +120,7 @@ class Attempt:
     def take_up(self) -> None:
         """The last agent may have died between a freeze or a thaw and its record of that."""
         if self.progress.result is None:
-            self.hands.freeze() if self.progress.pause in ("freezing", "frozen") else self.hands.thaw()
+            self.executor.freeze() if self.progress.pause in ("freezing", "frozen") else self.executor.thaw()
 
     def after_reboot(self) -> None:
         """A status that reached the disk still counts. The journal's clock and process ids mean nothing now."""
@@ -243,7 +243,7 @@ class Attempt:
         if progress != self._recorded:
             self._recorded = replace(progress)
             self._poll_seconds = _FIRST_POLL_SECONDS
-            self.hands.record(progress)
+            self.executor.record(progress)
 
     def _is_due(self, at: float, now: float) -> bool:
         if now < at:
@@ -255,7 +255,7 @@ class Attempt:
         self._poll_seconds = min(2 * self._poll_seconds, _LAST_POLL_SECONDS)
 
     def _spawn(self, name: str) -> None:
-        if name not in self.processes and name not in self.asked and self.hands.spawn(name):
+        if name not in self.processes and name not in self.asked and self.executor.spawn(name):
             self.asked.add(name)
 
     def _is_forking(self) -> bool:
@@ -281,11 +281,11 @@ class Attempt:
                 allowed = self.start.command_timeout
             if self._is_due(since + (allowed if process.running else min(allowed, START_SECONDS)), now):
                 # A command that is said not to have run is tried again, and the news of this one may only be late.
-                if name == MAIN and not process.running and not self.hands.halt_start(process):
+                if name == MAIN and not process.running and not self.executor.halt_start(process):
                     process.running = process.pid is not None
                     self._poll(now)
                     continue
-                self.hands.signal(signal.SIGKILL, process)
+                self.executor.signal(signal.SIGKILL, process)
                 # It may be stuck in the kernel, where no signal reaches it.
                 process.lost = True
                 if not process.running:
@@ -301,15 +301,15 @@ class Attempt:
         if progress.kill_at is None:
             progress.kill_at = now + progress.order.kill_grace
             if progress.order.kill_grace:
-                self.hands.signal(self.start.launch.kill_signal or signal.SIGTERM)
+                self.executor.signal(self.start.launch.kill_signal or signal.SIGTERM)
             self._thaw(now)
         if self._is_due(progress.kill_at, now):
-            self.hands.kill()
+            self.executor.kill()
         progress.killed = self._is_gone(now)
         return progress.killed
 
     def _is_gone(self, now: float) -> bool:
-        if not self.hands.is_empty():
+        if not self.executor.is_empty():
             self._poll(now)
             return False
         return all(process.ended for process in self.processes.values())
@@ -317,7 +317,7 @@ class Attempt:
     def _thaw(self, now: float) -> None:
         progress = self.progress
         if progress.pause in ("freezing", "frozen"):
-            self.hands.thaw()
+            self.executor.thaw()
             progress.suspended_seconds, self._thawed_at = self._seconds(now)[1], now
         progress.pause = "none"
 
@@ -349,10 +349,10 @@ class Attempt:
             progress.warned = not self.first_host or (main is not None and main.running and not main.ended)
             progress.pause, progress.pause_since = "warning", now
             if progress.warned and start.suspend_signal:
-                self.hands.signal(start.suspend_signal)
+                self.executor.signal(start.suspend_signal)
             return self._follow_reasons(now)
         if progress.pause == "freezing":
-            if self.hands.freeze() and not self._is_forking():
+            if self.executor.freeze() and not self._is_forking():
                 progress.pause = "frozen"
             else:
                 self._poll(now)
@@ -422,17 +422,17 @@ class Attempt:
         if self._is_gone(now):
             return True
         if (last_exit := self._last_exit()) is None or self._is_due(last_exit + LINGER_SECONDS, now):
-            self.hands.kill()
+            self.executor.kill()
         return False
 
     def _conclude(self, now: float) -> None:
         progress = self.progress
-        progress.cpu_seconds = max(progress.cpu_seconds, self.hands.cpu_seconds())
+        progress.cpu_seconds = max(progress.cpu_seconds, self.executor.cpu_seconds())
         progress.peak_mem = max([progress.peak_mem, *(p.peak_mem for p in self.processes.values())])
-        if self.hands.ran_out_of_memory():
+        if self.executor.ran_out_of_memory():
             progress.ending, progress.ending_since = self.over_memory(), 0.0
         progress.result, progress.ended_at = self.outcome(), self._last_exit() or now
-        self.hands.clean_up()
+        self.executor.clean_up()
 
     def over_memory(self) -> Reason:
         return Reason("memory_limit", threshold=self.start.mem, unit="bytes")

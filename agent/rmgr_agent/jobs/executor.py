@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Premises:
+class HostServices:
     """What all attempts on this host share."""
 
     host: str
@@ -52,7 +52,7 @@ def credentials(account: Account) -> Line:
 def _how_it_ended(attempt: Attempt) -> dict[str, str]:
     """A command that has not run, or whose status was lost, has no exit status."""
     result = attempt.outcome()
-    env = {"RMGR_END_REASON": "memory_limit" if attempt.hands.ran_out_of_memory() else result.reason.code}
+    env = {"RMGR_END_REASON": "memory_limit" if attempt.executor.ran_out_of_memory() else result.reason.code}
     if (status := 128 + result.signal if result.signal else result.exit_code) is not None:
         env["RMGR_EXIT_STATUS"] = str(status)
     return env
@@ -62,12 +62,12 @@ def _errors_are_emptied(commands: Commands, paths: dict[str, str | None]) -> boo
     return ("stdout" if paths["stderr"] in (None, paths["stdout"]) else "stderr") in commands.truncated()
 
 
-class Workplace:
-    def __init__(self, premises: Premises, attempt: Attempt) -> None:
-        self._premises = premises
+class LocalExecutor:
+    def __init__(self, services: HostServices, attempt: Attempt) -> None:
+        self._services = services
         self._attempt = attempt
         cgroup, known = attempt.progress.cgroup, attempt.processes.values
-        self.enclosure = Cgroup(cgroup, known, premises.orphans) if cgroup else Tree(known)
+        self.enclosure = Cgroup(cgroup, known, services.orphans) if cgroup else Tree(known)
         self.tasks: dict[str, StartTask] = {}
         self._commands: Commands | None = None
         # Its user is being looked up.
@@ -84,18 +84,18 @@ class Workplace:
 
     def prepare(self, account: Account) -> None:
         """Raises OSError, which is the host's fault."""
-        attempt, premises = self._attempt, self._premises
+        attempt, services = self._attempt, self._services
         self._commands = Commands(
-            attempt.job, attempt.number, attempt.start, account, premises.host, premises.files
+            attempt.job, attempt.number, attempt.start, account, services.host, services.files
         )
         if attempt.first_host:
             self._commands.argv(MAIN)
         self.enclosure.make(attempt.start.mem, attempt.start.cpus)
-        if (tmpdir := attempt.progress.tmpdir) and premises.tmpdirs.make(tmpdir, account):
+        if (tmpdir := attempt.progress.tmpdir) and services.tmpdirs.make(tmpdir, account):
             self._tmpdir = tmpdir
 
     def record(self, progress: Progress) -> None:
-        attempt, spool = self._attempt, self._premises.spool
+        attempt, spool = self._attempt, self._services.spool
         self._has_room = False
         try:
             spool.append(attempt.name, progress)
@@ -113,12 +113,12 @@ class Workplace:
         if self.keeper_has_progress:
             progress = msgspec.to_builtins(self._attempt.progress)
             request = {"do": "keep", "attempt": self._attempt.name, "progress": progress}
-            self._premises.keeper.send(request, at_once=True)
+            self._services.keeper.send(request, at_once=True)
 
     def keep_room(self) -> None:
         """Not from the start, which would cost every short job a block of the disk."""
         if not self._has_room:
-            self._premises.spool.keep_room(self._attempt.name)
+            self._services.spool.keep_room(self._attempt.name)
             self._has_room = True
 
     def tell_deadline(self, at_once: bool = False, spawning: bool = False) -> None:
@@ -128,7 +128,7 @@ class Workplace:
         deadline = attempt.deadline(time.monotonic())
         if deadline != self._deadline or not self._knows_deadline:
             request = {"do": "deadline", "attempt": attempt.name, "deadline": deadline}
-            self._deadline, self._knows_deadline = deadline, self._premises.keeper.send(request, at_once)
+            self._deadline, self._knows_deadline = deadline, self._services.keeper.send(request, at_once)
 
     def meet_keeper(self) -> None:
         """One that is new, or that an earlier agent has told what may no longer hold."""
@@ -164,12 +164,12 @@ class Workplace:
         self._give_tmpdir(request)
         # First, so that the keeper never holds the process to a deadline that was meant for the one before.
         self.tell_deadline(spawning=True)
-        return self._premises.keeper.send(request)
+        return self._services.keeper.send(request)
 
     def _fail(self, process: str, result: Result) -> bool:
         reason = result.reason
         failure = {"error": reason.detail, "fault": reason.code == "host_fault", "passing": result.passing}
-        return self._premises.keeper.send(
+        return self._services.keeper.send(
             {"do": "fail", "attempt": self._attempt.name, "process": process, **failure}
         )
 
@@ -225,7 +225,7 @@ class Workplace:
     def renew_lease(self, until: float) -> None:
         roots = [root for process in self._attempt.processes.values() for root in process.roots]
         lease = {"attempt": self._attempt.name, "until": until, "cgroup": self.enclosure.path, "roots": roots}
-        self._premises.keeper.send({"do": "lease", **lease})
+        self._services.keeper.send({"do": "lease", **lease})
 
     def freeze(self) -> bool:
         return self.enclosure.freeze()
@@ -279,9 +279,9 @@ class Workplace:
     def clean_up(self) -> None:
         self.enclosure.remove()
         if tmpdir := self._attempt.progress.tmpdir:
-            self._premises.tmpdirs.remove(tmpdir)
+            self._services.tmpdirs.remove(tmpdir)
         if self._commands is None:
-            self._premises.files.remove(f"{self._attempt.name}.")
+            self._services.files.remove(f"{self._attempt.name}.")
         for path in self._commands.own_files.values() if self._commands else ():
             with contextlib.suppress(OSError):
                 os.unlink(path)

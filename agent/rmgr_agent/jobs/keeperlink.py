@@ -55,7 +55,7 @@ class KeeperLink:
     @property
     def is_current(self) -> bool:
         """False for a keeper from before an upgrade, which ignores `probe`, `deadline`, `keep` and `hold`."""
-        return self.hello is not None and "warden" in self.hello
+        return self.hello is not None and "supervisor" in self.hello
 
     def send(self, request: Line, at_once: bool = False, descriptors: Sequence[int] = ()) -> bool:
         if self._channel is None or self.hello is None:

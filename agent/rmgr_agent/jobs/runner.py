@@ -19,7 +19,7 @@ from rmgr.model.records import Launch, Result, split_job_id
 from rmgr.system.accounts import Account, Accounts, own_name
 from rmgr.wire.messages import Forget, Order, Report, SendSignal, Start
 from rmgr_agent.jobs.attempt import Attempt
-from rmgr_agent.jobs.executor import Premises, Workplace
+from rmgr_agent.jobs.executor import HostServices, LocalExecutor
 from rmgr_agent.jobs.progress import MAIN, Progress, attempt_name, host_fault
 from rmgr_agent.jobs.table import AttemptTable
 from rmgr_agent.jobs.tasks import Tasks
@@ -29,7 +29,7 @@ from rmgr_agent.keeper.channel import Line
 
 # For jobs that have no memory limit to enforce by sampling.
 _USAGE_EVERY_SECONDS = 10.0
-# For the status of a process that has gone to arrive from the warden.
+# For the status of a process that has gone to arrive from the supervisor.
 _STATUS_SECONDS = 1.0
 log = logging.getLogger(__name__)
 
@@ -37,22 +37,22 @@ log = logging.getLogger(__name__)
 class Runner:
     def __init__(
         self,
-        premises: Premises,
+        services: HostServices,
         accounts: Accounts,
         send: Callable[[list[Report]], None],
         on_readiness: Callable[[], None],
     ) -> None:
-        self.premises = premises
+        self.services = services
         self.table = AttemptTable(self._create)
-        self.workplaces: dict[str, Workplace] = {}
+        self.executors: dict[str, LocalExecutor] = {}
         self.tasks = Tasks(
-            premises, self.table, self.workplaces, self.account_of, self.touch, self._remove_if_done
+            services, self.table, self.executors, self.account_of, self.touch, self._remove_if_done
         )
         # Set when attempts have taken a step.
         self.stepped = asyncio.Event()
         self.recovered = asyncio.Event()
         self._accounts = accounts
-        self._troubles = Troubles(accounts, premises.keeper, on_readiness)
+        self._troubles = Troubles(accounts, services.keeper, on_readiness)
         self._send = send
         self._loop = asyncio.get_running_loop()
         self._touched: dict[str, Attempt] = {}
@@ -72,7 +72,7 @@ class Runner:
         return self.table.attempts
 
     def unready(self) -> str | None:
-        if self.premises.keeper.hello is None:
+        if self.services.keeper.hello is None:
             return "the keeper, the parent of its jobs, is not running"
         return self._troubles.cause()
 
@@ -81,7 +81,7 @@ class Runner:
 
     def _allowed(self, account: Account | None, user: str, allow_root: bool) -> Account:
         if account is None:
-            raise Refusal("conflict", f"there is no user {user} on {self.premises.host}")
+            raise Refusal("conflict", f"there is no user {user} on {self.services.host}")
         if os.geteuid() not in (0, account.uid):
             raise Refusal("conflict", f"the agent is not root and runs only the jobs of {own_name()}")
         if account.uid == 0 and not allow_root:
@@ -95,7 +95,7 @@ class Runner:
         for gid, name in zip(account.group_ids, account.group_names, strict=False):
             if group in (name, str(gid)):
                 return account._replace(gid=gid)
-        raise Refusal("forbidden", f"{account.name} is not in the group {group} on {self.premises.host}")
+        raise Refusal("forbidden", f"{account.name} is not in the group {group} on {self.services.host}")
 
     # From the master.
 
@@ -112,7 +112,7 @@ class Runner:
 
     def send_signal(self, message: SendSignal) -> None:
         if (attempt := self.table.find(message.job, message.attempt)) and not attempt.progress.result:
-            attempt.hands.signal(message.signal)
+            attempt.executor.signal(message.signal)
 
     def renew_leases(self, heard_at: float) -> None:
         # A Ping that came with an order has waited for a commit, and may be older than the last.
@@ -126,7 +126,7 @@ class Runner:
             if self._heard_at is not None:
                 progress.lease_until = self._heard_at + after
                 self.touch(attempt)
-            self.workplaces[attempt.name].renew_lease(progress.lease_until)
+            self.executors[attempt.name].renew_lease(progress.lease_until)
 
     async def abandon_all(self) -> None:
         """Before joining anew: the cluster has been told that these are dead."""
@@ -147,12 +147,12 @@ class Runner:
         name = attempt_name(order.job, order.attempt)
         cgroup = self._cgroup_root and f"{self._cgroup_root}/job-{name}"
         self._stop_lingering(name)
-        progress = Progress(replace(order, start=None), cgroup, self.premises.tmpdirs.choose(name))
+        progress = Progress(replace(order, start=None), cgroup, self.services.tmpdirs.choose(name))
         attempt = self._enter(Attempt(order.start, progress, self._is_first(order.start.allocation[0].host)))
         try:
-            self.premises.spool.create(name, order.start, progress)
+            self.services.spool.create(name, order.start, progress)
         except OSError as error:
-            self._give_up(attempt, host_fault(f"cannot write to {self.premises.spool.directory}", error))
+            self._give_up(attempt, host_fault(f"cannot write to {self.services.spool.directory}", error))
             return attempt
         if order.want != "gone" and (account := self._accounts.remembered(order.start.user)):
             self._prepare(attempt, account)
@@ -161,17 +161,17 @@ class Runner:
         return attempt
 
     def _is_first(self, host: str) -> bool:
-        return host.lower() == self.premises.host.lower()
+        return host.lower() == self.services.host.lower()
 
     def _enter(self, attempt: Attempt) -> Attempt:
-        attempt.hands = self.workplaces[attempt.name] = Workplace(self.premises, attempt)
+        attempt.executor = self.executors[attempt.name] = LocalExecutor(self.services, attempt)
         self._measured_at[attempt.name] = time.monotonic()
         if attempt.first_host and attempt.start.launch.attach:
             self.tasks.open(attempt.name, MAIN)
         return attempt
 
     def _discard(self, attempt: Attempt) -> None:
-        del self.workplaces[attempt.name], self._measured_at[attempt.name]
+        del self.executors[attempt.name], self._measured_at[attempt.name]
         self._touched.pop(attempt.name, None)
         self._set_timer(attempt, math.inf)
         self._lingering.add(attempt.name)
@@ -180,8 +180,8 @@ class Runner:
     def _remove_if_done(self, name: str) -> None:
         if name in self._lingering and not self.tasks.holds(name):
             self._lingering.remove(name)
-            self.premises.spool.remove(name)
-            self.premises.keeper.send({"do": "forget", "attempt": name})
+            self.services.spool.remove(name)
+            self.services.keeper.send({"do": "forget", "attempt": name})
 
     def _stop_lingering(self, name: str) -> None:
         self.tasks.drop(name)
@@ -193,7 +193,7 @@ class Runner:
         attempt.give_up(result, time.monotonic())
 
     def _begin_preparing(self, attempt: Attempt, patiently: bool = False) -> None:
-        self.workplaces[attempt.name].preparing = True
+        self.executors[attempt.name].preparing = True
         task = asyncio.create_task(self._look_up_and_prepare(attempt, patiently))
         self._preparing.add(task)
         task.add_done_callback(self._preparing.discard)
@@ -206,7 +206,7 @@ class Runner:
                 return
             # It does not mean that there is no such user.
             failure = Reason("host_fault", detail=error.strerror or str(error))
-            attempt.hands.clean_up()
+            attempt.executor.clean_up()
             attempt.give_up(Result(failure, unstarted=True, passing=True), time.monotonic())
         else:
             if attempt.progress.result:
@@ -215,24 +215,22 @@ class Runner:
         self._step(attempt)
 
     def _prepare(self, attempt: Attempt, account: Account | None) -> None:
-        workplace, start = self.workplaces[attempt.name], attempt.start
+        executor, start = self.executors[attempt.name], attempt.start
         try:
             account = self._allowed(account, start.user, start.allow_root)
-            workplace.prepare(self._in_group(account, start.launch.group))
+            executor.prepare(self._in_group(account, start.launch.group))
         except Refusal as refusal:
-            workplace.failure = Result(Reason("cannot_start", detail=refusal.message), unstarted=True)
+            executor.failure = Result(Reason("cannot_start", detail=refusal.message), unstarted=True)
         except OSError as error:
-            workplace.failure = host_fault(
-                f"cannot make {error.filename or 'its cgroup or its files'}", error
-            )
-        workplace.preparing = False
-        if workplace.failure and not attempt.processes:
-            workplace.clean_up()
-            self._give_up(attempt, workplace.failure)
-        elif workplace.failure:
+            executor.failure = host_fault(f"cannot make {error.filename or 'its cgroup or its files'}", error)
+        executor.preparing = False
+        if executor.failure and not attempt.processes:
+            executor.clean_up()
+            self._give_up(attempt, executor.failure)
+        elif executor.failure:
             # It is running already, and can still be controlled.
             log.warning(
-                "job %s can start no further process: %s", attempt.job, workplace.failure.reason.detail
+                "job %s can start no further process: %s", attempt.job, executor.failure.reason.detail
             )
         attempt.ready = True
         self._renew_lease(attempt)
@@ -257,7 +255,7 @@ class Runner:
         now = time.monotonic()
         attempt.step(now)
         self._set_timer(attempt, attempt.wake_at)
-        self.workplaces[attempt.name].tell_deadline()
+        self.executors[attempt.name].tell_deadline()
         self.tasks.follow(attempt)
         self.stepped.set()
         self.stepped.clear()
@@ -278,34 +276,34 @@ class Runner:
 
     def tick(self) -> None:
         """Each round: usage, memory limits, and processes whose end no keeper will tell of."""
-        with self.premises.orphans.one_look():
+        with self.services.orphans.one_look():
             self._look_at_attempts()
         self.tasks.drop_stale()
-        self.premises.tmpdirs.tick()
+        self.services.tmpdirs.tick()
 
     def _look_at_attempts(self) -> None:
         now = time.monotonic()
         for attempt in self.attempts.values():
-            progress, workplace = attempt.progress, self.workplaces[attempt.name]
+            progress, executor = attempt.progress, self.executors[attempt.name]
             if progress.result or not (attempt.ready or attempt.processes):
                 continue
             self._look_after_strays(attempt)
-            workplace.keep_room()
+            executor.keep_room()
             if progress.pause == "frozen":
                 # Anyone may have sent SIGCONT, or moved a process out of the cgroup.
-                workplace.freeze()
+                executor.freeze()
                 continue
-            limit = None if workplace.enclosure.limits_memory else attempt.start.mem
+            limit = None if executor.enclosure.limits_memory else attempt.start.mem
             due = now - self._measured_at[attempt.name] >= _USAGE_EVERY_SECONDS
             if limit or due or not progress.peak_mem:
-                used = workplace.sample_memory()
+                used = executor.sample_memory()
                 progress.peak_mem = max(progress.peak_mem, used)
                 if limit and used > limit:
                     attempt.end(attempt.over_memory(), now, 0.0)
                     self.touch(attempt)
             if due:
                 self._measured_at[attempt.name] = now
-                progress.cpu_seconds = max(progress.cpu_seconds, workplace.cpu_seconds())
+                progress.cpu_seconds = max(progress.cpu_seconds, executor.cpu_seconds())
                 self._unreported.add(attempt.name)
 
     def report_usage(self) -> None:
@@ -329,22 +327,22 @@ class Runner:
             attempt.take_event(event)
             self.touch(attempt)
         elif event["attempt"] not in self._lingering:
-            self.premises.keeper.send({"do": "forget", "attempt": event["attempt"]})
+            self.services.keeper.send({"do": "forget", "attempt": event["attempt"]})
 
     def on_keeper_change(self) -> None:
-        hello = self.premises.keeper.hello
+        hello = self.services.keeper.hello
         if hello is None:
             return
         self._cgroup_root = hello["cgroup"]
-        self.premises.orphans.reapers = [hello[name] for name in ("pid", "warden") if name in hello]
+        self.services.orphans.reapers = [hello[name] for name in ("pid", "supervisor") if name in hello]
         if not self.recovered.is_set():
             self._recover()
-        elif self.premises.keeper.is_current:
+        elif self.services.keeper.is_current:
             self.tasks.hand_over()
         for attempt in self.attempts.values():
             # What the last keeper did not write down, it did not fork.
             attempt.asked.clear()
-            self.workplaces[attempt.name].meet_keeper()
+            self.executors[attempt.name].meet_keeper()
             if not attempt.progress.result:
                 self._read_journal_again(attempt)
                 self._look_after_strays(attempt)
@@ -353,12 +351,12 @@ class Runner:
 
     def _read_journal_again(self, attempt: Attempt) -> None:
         with contextlib.suppress(OSError, ValueError):
-            journal = self.premises.spool.read(attempt.name)
+            journal = self.services.spool.read(attempt.name)
             for event in journal.events if journal else ():
                 attempt.take_event(event)
 
     def _look_after_strays(self, attempt: Attempt) -> None:
-        hello, now = self.premises.keeper.hello, time.monotonic()
+        hello, now = self.services.keeper.hello, time.monotonic()
         for process in list(attempt.processes.values()):
             if (
                 process.ended
@@ -367,13 +365,14 @@ class Runner:
             ):
                 continue
             alive = any(
-                processes.is_alive(pid, started) or processes.is_child(pid, started, hello.get("warden", -1))
+                processes.is_alive(pid, started)
+                or processes.is_child(pid, started, hello.get("supervisor", -1))
                 for pid, started, _ in process.roots
             )
             # After the look, since a shepherd writes the status and only then goes.
             self._read_journal_again(attempt)
             if not process.roots:
-                alive = not attempt.hands.is_empty()
+                alive = not attempt.executor.is_empty()
             # With no id known it is in its enclosure or nowhere, so nothing need wait for one.
             process.running, process.pid = process.running or alive, process.pid or 0
             process.missed_at = None if alive else process.missed_at or now
@@ -382,7 +381,7 @@ class Runner:
 
     def _recover(self) -> None:
         """The keeper has done all that the last agent asked of it, so the journals are complete."""
-        spool = self.premises.spool
+        spool = self.services.spool
         kept = {event["attempt"]: event for event, _ in self._early_events if event["event"] == "progress"}
         for name in spool.names():
             try:
@@ -397,17 +396,17 @@ class Runner:
             progress = msgspec.convert(kept[name]["progress"], Progress) if name in kept else journal.progress
             attempt = Attempt(journal.start, progress, self._is_first(journal.start.allocation[0].host))
             self.attempts[name] = self._enter(attempt)
-            self.workplaces[name].keeper_has_progress = name in kept
+            self.executors[name].keeper_has_progress = name in kept
             for event in journal.events:
                 attempt.take_event(event)
             if journal.boot_id != spool.boot_id:
                 attempt.after_reboot()
-                attempt.hands.clean_up()
+                attempt.executor.clean_up()
             attempt.take_up()
             if not attempt.progress.result:
                 # A job that is under way does not fail for a directory service.
                 self._begin_preparing(attempt, patiently=bool(attempt.processes) or not attempt.first_host)
-        self.premises.tmpdirs.sweep(
+        self.services.tmpdirs.sweep(
             {a.progress.tmpdir for a in self.attempts.values() if not a.progress.result}
         )
         self.recovered.set()
@@ -419,7 +418,7 @@ class Runner:
         """Whether it was spawned cannot be told, so it must be ended, and never started again."""
         job, _, number = name.rpartition("-")
         with contextlib.suppress(OSError):
-            os.replace(self.premises.spool.path(name), self.premises.spool.path(name) + ".damaged")
+            os.replace(self.services.spool.path(name), self.services.spool.path(name) + ".damaged")
         if not number.isdigit():
             return
         order = Order((0, 0), job, int(number), "gone")

@@ -17,7 +17,7 @@ from rmgr.system.accounts import Account
 from rmgr.wire.messages import ControlTask, LogChunk, ReadLog, ReadTask, StartTask, TaskQuestion
 from rmgr_agent.jobs.attempt import Attempt
 from rmgr_agent.jobs.commands import Commands
-from rmgr_agent.jobs.executor import Premises, Workplace, credentials
+from rmgr_agent.jobs.executor import HostServices, LocalExecutor, credentials
 from rmgr_agent.jobs.progress import MAIN, TASK_PREFIX, attempt_name
 from rmgr_agent.jobs.streams import Streams
 from rmgr_agent.jobs.table import AttemptTable
@@ -35,16 +35,16 @@ _UNREAD_SECONDS, _REPEAT_SECONDS = 600.0, 60.0
 class Tasks:
     def __init__(
         self,
-        premises: Premises,
+        services: HostServices,
         table: AttemptTable,
-        workplaces: dict[str, Workplace],
+        executors: dict[str, LocalExecutor],
         account_of: Callable[[str, bool], Awaitable[Account]],
         touch: Callable[[Attempt], None],
         on_release: Callable[[str], None],
     ) -> None:
-        self._premises = premises
+        self._services = services
         self._table = table
-        self._workplaces = workplaces
+        self._workplaces = executors
         self._account_of = account_of
         self._touch = touch
         self._on_release = on_release
@@ -55,7 +55,7 @@ class Tasks:
 
     def open(self, attempt: str, process: str) -> Streams:
         def tell_keeper(request: Line) -> None:
-            self._premises.keeper.send({**request, "attempt": attempt, "process": process}, at_once=True)
+            self._services.keeper.send({**request, "attempt": attempt, "process": process}, at_once=True)
 
         known = self._streams.setdefault(attempt, {})
         if process not in known:
@@ -86,7 +86,7 @@ class Tasks:
                 if streams.connected:
                     request = {"do": "hold", "attempt": attempt, "process": process, "names": [*streams.ends]}
                     with contextlib.suppress(OSError):
-                        self._premises.keeper.send(request, True, [*streams.ends.values()])
+                        self._services.keeper.send(request, True, [*streams.ends.values()])
 
     def holds(self, attempt: str) -> bool:
         """Whether it has output that its reader does not."""
@@ -110,7 +110,7 @@ class Tasks:
     def _release(self, attempt: str, process: str, streams: Streams) -> None:
         if streams.connected:
             streams.close()
-            self._premises.keeper.send({"do": "release", "attempt": attempt, "process": process})
+            self._services.keeper.send({"do": "release", "attempt": attempt, "process": process})
             self._on_release(attempt)
 
     def drop_stale(self, pressed: bool = False) -> None:
@@ -138,14 +138,14 @@ class Tasks:
         attempt, name = self._table.find(question.job, question.attempt), TASK_PREFIX + question.task
         if attempt is None or attempt.progress.result or attempt.progress.ending:
             raise Refusal("conflict", f"job {question.job} is not running here")
-        workplace = self._workplaces[attempt.name]
-        if name in attempt.processes or name in workplace.tasks:
+        executor = self._workplaces[attempt.name]
+        if name in attempt.processes or name in executor.tasks:
             return
         most = MAX_LIVE_TASKS if question.oversubscribe else min(attempt.start.max_tasks, MAX_LIVE_TASKS)
         if attempt.live_tasks() >= most:
             raise Refusal("over_limit", f"job {question.job} may run {most} tasks at once here, and does")
         self._check_room(attempt)
-        workplace.tasks[name] = question
+        executor.tasks[name] = question
         attempt.queued_tasks.append(name)
         self.open(attempt.name, name)
         self._touch(attempt)
@@ -183,19 +183,19 @@ class Tasks:
             process = attempt.processes.get(_process_of(question))
             if process is None or process.pid is None:
                 raise Refusal("conflict", f"task {question.task} has not started, so it cannot be signalled")
-            attempt.hands.signal(question.signal, process)
+            attempt.executor.signal(question.signal, process)
 
     async def read_log(self, question: ReadLog) -> LogChunk:
         """By a child of the keeper that has become the job's user, and may hang without harm."""
         if len(self._log_reads) >= MAX_LOG_READS:
             raise Refusal("too_many", f"{MAX_LOG_READS} output files are being read here already")
-        premises, start = self._premises, question.start
+        services, start = self._services, question.start
         try:
             account = await self._account_of(start.user, start.allow_root)
         except OSError as error:
-            raise Refusal("host_unavailable", f"on {premises.host}, {error.strerror}") from None
+            raise Refusal("host_unavailable", f"on {services.host}, {error.strerror}") from None
         paths = Commands(
-            question.job, question.attempt, start, account, premises.host, premises.files
+            question.job, question.attempt, start, account, services.host, services.files
         ).paths()
         path = paths[question.stream] or paths["stdout"] or os.devnull
         number = self._last_read = self._last_read + 1
@@ -203,7 +203,7 @@ class Tasks:
         request = {"number": number, "path": path, "offset": question.offset, "size": MAX_CHUNK_BYTES}
         try:
             async with asyncio.timeout(LOG_SECONDS):
-                asked = premises.keeper.send(
+                asked = services.keeper.send(
                     {"do": "read_log", "seconds": LOG_SECONDS, **request, **credentials(account)}
                 )
                 if not asked or not await answer:

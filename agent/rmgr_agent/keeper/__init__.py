@@ -19,6 +19,6 @@ before it has answered, the event is `unshepherded`: a process may exist whose e
 With no cgroup, a shepherd stands between the keeper and each process, as the subreaper that keeps all
 of its descendants in reach. It adds `shepherded` and `emptied`, and its own end is `unshepherded`.
 
-Above the keeper is the warden, which adds `exited` for the children of a keeper that has died. Two events are only
+Above the keeper is the supervisor, which adds `exited` for the children of a keeper that has died. Two events are only
 in the journal, for such a case: `born`, in which a process gives its own id, and `deadline`.
 """

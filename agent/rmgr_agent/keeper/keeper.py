@@ -40,7 +40,7 @@ class Keeper:
         hello: Line,
         open_files: int,
     ) -> None:
-        """`news` is the pipe by which shepherds and the warden tell of their children."""
+        """`news` is the pipe by which shepherds and the supervisor tell of their children."""
         self._listener = listener
         self._spool = spool
         self._forker = forker
@@ -55,7 +55,7 @@ class Keeper:
         # Those with events that the disk has refused.
         self._backlog: set[Ward] = set()
         self._orphans = strays.Orphans()
-        self._orphans.reapers = [os.getpid(), hello["warden"]]
+        self._orphans.reapers = [os.getpid(), hello["supervisor"]]
         self._deadlines = Deadlines(lambda attempt, event: self._tell(attempt, "", event))
         # By process id: the attempt, the process, and whether this is only its shepherd.
         self._children: dict[int, tuple[Ward, str, bool]] = {}
@@ -106,7 +106,7 @@ class Keeper:
             self._busy_at = now
             return True
         if any(attempt.members() for attempt in attempts):
-            # They may be the warden's, which tells of their end only after it.
+            # They may be the supervisor's, which tells of their end only after it.
             self._busy_at, self._patient_until = now, now + 2 * _POLL_SECONDS
         self._read_news()
         if self._backlog or now < self._patient_until:

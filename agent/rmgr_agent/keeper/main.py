@@ -13,7 +13,7 @@ from rmgr_agent.keeper import cgroups, kernel
 from rmgr_agent.keeper.channel import KEEPER_SOCKET
 from rmgr_agent.keeper.forkerlink import ForkerLink
 from rmgr_agent.keeper.keeper import Keeper
-from rmgr_agent.keeper.supervisor import Warden
+from rmgr_agent.keeper.supervisor import Supervisor
 
 SPOOL = "spool"
 ALREADY_RUNNING = 3
@@ -38,7 +38,7 @@ def main() -> None:
     directory, cgroup, role = sys.argv[1:4]
     # An agent that has outlived an upgrade does not give it.
     open_files = int(sys.argv[4]) if sys.argv[4:] else _OPEN_FILES
-    kernel.become_subreaper(b"rmgr-warden")
+    kernel.become_subreaper(b"rmgr-supervisor")
     os.umask(0o077)
     os.chdir(directory)
     lock = os.open("keeper.lock", os.O_RDWR | os.O_CREAT, 0o600)
@@ -73,21 +73,21 @@ def main() -> None:
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(KEEPER_SOCKET)
     listener.listen()
-    hello = {"cgroup": root, "why_no_cgroup": None if root else why_not, "warden": os.getpid()}
+    hello = {"cgroup": root, "why_no_cgroup": None if root else why_not, "supervisor": os.getpid()}
     spool, forker = os.path.join(directory, SPOOL), ForkerLink(_bare_python("forker"))
     news = os.pipe()
-    warden = Warden(spool, root, news[1], service=role == "service")
-    # Either may outlive the other, so the warden keeps the lock's first byte and the keeper takes the rest.
+    supervisor = Supervisor(spool, root, news[1], service=role == "service")
+    # Either may outlive the other, so the supervisor keeps the lock's first byte and the keeper takes the rest.
     fcntl.lockf(lock, fcntl.LOCK_UN, 0, 1)
-    if warden.fork_keepers():
+    if supervisor.fork_keepers():
         fcntl.lockf(lock, fcntl.LOCK_EX, 0, 1)
         keeper = Keeper(listener, news, spool, forker, hello, open_files)
-        if warden.dead:
+        if supervisor.dead:
             keeper.take_over()
         keeper.run(stays=role == "service")
         forker.stop_and_wait()
-        if os.getppid() == hello["warden"]:
+        if os.getppid() == hello["supervisor"]:
             os._exit(0)
     if root and origin:
         cgroups.move_out(root, origin)
-    sys.exit(warden.failed)
+    sys.exit(supervisor.failed)

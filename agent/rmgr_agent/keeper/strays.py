@@ -1,7 +1,7 @@
 """Strays: a job's processes that have been moved out of its cgroup, as `snap` and `systemd-run --scope` do.
 
 They are left where they are, since the other cgroup may confine them, and are controlled by signals. Most descend
-from a process of the job. One that has daemonised has become a child of the keeper or the warden, and is known by a
+from a process of the job. One that has daemonised has become a child of the keeper or the supervisor, and is known by a
 tag that all of a job's processes inherit: their soft limit on file locks, which Linux does not enforce.
 """
 

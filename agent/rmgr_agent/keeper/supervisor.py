@@ -25,7 +25,7 @@ _POLL_SECONDS = 0.1
 _STRAY_GRACE_SECONDS = 25.0
 
 
-class Warden:
+class Supervisor:
     def __init__(self, spool: str, root: str | None, news: int, service: bool) -> None:
         """`root` is the cgroup of the keeper and the jobs, and `news` the pipe that every keeper reads."""
         self._spool = spool
@@ -43,7 +43,7 @@ class Warden:
         self.failed = False
 
     def fork_keepers(self) -> bool:
-        """True in each new keeper. False in the warden, once no keeper is needed."""
+        """True in each new keeper. False in the supervisor, once no keeper is needed."""
         signal.pthread_sigmask(signal.SIG_BLOCK, self._awaited)
         while True:
             began = time.monotonic()

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from rmgr_agent.load.procfs import Process, mounts, read, read_process, uptime
 
-KEEPERS = (b"rmgr-keeper", b"rmgr-warden")
+KEEPERS = (b"rmgr-keeper", b"rmgr-supervisor")
 DAEMONS = (b"rmgr-agent", b"rmgr-master")
 _MULTIPLEXERS = (b"tmux: server", b"screen", b"SCREEN")
 # A process takes its name and joins its cgroup just after it starts, so a young one is read again.

@@ -62,14 +62,14 @@ def take_back(state: State, job: Job, why: Reason) -> None:
 
 def follow_reasons(state: State, job: Job) -> None:
     """After the subject's reasons have changed."""
-    record, subject = job.record, job.subject
-    assert subject
-    before, record.reasons = record.reasons, subject.reasons
+    record, controlled = job.record, job.controlled
+    assert controlled
+    before, record.reasons = record.reasons, controlled.reasons
     if before and not record.reasons:
         job.lifted = (state.actor, f"no longer so: {'; '.join(map(word, before))}")
     elif before != record.reasons and record.state == "suspended":
-        state.tell("job.suspended", job.id, record.reasons)
-    by_system = subject.stopped_by_system()
+        state.emit("job.suspended", job.id, record.reasons)
+    by_system = controlled.stopped_by_system()
     if not by_system:
         job.stopped_at = record.suspended_at = None
     elif job.stopped_at is None:
@@ -80,7 +80,7 @@ def follow_reasons(state: State, job: Job) -> None:
             host.stopped[job.id] = job
         else:
             host.stopped.pop(job.id, None)
-        state.touch(host)
+        state.host_changed(host)
     ledger.follow_timeline(state, job)
     state.to_order[job.id] = job
     state.save(job)
@@ -107,7 +107,7 @@ def follow_parts(state: State, job: Job) -> None:
     if new != record.state:
         # Its slots can be counted on again, also on the hosts that were never out of reach.
         for host, _ in live if record.state == "unknown" else ():
-            state.touch(host)
+            state.host_changed(host)
         lifecycle.set_state(state, job, new, why)
         ledger.follow_timeline(state, job)
 
@@ -117,11 +117,11 @@ def end(state: State, job: Job, ending: Ending) -> None:
     record = job.record
     if record.ending and (record.ending.then == "cancel" or ending.then != "cancel"):
         return
-    assert job.subject
-    if len(record.parts) > 1 and ending.then != "fail" and not job.subject.finishing and not record.result:
+    assert job.controlled
+    if len(record.parts) > 1 and ending.then != "fail" and not job.controlled.finishing and not record.result:
         ending = replace(ending, at=(record.ending and record.ending.at) or state.now.wall)
     record.ending = ending
-    job.subject.ending = True
+    job.controlled.ending = True
     for part in record.parts:
         if part.stage == "booked":
             part.stage = "ended"
@@ -226,7 +226,7 @@ def _verdict(job: Job) -> tuple[Result, JobState | None]:
 def _queue_again(state: State, job: Job, why: Reason) -> None:
     job.record.requeued = why
     if job.record.state == "pending":
-        state.tell("job.pending", job.id, (why,))
+        state.emit("job.pending", job.id, (why,))
     lifecycle.set_state(state, job, "pending", (why,))
     lifecycle.clear_attempt(job)
     state.watchlist.note(job)
@@ -243,7 +243,7 @@ def attempt_record(state: State, job: Job, result: Result, ended_at: float) -> A
         hosts[part.host] = part.slots
         cpu_seconds += part.cpu_seconds
         peak_mem += part.peak_mem
-    pe = state.plan.config.pes.get(record.pe or "")
+    pe = state.compiled.config.pes.get(record.pe or "")
     # As in Grid Engine: where tasks are not counted, a script that is not one of them costs a slot more.
     extra = pe is not None and not pe.job_is_first_task and not pe.control_slaves
     return AttemptRecord(

@@ -13,14 +13,14 @@ from rmgr.wire.messages import SendSignal
 
 
 def review_host(state: State, host: Host, fresh_load: bool) -> None:
-    if not jobcontrol.needs_review(host.site):
+    if not jobcontrol.needs_review(host.controlled):
         return
-    outcome = jobcontrol.review(host.site, state.now, fresh_load)
-    for subject in outcome.warned:
-        job = host.jobs[subject.id]
+    outcome = jobcontrol.review(host.controlled, state.now, fresh_load)
+    for controlled in outcome.warned:
+        job = host.jobs[controlled.id]
         if signal := state.queues[job.record.queue].config.window_signal:
             send_signal(state, job, signal)
-            state.tell("job.warned", job.id, "its run window is closing")
+            state.emit("job.warned", job.id, "its run window is closing")
     for id in outcome.changed:
         attempts.follow_reasons(state, host.jobs[id])
     for id, reason in outcome.stopped.items():
@@ -54,11 +54,11 @@ def _move_if_overdue(state: State, job: Job) -> None:
 
 def change_reasons(state: State, job: Job, drop: tuple[str, ...] = (), add: Reason | None = None) -> None:
     """For the reasons that are not job control's own, of a job that is placed."""
-    subject = job.subject
-    assert subject
-    reasons = [reason for reason in subject.reasons if reason.code not in drop]
+    controlled = job.controlled
+    assert controlled
+    reasons = [reason for reason in controlled.reasons if reason.code not in drop]
     if add:
         reasons.append(add)
-    if tuple(reasons) != subject.reasons:
-        jobcontrol.set_reasons(subject, reasons)
+    if tuple(reasons) != controlled.reasons:
+        jobcontrol.set_reasons(controlled, reasons)
         attempts.follow_reasons(state, job)

@@ -68,7 +68,7 @@ def note(state: State, job: Job, result: Result) -> None:
         faults.find(host, Finding(replace(bar, code="host_failed_alike"), wall, proven=False))
     if result.reason.code == "pre_command":
         # Sites use it to wait for what comes and goes, such as a licence.
-        again = state.now.mono + state.plan.cluster.control_interval
+        again = state.now.mono + state.compiled.cluster.control_interval
         state.at(again, partial(_lift, job=job, bar=bar, faults=faults, at=wall))
         job.faults.refusals[host] += 1
         if job.faults.refusals[host] <= MAX_RETURNS:
@@ -104,7 +104,7 @@ def avoid_for_retry(state: State, job: Job, failure: Reason) -> None:
     offers = (slots for each, slots in others if each.name not in record.failed_on and each.takes_jobs())
     if _suffice(klass, offers):
         job.barred = tuple(Reason("host_retry", name) for name in record.failed_on)
-        until = state.now.mono + state.plan.cluster.control_interval
+        until = state.now.mono + state.compiled.cluster.control_interval
         state.at(until, partial(_stop_waiting, job=job, retried=record.retried))
 
 
@@ -127,7 +127,7 @@ def _lift(state: State, job: Job, bar: Reason, faults: StartFaults, at: float) -
 
 def _clear(state: State, faults: StartFaults, name: str) -> None:
     if faults.clear(name) and (host := state.hosts.exactly(name)):
-        state.touch(host)
+        state.host_changed(host)
     state.start_faults.to_review[faults] = None
 
 
@@ -136,7 +136,7 @@ def _clear(state: State, faults: StartFaults, name: str) -> None:
 
 def _has_trials(state: State, job: Job) -> bool:
     """Not where a site's command runs before the job's, since that may bring what the job needs."""
-    record, config = job.record, state.plan.config
+    record, config = job.record, state.compiled.config
     prepared = config.queues[record.queue].pre_command or any(
         config.pes[pe].start_command for pe in record.pes
     )
@@ -220,7 +220,7 @@ def _shape_of(state: State, job: Job) -> JobClass:
     """A class that holds no job, and only says what this one needs."""
     record = job.record
     key = ClassKey(record.queue, record.user, record.needs, record.pes, (), (), None)
-    return JobClass(key, state.queues[record.queue], state.plan)
+    return JobClass(key, state.queues[record.queue], state.compiled)
 
 
 def _able_hosts(state: State, klass: JobClass) -> Iterator[tuple[Host, int]]:

@@ -11,7 +11,7 @@ from rmgr.core.state.facts import State
 from rmgr.core.state.hosts import Host
 from rmgr.core.state.job import Job
 from rmgr.model.records import JobRecord, Needs, Part
-from rmgr.policy.controlled import Seat, Subject
+from rmgr.policy.controlled import ControlledJob, JobOnHost
 from rmgr.policy.jobcontrol import adopt_reasons
 
 
@@ -69,9 +69,9 @@ def hosts_of(state: State, job: Job) -> list[tuple[Host, Part]]:
 
 def book(state: State, job: Job) -> None:
     record = job.record
-    job.subject = subject = Subject(job.id, age(record), record.needs.exclusive)
-    subject.urgent = record.urgent_by is not None
-    subject.ending = record.ending is not None
+    job.controlled = controlled = ControlledJob(job.id, age(record), record.needs.exclusive)
+    controlled.urgent = record.urgent_by is not None
+    controlled.ending = record.ending is not None
     # After a restart, a job may be booked whose slots and CPUs another has borrowed.
     if record.reasons and any(reason.code == "preempted" for reason in record.reasons):
         job.lent, state.lent[job.id] = True, job
@@ -82,7 +82,7 @@ def book(state: State, job: Job) -> None:
         # After a restart. The host of a part that has ended may be a new one of the same name.
         if part.stage != "ended" and (host := state.hosts.exactly(part.host)):
             host.jobs[job.id], host.parts[job.id] = job, part
-            Seat(subject, host.site, host.profile.rules[record.queue])
+            JobOnHost(controlled, host.controlled, host.profile.rules[record.queue])
             if record.needs.exclusive:
                 host.exclusive_job = job.id
             _hold(host, job, part, 1)
@@ -90,7 +90,7 @@ def book(state: State, job: Job) -> None:
                 _occupy(state, host, job, part, 1)
                 state.open_hosts.update(host, state.now.mono)
     if record.reasons:
-        adopt_reasons(subject, record.reasons)
+        adopt_reasons(controlled, record.reasons)
     draw_from_pools(state, job, 1)
     state.queues[record.queue].booked[job.id] = job
     if job.parent and job.parent.array:
@@ -103,7 +103,7 @@ def release(state: State, job: Job) -> None:
     record = job.record
     for host, _ in hosts_of(state, job):
         vacate(state, host, job)
-    job.subject, job.lent = None, False
+    job.controlled, job.lent = None, False
     follow_timeline(state, job)
     state.lent.pop(job.id, None)
     draw_from_pools(state, job, -1)
@@ -117,7 +117,7 @@ def vacate(state: State, host: Host, job: Job) -> None:
     part = host.parts.pop(job.id)
     del host.jobs[job.id]
     host.stopped.pop(job.id, None)
-    host.site.seats[job.id].leave()
+    host.controlled.jobs[job.id].leave()
     if host.exclusive_job == job.id:
         host.exclusive_job = None
     _hold(host, job, part, -1)
@@ -127,7 +127,7 @@ def vacate(state: State, host: Host, job: Job) -> None:
         state.to_switch[host] = None
     if host.stopped:
         state.to_review[host] = None
-    state.touch(host)
+    state.host_changed(host)
 
 
 def set_lent(state: State, job: Job, lent: bool) -> None:
@@ -169,7 +169,7 @@ def age(record: JobRecord) -> tuple[int, int]:
 def follow_timeline(state: State, job: Job, moved: bool = False) -> None:
     """The timeline has the jobs whose slots can be counted on to come free."""
     record = job.record
-    advancing = job.subject is not None and not record.reasons and record.state != "unknown"
+    advancing = job.controlled is not None and not record.reasons and record.state != "unknown"
     if job.timeline_key and (moved or not advancing):
         del state.timeline[bisect_left(state.timeline, job.timeline_key)]
         job.timeline_key = None
@@ -189,7 +189,7 @@ def is_paused(job: Job) -> bool:
 def is_chargeable(job: Job) -> bool:
     """A user pays for what runs, and for what they themselves keep from running."""
     record = job.record
-    return job.subject is not None and record.state != "unknown" and (not record.reasons or is_paused(job))
+    return job.controlled is not None and record.state != "unknown" and (not record.reasons or is_paused(job))
 
 
 def _follow_charge(state: State, job: Job) -> None:

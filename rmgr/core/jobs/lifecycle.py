@@ -82,10 +82,10 @@ def set_state(state: State, job: Job, new: JobState, why: tuple[Reason, ...] = (
         state.at(mono + _THAW_SECONDS, partial(_tell_of_grace, job=job, attempt=record.attempt))
     elif old == "suspended" and new == "running":
         by, text = job.lifted or (None, "")
-        state.tell("job.resumed", job.id, text, by)
+        state.emit("job.resumed", job.id, text, by)
     # An array of short jobs is pending for a moment between any two of them.
     elif not (job.array and job.array.ended and {old, new} == {"pending", "running"}):
-        state.tell(_EVENT_TYPES[new], job.id, why, _author(why))
+        state.emit(_EVENT_TYPES[new], job.id, why, _author(why))
     if job.array:
         return
     if new not in FINAL_STATES:
@@ -101,7 +101,7 @@ def set_state(state: State, job: Job, new: JobState, why: tuple[Reason, ...] = (
 def _tell_of_grace(state: State, job: Job, attempt: int) -> None:
     record = job.record
     if record.ending and record.attempt == attempt and record.state == "running":
-        state.tell("job.resumed", job.id, f"only so that it can end: {word(record.ending.reason)}")
+        state.emit("job.resumed", job.id, f"only so that it can end: {word(record.ending.reason)}")
 
 
 def _author(why: tuple[Reason, ...]) -> str | None:

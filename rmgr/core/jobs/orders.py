@@ -19,7 +19,7 @@ _NO_PE = PeConfig(job_is_first_task=False)
 
 def send_orders(state: State) -> None:
     for job in state.to_order.values():
-        if job.subject:
+        if job.controlled:
             for host, part in ledger.hosts_of(state, job):
                 send_order(state, host, job, part)
     state.to_order.clear()
@@ -48,7 +48,9 @@ def send_order(state: State, host: Host, job: Job, part: Part) -> None:
 
 
 def may_run_as_root(state: State) -> bool:
-    return state.plan.cluster.allow_root_jobs or (state.seating.personal and state.seating.user == "root")
+    return state.compiled.cluster.allow_root_jobs or (
+        state.master_settings.personal and state.master_settings.user == "root"
+    )
 
 
 def require_may_run(state: State, user: str) -> None:
@@ -74,7 +76,7 @@ def outline_of(job: Job) -> Start:
 def start_of(state: State, host: Host, job: Job, part: Part) -> Start:
     record = job.record
     queue = state.queues[record.queue].config
-    pe = state.plan.config.pes[record.pe] if record.pe else _NO_PE
+    pe = state.compiled.config.pes[record.pe] if record.pe else _NO_PE
     start = outline_of(job)
     start.env = job.env.data if job.env else None
     start.first_run = record.attempt == record.unstarted_attempts + 1
@@ -83,7 +85,7 @@ def start_of(state: State, host: Host, job: Job, part: Part) -> Start:
     start.mem = _memory_limit(record, part, queue.max.mem)
     if part.gpus:
         start.gpus = tuple(host.gpus[which] if which < len(host.gpus) else str(which) for which in part.gpus)
-    start.cpus = part.cpus or state.plan.cpus.get(record.queue, ())
+    start.cpus = part.cpus or state.compiled.cpus.get(record.queue, ())
     start.nice = queue.nice
     start.orphan_after = record.orphan_after
     start.max_tasks = part.slots
@@ -114,7 +116,7 @@ def handshake_seconds(state: State) -> float:
 
 def rounds_between_pings(state: State) -> int:
     """For a host with no lease. It doubles as a growing cluster's silence limit allows, so no gap is longer."""
-    cluster = state.plan.cluster
+    cluster = state.compiled.cluster
     rounds = cluster.inactivity_limit
     most = rounds + handshake_seconds(state) / 2 / cluster.exchange_interval
     while 2 * rounds <= most:
@@ -128,26 +130,26 @@ def ping(state: State, host: Host) -> Ping:
 
 def silence_limit(state: State) -> float:
     """At least three rounds more than lie between two pings."""
-    cluster = state.plan.cluster
+    cluster = state.compiled.cluster
     rounds = (cluster.inactivity_limit + 3) * cluster.exchange_interval
     return max(rounds, _LEAST_SILENCE_SECONDS) + handshake_seconds(state)
 
 
 def settings_of(state: State, host: Host) -> Settings:
-    plan, profile = state.plan, host.profile
+    compiled, profile = state.compiled, host.profile
     return Settings(
-        exchange_interval=plan.cluster.exchange_interval,
-        control_interval=plan.cluster.control_interval,
+        exchange_interval=compiled.cluster.exchange_interval,
+        control_interval=compiled.cluster.control_interval,
         silence_limit=silence_limit(state),
-        timezone=plan.timezone,
-        masters=state.seating.masters,
-        indices=tuple(plan.book.indices.values()),
-        kinds=dict(plan.book.kinds),
-        probes={name: plan.config.indices[name] for name in profile.probes},
+        timezone=compiled.timezone,
+        masters=state.master_settings.masters,
+        indices=tuple(compiled.book.indices.values()),
+        kinds=dict(compiled.book.kinds),
+        probes={name: compiled.config.indices[name] for name in profile.probes},
         host=profile.settings,
-        facts=dict(host.site.facts),
-        queues=plan.config.queues,
-        lockers=(*profile.settings.owners, *plan.cluster.admins, "root", state.seating.user),
+        facts=dict(host.controlled.facts),
+        queues=compiled.config.queues,
+        lockers=(*profile.settings.owners, *compiled.cluster.admins, "root", state.master_settings.user),
     )
 
 

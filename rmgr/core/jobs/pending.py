@@ -59,7 +59,7 @@ def withdraw(state: State, job: Job) -> None:
         klass.remove(job)
         if not klass.size:
             del state.classes[klass.key]
-            klass.shortlist = klass.foreseen = None
+            klass.shortlist = klass.forecast = None
             if klass.key.faults:
                 del klass.key.faults.classes[klass]
         # It may have held the reservation.
@@ -78,7 +78,7 @@ def reconsider(state: State, job: Job) -> None:
     key = class_key(state, job)
     klass = state.classes.get(key)
     if klass is None:
-        klass = state.classes[key] = JobClass(key, state.queues[key.queue], state.plan)
+        klass = state.classes[key] = JobClass(key, state.queues[key.queue], state.compiled)
         if key.faults:
             state.start_faults.add_class(key.faults, klass)
     # Equal jobs keep one copy of what they need.

@@ -43,7 +43,7 @@ def size_of(record: JobRecord) -> int:
 
 
 def check_jobs(state: State, user: str, more: int) -> None:
-    limit, jobs = state.plan.cluster.max_jobs_per_user, state.holdings[user].jobs
+    limit, jobs = state.compiled.cluster.max_jobs_per_user, state.holdings[user].jobs
     if more and jobs + more > limit:
         raise Refusal(
             "over_limit",
@@ -52,7 +52,7 @@ def check_jobs(state: State, user: str, more: int) -> None:
 
 
 def check_bytes(state: State, user: str, size: int, blobs: list[Blob]) -> None:
-    cluster, held = state.plan.cluster, state.holdings[user]
+    cluster, held = state.compiled.cluster, state.holdings[user]
     size += sum(len(blob.data) for blob in blobs if blob.digest not in held.blobs)
     for what, setting, total in (
         ("unfinished jobs", "max_unfinished_bytes_per_user", held.bytes),
@@ -67,7 +67,7 @@ def check_bytes(state: State, user: str, size: int, blobs: list[Blob]) -> None:
 
 
 def _stored(state: State, held: Holdings) -> int:
-    by_day, expired = held.stored.by_day, (state.now.wall - state.plan.cluster.retention) // _DAY
+    by_day, expired = held.stored.by_day, (state.now.wall - state.compiled.cluster.retention) // _DAY
     while by_day and (oldest := next(iter(by_day))) < expired:
         del by_day[oldest]
     return sum(by_day.values())

@@ -26,7 +26,9 @@ class Caller(NamedTuple):
 
 
 def is_admin(state: State, user: str, groups: frozenset[str]) -> bool:
-    return user in ("root", state.seating.user) or is_listed(user, groups, state.plan.cluster.admins)
+    return user in ("root", state.master_settings.user) or is_listed(
+        user, groups, state.compiled.cluster.admins
+    )
 
 
 def local_caller(state: State, user: str, groups: frozenset[str]) -> Caller:
@@ -38,7 +40,7 @@ def local_caller(state: State, user: str, groups: frozenset[str]) -> Caller:
 def relayed_caller(state: State, host: Host, user: str, groups: frozenset[str]) -> Caller:
     """Whoever is root on a host can claim any name there, so its agent is believed only as configured."""
     settings = host.profile.settings
-    if settings.admin_host or host.name in state.seating.own_hosts:
+    if settings.admin_host or host.name in state.master_settings.own_hosts:
         return local_caller(state, user, groups)._replace(host=host.name)
     role: Rights = "user" if settings.submit_host and user != "root" else "viewer"
     setting = "an admin_host" if user == "root" else "a submit_host"

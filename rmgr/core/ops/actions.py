@@ -35,7 +35,7 @@ def kill(state: State, caller: Caller, job: Job) -> None:
     if job.array:
         lifecycle.drop_unstarted(state, job, job.positions(), reason)
     for member in members:
-        if member.subject:
+        if member.controlled:
             attempts.end(state, member, Ending(reason, "cancel"))
         else:
             lifecycle.finish(state, member, "cancelled", Result(reason, unstarted=True))
@@ -43,7 +43,7 @@ def kill(state: State, caller: Caller, job: Job) -> None:
 
 def signal(state: State, caller: Caller, job: Job, number: int) -> None:
     access.require_owner(caller, job.record, "signal")
-    started = [m for m in job.members() if m.subject and m.record.started_at is not None]
+    started = [m for m in job.members() if m.controlled and m.record.started_at is not None]
     if not started and not job.record.finished:
         raise Refusal("conflict", f"job {job.id} has not started, so it has no process to signal")
     for part in (part for member in started for part in member.record.parts):
@@ -51,7 +51,7 @@ def signal(state: State, caller: Caller, job: Job, number: int) -> None:
             raise Refusal("host_unavailable", f"the signal cannot be sent: {part.host} is not connected")
     for member in started:
         control.send_signal(state, member, number)
-        state.tell("job.signalled", member.id, f"with signal {number}")
+        state.emit("job.signalled", member.id, f"with signal {number}")
 
 
 def _require_author(caller: Caller, job: Job, author: str | None, what: str) -> None:
@@ -80,24 +80,24 @@ def resume(state: State, caller: Caller, job: Job) -> None:
 
 
 def _set_user_reason(state: State, job: Job, reason: Reason | None) -> None:
-    if job.subject:
+    if job.controlled:
         if reason is None:
             yielding.ask_slots_back(state, job)
         control.change_reasons(state, job, drop=("user",), add=reason)
         yielding.follow_pause(state, job)
         # Whether the last running job is spared depends on what else runs.
-        state.to_review.update((state.hosts[seat.site.name], None) for seat in job.subject.seats)
+        state.to_review.update((state.hosts[on_host.host.name], None) for on_host in job.controlled.on_hosts)
     elif (reasons := (reason,) if reason else ()) != job.record.reasons:
         job.record.reasons = reasons
         changed(state, job, "job.modified", word(reason) if reason else "resumed")
 
 
 def hold(state: State, caller: Caller, job: Job) -> None:
-    if job.subject:
+    if job.controlled:
         access.require_owner(caller, job.record, "hold")
         raise Refusal("conflict", f"job {job.id} has already been placed; rmgr suspend stops a running job")
     for member in with_members(_unfinished(state, caller, job, "hold")):
-        if not member.subject and (member.record.held_by is None or caller.role == "admin"):
+        if not member.controlled and (member.record.held_by is None or caller.role == "admin"):
             member.record.held_by = caller.user
             changed(state, member, "job.held")
 
@@ -139,7 +139,7 @@ def _trusted_dependency(state: State, job: Job) -> Condition | None:
 
 def changed(state: State, job: Job, event: str, why: str = "") -> None:
     state.save(job)
-    state.tell(event, job.id, why)
+    state.emit(event, job.id, why)
     pending.reconsider(state, job)
     if job.parent:
         pending.unpark(state, job.parent)

@@ -78,11 +78,11 @@ def check_needs(
             f"queue {queue.name} allows no exclusive jobs: queues.{queue.name}.exclusive is false",
         )
     if needs.where:
-        compile_expression(needs.where, state.plan.book.kinds)
+        compile_expression(needs.where, state.compiled.book.kinds)
     if needs.mode:
         modes.find_mode(state, needs.mode)
     for name, _ in needs.use:
-        known = [*state.plan.config.resources, *state.plan.host_resources]
+        known = [*state.compiled.config.resources, *state.compiled.host_resources]
         if name not in known:
             raise Refusal("not_found", f"there is no resource {quoted(name)}{nearest(name, known)}")
     if needs.pe:
@@ -93,7 +93,7 @@ def check_needs(
 
 
 def checked_order(state: State, order: list[str]) -> tuple[str, ...]:
-    known = [*state.plan.book.indices, FREE_SLOTS]
+    known = [*state.compiled.book.indices, FREE_SLOTS]
     for key in order:
         if (name := key.removeprefix("-")) not in known:
             message = f"there is no index {quoted(name)} to order hosts by{nearest(name, known)}"
@@ -129,7 +129,7 @@ def _out_of_bounds(queue: Queue, needs: Needs, rule: str | int) -> Refusal | Non
 def _usable_pes(
     state: State, queue: Queue, owner: Caller, needs: Needs, admitted: tuple[str, ...]
 ) -> tuple[str, ...]:
-    pes, pattern = state.plan.config.pes, needs.pe or ""
+    pes, pattern = state.compiled.config.pes, needs.pe or ""
     most = needs.max_slots or needs.slots
     usable: list[str] = []
     refusals = []
@@ -172,7 +172,7 @@ def pick_hosts(state: State, queue: Queue, user: str, entries: list[str | HostLi
             limits.setdefault(host, []).append(entry)
             hosts, spelt_out = [host], True
         else:
-            selector = state.plan.selector(entry)
+            selector = state.compiled.selector(entry)
             hosts, spelt_out = state.hosts.select(selector), not selector.globs and "@" not in entry
         usable = [host for host in hosts if not _closed_to(host, queue, user)]
         if len(usable) < len(hosts) and (spelt_out or not usable):

@@ -47,7 +47,7 @@ def adopt(state: State, host: Host, recalled: Mapping[str, Job | None]) -> None:
             recalled = {**recalled, job.id: job, **({job.parent.id: job.parent} if job.parent else {})}
         reports.take_report(state, host, report)
     state.to_review[host] = None
-    state.touch(host)
+    state.host_changed(host)
 
 
 def _claim(
@@ -72,11 +72,11 @@ def _claim(
     record = job.record
     if whole is None or job.array or record.user != start.user or report.attempt <= record.attempt:
         return None
-    if record.queue not in state.queues or not set(record.pes) <= state.plan.config.pes.keys():
+    if record.queue not in state.queues or not set(record.pes) <= state.compiled.config.pes.keys():
         return None
     if not record.finished:
         job = lookup.as_own_job(state, job)
-        if job.subject:
+        if job.controlled:
             # Two attempts never run at once, so the older one is over.
             ledger.release(state, job)
             lifecycle.set_state(state, job, "pending", (_WHY,))
@@ -105,7 +105,7 @@ def _invent(state: State, number: int, index: int | None, start: Start, array: J
             number,
             start.name,
             start.user,
-            start.queue if start.queue in state.queues else state.plan.cluster.default_queue,
+            start.queue if start.queue in state.queues else state.compiled.cluster.default_queue,
             Needs(slots, gpus=len(start.gpus)),
             replace(start.launch, script=None, env=None, command=start.launch.command or ("(script)",)),
             state.now.wall,
@@ -185,7 +185,7 @@ def _place(state: State, host: Host, job: Job, report: Report, order: Order, sta
     ledger.book(state, job)
     attempts.follow_reasons(state, job)
     yielding.follow_pause(state, job)
-    state.tell("job.adopted", job.id, f"from {host.name}, after a restore")
+    state.emit("job.adopted", job.id, f"from {host.name}, after a restore")
     if order.want == "gone":
         attempts.end(
             state,
@@ -194,6 +194,6 @@ def _place(state: State, host: Host, job: Job, report: Report, order: Order, sta
         )
     for other, _ in ledger.hosts_of(state, job):
         # One that has already said all that it runs did not name it.
-        if other is not host and other.record.restored_below is None and job.subject:
+        if other is not host and other.record.restored_below is None and job.controlled:
             lost = Reason("host_lost", other.name, detail="its agent has no record of the job")
             attempts.lose_part(state, job, other, lost)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from msgspec.structs import asdict
 
 from rmgr.core.ops import membership
-from rmgr.core.state.config import Plan
+from rmgr.core.state.config import CompiledConfig
 from rmgr.core.state.facts import SYSTEM, State
 from rmgr.core.state.queues import Queue
 from rmgr.model.errors import Refusal
@@ -15,9 +15,9 @@ from rmgr.model.records import HostRecord, JobRecord, QueueRecord
 from rmgr.policy.expression import compile_expression
 
 
-def check_in_use(plan: Plan, jobs: Iterable[JobRecord], hosts: Iterable[HostRecord]) -> None:
+def check_in_use(compiled: CompiledConfig, jobs: Iterable[JobRecord], hosts: Iterable[HostRecord]) -> None:
     """Refuses a configuration that lacks what an unfinished job or a host still needs."""
-    config = plan.config
+    config = compiled.config
 
     def lacks(what: str, user: str) -> Refusal:
         return Refusal("invalid_config", f"the configuration drops {what}, which {user} still uses")
@@ -33,12 +33,12 @@ def check_in_use(plan: Plan, jobs: Iterable[JobRecord], hosts: Iterable[HostReco
         if needs.mode and needs.mode not in config.modes:
             raise lacks(f"mode {needs.mode}", f"job {job.id}")
         for name, _ in needs.use:
-            if name not in config.resources and name not in plan.host_resources:
+            if name not in config.resources and name not in compiled.host_resources:
                 raise lacks(f"resource {name}", f"job {job.id}")
         if needs.where and needs.where not in checked:
             checked.add(needs.where)
             try:
-                compile_expression(needs.where, plan.book.kinds)
+                compile_expression(needs.where, compiled.book.kinds)
             except Refusal as error:
                 raise Refusal(
                     "invalid_config", f"the --where of job {job.id} would be wrong: {error}"
@@ -49,41 +49,41 @@ def check_in_use(plan: Plan, jobs: Iterable[JobRecord], hosts: Iterable[HostReco
                 raise lacks(f"mode {name}", f"host {host.name}")
 
 
-def reload(state: State, plan: Plan, by: str = SYSTEM) -> None:
+def reload(state: State, compiled: CompiledConfig, by: str = SYSTEM) -> None:
     live = (job.record for job in state.jobs.values() if not job.record.finished)
-    check_in_use(plan, live, (host.record for host in state.hosts))
+    check_in_use(compiled, live, (host.record for host in state.hosts))
     try:
-        for name in plan.named_hosts:
+        for name in compiled.named_hosts:
             state.hosts.look_up(name)
     except Refusal as error:
         raise Refusal("invalid_config", f"a host name in the configuration is ambiguous: {error}") from None
 
-    for name in state.queues.keys() - plan.config.queues.keys():
+    for name in state.queues.keys() - compiled.config.queues.keys():
         del state.queues[name]
         state.effects.records["queue", name] = None
-        state.tell("queue.removed", name, by=by)
-    for name, config in plan.config.queues.items():
+        state.emit("queue.removed", name, by=by)
+    for name, config in compiled.config.queues.items():
         if name not in state.queues:
-            state.tell("queue.added", name, by=by)
+            state.emit("queue.added", name, by=by)
         elif changed := [
             key for key, value in asdict(config).items() if value != getattr(state.queues[name].config, key)
         ]:
-            state.tell("queue.modified", name, ", ".join(changed), by)
-    state.plan = plan
+            state.emit("queue.modified", name, ", ".join(changed), by)
+    state.compiled = compiled
     make_queues(state, {})
-    state.shared = {name: known for name, known in state.shared.items() if name in plan.shared_indices}
+    state.shared = {name: known for name, known in state.shared.items() if name in compiled.shared_indices}
     for host in state.hosts:
         membership.configure(state, host)
     for klass in state.classes.values():
-        klass.compile(plan)
+        klass.compile(compiled)
     state.pass_due, state.unfinished_pass = True, None
-    state.effects.records["meta", "config"] = plan.text
-    state.tell("config.reloaded", plan.cluster.name, by=by)
+    state.effects.records["meta", "config"] = compiled.text
+    state.emit("config.reloaded", compiled.cluster.name, by=by)
 
 
 def make_queues(state: State, records: dict[str, QueueRecord]) -> None:
     queues = {}
-    for name, config in state.plan.config.queues.items():
+    for name, config in state.compiled.config.queues.items():
         if name not in records and name not in state.queues:
             records[name] = state.effects.records["queue", name] = QueueRecord(idle_since=state.now.wall)
         queues[name] = state.queues.get(name) or Queue(name, config, records[name])

@@ -33,12 +33,12 @@ def take_vector(state: State, host: Host, vector: Vector) -> None:
     if vector.cut_off and host.link is not None:
         close_link(state, host)
     if host.link is None:
-        waited = state.round - host.unlinked_round >= state.plan.cluster.inactivity_limit
+        waited = state.round - host.unlinked_round >= state.compiled.cluster.inactivity_limit
         if waited or host.reach == "unavail":
             _set_reach(state, host, "unreach")
     was_calm = host.calm
     _take_load(state, host, vector)
-    if host.stopped or host.site.locks or not (was_calm and host.calm):
+    if host.stopped or host.controlled.locks or not (was_calm and host.calm):
         control.review_host(state, host, fresh_load=True)
 
 
@@ -46,42 +46,43 @@ def _take_load(state: State, host: Host, vector: Vector) -> None:
     load = vector.load
     if not math.isfinite(sum(load.values())):
         load = {name: value for name, value in load.items() if math.isfinite(value)}
-    host.site.load, host.stale = load, vector.stale
+    host.controlled.load, host.stale = load, vector.stale
     host.unready, host.gpus_foreign = vector.unready, vector.gpus_in_use
-    if state.plan.shared_indices:
+    if state.compiled.shared_indices:
         _share(state, host, load)
     _follow_load(state, host)
 
 
 def _follow_load(state: State, host: Host) -> None:
     profile = host.profile
-    host.calm = profile.calm.holds(host.site.load, host.site.facts)
+    host.calm = profile.calm.holds(host.controlled.load, host.controlled.facts)
     if profile.max_load is None or profile.ideal_load is None:
         host.overloaded = False
-    elif "r1m" in host.site.load:
+    elif "r1m" in host.controlled.load:
         host.overloaded = host.load_average() >= (profile.ideal_load if host.overloaded else profile.max_load)
     refusals = host.refusals(state.now.wall) if not host.calm else ()
     if host.reach == "live" and host.told_busy != bool(host.overloaded or host.unready or refusals):
         host.told_busy = not host.told_busy
-        state.tell("host.busy" if host.told_busy else "host.ok", host.name, (*host.obstacles(), *refusals))
+        state.emit("host.busy" if host.told_busy else "host.ok", host.name, (*host.obstacles(), *refusals))
     if host.rank is not None or host.slots_used < host.slots_total:
         state.open_hosts.update(host, state.now.mono)
     # Blocked classes look at this host again only if the vector changes what it would admit.
     admits: object = None
     if host.rank is not None and host.calm and profile.max_load is None and not host.gpus_foreign:
         admits = "all"
-    if not state.classes or (host.rank is None and not state.plan.preempts):
+    if not state.classes or (host.rank is None and not state.compiled.preempts):
         host.admits = admits
         return
     admits = admits or (
         host.takes_jobs(),
         host.gpus_foreign,
         profile.max_load is not None and host.projected_load(state.now.mono) < profile.max_load,
-        host.calm or [refusal(host.site, rules, state.now.wall) is None for rules in profile.refusing_rules],
+        host.calm
+        or [refusal(host.controlled, rules, state.now.wall) is None for rules in profile.refusing_rules],
     )
     if admits != host.admits:
         host.admits = admits
-        state.touch(host)
+        state.host_changed(host)
     elif state.watching_load:
         state.resampled_hosts[host] = None
         state.pass_due = True
@@ -89,7 +90,7 @@ def _follow_load(state: State, host: Host) -> None:
 
 def _share(state: State, host: Host, load: dict[str, float]) -> None:
     """A shared index has one reporter: the first to supply it, until that one stops."""
-    for name in state.plan.shared_indices:
+    for name in state.compiled.shared_indices:
         offered = load.pop(name, None) if name in host.profile.probes else None
         value, reporter = state.shared.get(name, (None, host))
         if reporter is host and offered != value:
@@ -107,18 +108,18 @@ def _set_shared(state: State, name: str, value: float | None, reporter: Host) ->
     else:
         state.shared[name] = (value, reporter)
     for host in state.hosts:
-        if host is not reporter and host.site.load:
+        if host is not reporter and host.controlled.load:
             if value is None:
-                host.site.load.pop(name, None)
+                host.controlled.load.pop(name, None)
             else:
-                host.site.load[name] = value
+                host.controlled.load[name] = value
             host.calm = False
             if host.profile.refusing_rules or state.watching_load:
-                state.put_off(_follow_shared, host)
+                state.defer(_follow_shared, host)
 
 
 def _follow_shared(state: State, host: Host) -> None:
-    if host.site.load:
+    if host.controlled.load:
         state.to_review[host] = None
         _follow_load(state, host)
 
@@ -150,7 +151,7 @@ def open_link(state: State, host: Host, link: int, hello: Hello) -> None:
     host.link, host.session, host.link_phase, host.heard_round = link, link, link % 240, state.round
     host.sequence, host.clock = hello.vector.sequence, hello.vector.clock
     state.send(host, Welcome(state.stamp(), orders.settings_of(state, host), orders.locks_of(host)))
-    was, host.reach, host.site.live = host.reach, "live", True
+    was, host.reach, host.controlled.live = host.reach, "live", True
     _take_load(state, host, hello.vector)
     host.strays = None if host.record.restored_below is None else {}
     for report in hello.reports:
@@ -176,16 +177,16 @@ def close_link(state: State, host: Host) -> None:
     if host.link is not None:
         state.link_work.append(LinkWork(host.link, None))
         host.link, host.unlinked_round = None, state.round
-        state.touch(host)
+        state.host_changed(host)
 
 
 def _set_reach(state: State, host: Host, reach: Reach) -> None:
     if reach == host.reach:
         return
-    host.reach, host.site.live = reach, False
+    host.reach, host.controlled.live = reach, False
     close_link(state, host)
     if reach == "unavail":
-        host.site.load, host.stale, host.overloaded, host.calm = {}, (), False, False
+        host.controlled.load, host.stale, host.overloaded, host.calm = {}, (), False, False
         withdraw_shared(state, host)
     _follow_reach(state, host, announce=True)
 
@@ -196,7 +197,7 @@ def _follow_reach(state: State, host: Host, announce: bool) -> None:
         state.save_host(host)
     if announce:
         status = host.reach if not host.in_reach else "busy" if host.told_busy else "ok"
-        state.tell(f"host.{status}", host.name, (*host.obstacles(), *host.refusals(state.now.wall)))
+        state.emit(f"host.{status}", host.name, (*host.obstacles(), *host.refusals(state.now.wall)))
     if host.in_reach:
         host.lost_at = None
     else:
@@ -207,12 +208,12 @@ def _follow_reach(state: State, host: Host, announce: bool) -> None:
         else:
             attempts.follow_parts(state, job)
     state.start_faults.host_changed()
-    state.touch(host)
+    state.host_changed(host)
 
 
 def orphan_margin(state: State, orphan_after: float) -> float:
     """For two clocks that run at different rates, and for the kill to take effect."""
-    return max(1.0, 2 * state.plan.cluster.exchange_interval) + orphan_after / 20
+    return max(1.0, 2 * state.compiled.cluster.exchange_interval) + orphan_after / 20
 
 
 def note_lost(state: State, host: Host) -> None:
@@ -233,7 +234,7 @@ def _give_up(state: State, name: str, id: str, lost_at: float) -> None:
 
 
 def _patience(state: State) -> float:
-    return max(PATIENCE_SECONDS, 3 * state.plan.cluster.exchange_interval)
+    return max(PATIENCE_SECONDS, 3 * state.compiled.cluster.exchange_interval)
 
 
 def be_patient(state: State) -> None:
@@ -243,7 +244,7 @@ def be_patient(state: State) -> None:
 
 
 def run_round(state: State, late_seconds: float = 0.0) -> None:
-    cluster = state.plan.cluster
+    cluster = state.compiled.cluster
     offset = state.now.wall - state.now.mono
     if abs(offset - state.wall_offset) > _CLOCK_STEP_SECONDS:
         state.wall_offset = offset
@@ -255,9 +256,9 @@ def run_round(state: State, late_seconds: float = 0.0) -> None:
     state.round += 1
     state.version += 1
     for queue in state.queues.values():
-        was, queue.told_open = queue.told_open, queue.is_open(state.plan.book, state.now.wall)
+        was, queue.told_open = queue.told_open, queue.is_open(state.compiled.book, state.now.wall)
         if was not in (None, queue.told_open):
-            state.tell("queue.opened" if queue.told_open else "queue.closed", queue.name, "by its window")
+            state.emit("queue.opened" if queue.told_open else "queue.closed", queue.name, "by its window")
     if state.now.mono < state.patient_until:
         _wait_for_links(state)
     _sweep(state)
@@ -273,13 +274,13 @@ def _wait_for_links(state: State) -> None:
 
 def _sweep(state: State) -> None:
     """It looks at as little of a host as it can, since few of 10,000 are in the processor's cache."""
-    cluster, round = state.plan.cluster, state.round
+    cluster, round = state.compiled.cluster, state.round
     limit, rounds_between_pings = cluster.inactivity_limit, orders.rounds_between_pings(state)
     for host in state.hosts:
         if (silent := round - host.heard_round) > limit:
             if silent > limit + cluster.retry_limit:
                 if host.reach != "unavail":
-                    state.put_off(_lose_if_silent, host)
+                    state.defer(_lose_if_silent, host)
             elif host.link is not None:
                 state.link_work.append(LinkWork(host.link, AskLoad()))
         due = (round + host.link_phase) % (limit if host.leases else rounds_between_pings) == 0
@@ -288,6 +289,6 @@ def _sweep(state: State) -> None:
 
 
 def _lose_if_silent(state: State, host: Host) -> None:
-    cluster = state.plan.cluster
+    cluster = state.compiled.cluster
     if state.round - host.heard_round > cluster.inactivity_limit + cluster.retry_limit:
         _set_reach(state, host, "unavail")

@@ -86,25 +86,30 @@ def _set_lock(state: State, host: Host, lock: LockRecord, evict: bool) -> None:
     _set_locks(state, host, (*(other for other in host.record.locks if other.by != lock.by), lock))
     time_lock(state, host, lock)
     code = "hard_lock" if lock.hard else "host_lock"
-    state.tell("host.locked", host.name, (Reason(code, host.name, by=lock.by, detail=lock.reason),), lock.by)
+    state.emit("host.locked", host.name, (Reason(code, host.name, by=lock.by, detail=lock.reason),), lock.by)
     if evict:
         for job in list(host.jobs.values()):
-            if job.record.rerunnable and job.subject and not job.subject.urgent and not job.subject.finishing:
+            if (
+                job.record.rerunnable
+                and job.controlled
+                and not job.controlled.urgent
+                and not job.controlled.finishing
+            ):
                 attempts.end(state, job, Ending(Reason("evicted", host.name, by=lock.by), "requeue"))
 
 
 def _lift(state: State, host: Host, author: str, why: str, by: str | None = None) -> None:
     host.lock_deadlines.pop(author, None)
     _set_locks(state, host, tuple(lock for lock in host.record.locks if lock.by != author))
-    state.tell("host.unlocked", host.name, why, by)
+    state.emit("host.unlocked", host.name, why, by)
 
 
 def _set_locks(state: State, host: Host, locks: tuple[LockRecord, ...]) -> None:
-    host.record.locks = host.site.locks = locks
+    host.record.locks = host.controlled.locks = locks
     state.save_host(host)
     state.send(host, orders.locks_of(host))
     state.to_review[host] = None
-    state.touch(host)
+    state.host_changed(host)
 
 
 def time_lock(state: State, host: Host, lock: LockRecord) -> None:
@@ -142,8 +147,8 @@ def close(state: State, caller: Caller, hosts: list[Host], reason: str | None) -
 def set_closed(state: State, host: Host, by: str, reason: str | None) -> None:
     host.record.closed = ClosureRecord(by, state.now.wall, reason)
     state.save_host(host)
-    state.touch(host)
-    state.tell("host.closed", host.name, (Reason("host_closed", host.name, by=by, detail=reason),), by)
+    state.host_changed(host)
+    state.emit("host.closed", host.name, (Reason("host_closed", host.name, by=by, detail=reason),), by)
 
 
 def reopen(state: State, caller: Caller, hosts: list[Host]) -> None:
@@ -152,5 +157,5 @@ def reopen(state: State, caller: Caller, hosts: list[Host]) -> None:
         if host.record.closed:
             host.record.closed = None
             state.save_host(host)
-            state.touch(host)
-            state.tell("host.opened", host.name)
+            state.host_changed(host)
+            state.emit("host.opened", host.name)

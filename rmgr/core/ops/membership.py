@@ -63,7 +63,7 @@ def join(state: State, request: Join) -> None:
     state.retired_keys.discard(host.record.key_digest)
     state.effects.records["retired", host.record.key_digest] = None
     state.save_host(host)
-    state.tell("host.joined", host.name, by=token.by)
+    state.emit("host.joined", host.name, by=token.by)
 
 
 def _check_new_name(state: State, name: str, named_by_token: bool) -> None:
@@ -71,11 +71,11 @@ def _check_new_name(state: State, name: str, named_by_token: bool) -> None:
         raise Refusal("over_limit", f"the cluster has {MAX_HOSTS} hosts, which is the limit")
     short, namesakes = short_name(name), state.hosts.namesakes(name)
     for other in namesakes:
-        if short in state.plan.named_hosts and short in other.aliases[1:]:
+        if short in state.compiled.named_hosts and short in other.aliases[1:]:
             raise Refusal("conflict", f"{short} in the configuration would mean both {other.name} and {name}")
     # It goes by the short name too once its namesakes have been removed.
     futures = ((name.lower(),), (name.lower(), short))
-    if any(state.plan.profile(aliases).settings.admin_host for aliases in futures) and not named_by_token:
+    if any(state.compiled.profile(aliases).settings.admin_host for aliases in futures) and not named_by_token:
         raise Refusal(
             "forbidden", f"{name} is an admin_host, so it needs a token from rmgr join-token --host {name}"
         )
@@ -88,7 +88,7 @@ def add(state: State, host: Host) -> None:
 
 
 def configure(state: State, host: Host) -> None:
-    host.fit_out(state.plan.profile(host.aliases))
+    host.fit_out(state.compiled.profile(host.aliases))
     state.hardware += 1
     for name, queue in state.queues.items():
         if name in host.profile.queues:
@@ -99,7 +99,7 @@ def configure(state: State, host: Host) -> None:
         state.send(host, orders.settings_of(state, host))
     if host.jobs:
         state.to_review[host] = None
-    state.touch(host)
+    state.host_changed(host)
 
 
 def remove(state: State, caller: Caller, hosts: list[Host]) -> None:
@@ -122,7 +122,7 @@ def remove(state: State, caller: Caller, hosts: list[Host]) -> None:
             configure(state, namesake)
         state.to_switch.pop(host, None)
         state.effects.records["host", host.name] = None
-        state.tell("host.removed", host.name)
+        state.emit("host.removed", host.name)
 
 
 def _abandon(state: State, host: Host, detail: str) -> None:

@@ -23,7 +23,7 @@ def users_of(host: Host, name: str) -> list[Job]:
 
 
 def find_mode(state: State, name: str) -> ModeConfig:
-    modes = state.plan.config.modes
+    modes = state.compiled.config.modes
     if name not in modes:
         raise Refusal("not_found", f"there is no mode {quoted(name)}{nearest(name, modes)}")
     return modes[name]
@@ -31,7 +31,7 @@ def find_mode(state: State, name: str) -> ModeConfig:
 
 def switch_as_needed(state: State, host: Host) -> None:
     """Runs after the scheduler, so that a mode which the next job wants too is not left in between."""
-    for name, config in state.plan.config.modes.items():
+    for name, config in state.compiled.config.modes.items():
         jobs = users_of(host, name)
         mode = host.record.modes.get(name)
         if (mode is None or mode.state == "off") and not all(job.record.ending for job in jobs):
@@ -54,10 +54,10 @@ def hosts_not_in_mode(state: State, job: Job) -> list[Host]:
 
 def _switch(state: State, host: Host, name: str, towards: ModeState, command: str | None) -> None:
     mode = host.record.modes.setdefault(name, ModeRecord())
-    mode.state, mode.command, mode.timeout = towards, command, state.plan.config.modes[name].timeout
+    mode.state, mode.command, mode.timeout = towards, command, state.compiled.config.modes[name].timeout
     mode.switch = state.epoch << 32 | state.serial() % 2**32
     state.save_host(host)
-    state.tell("host.mode", host.name, f"mode {name} is {towards}")
+    state.emit("host.mode", host.name, f"mode {name} is {towards}")
     state.send(host, SwitchMode(name, mode.switch, command, mode.timeout))
 
 
@@ -65,7 +65,7 @@ def resend(state: State, host: Host, rebooted: bool) -> None:
     for name, mode in host.record.modes.items():
         if rebooted and mode.state != "off":
             # Nothing says what a reboot left of it.
-            _switch(state, host, name, "leaving", state.plan.config.modes[name].leave)
+            _switch(state, host, name, "leaving", state.compiled.config.modes[name].leave)
         elif mode.state in ("entering", "leaving"):
             state.send(host, SwitchMode(name, mode.switch, mode.command, mode.timeout))
         state.to_switch[host] = None
@@ -81,7 +81,7 @@ def take_report(state: State, host: Host, report: ModeReport) -> None:
     state.save_host(host)
     state.to_switch[host] = None
     if report.error is None:
-        state.tell("host.mode", host.name, f"mode {report.name} is {mode.state}")
+        state.emit("host.mode", host.name, f"mode {report.name} is {mode.state}")
         return
     failure = f"{'entering' if entering else 'leaving'} it failed: {report.error[:1000]}"
     mode.error = failure
@@ -93,10 +93,10 @@ def take_report(state: State, host: Host, report: ModeReport) -> None:
 
 def _bar(state: State, host: Host, name: str, why: str) -> Reason:
     mode = host.record.modes[name]
-    mode.barred_for, mode.barred_until = why, state.now.wall + state.plan.config.modes[name].retry_after
+    mode.barred_for, mode.barred_until = why, state.now.wall + state.compiled.config.modes[name].retry_after
     time_bar(state, host, name)
     reason = Reason("mode_failed", host.name, name, detail=why)
-    state.tell("host.mode", host.name, (reason,))
+    state.emit("host.mode", host.name, (reason,))
     return reason
 
 
@@ -110,7 +110,7 @@ def _unbar(state: State, host_name: str, name: str, until: float) -> None:
     if host and (mode := host.record.modes.get(name)) and mode.barred_until == until:
         mode.barred_until = None
         state.save_host(host)
-        state.touch(host)
+        state.host_changed(host)
 
 
 def revoke(state: State, caller: Caller, host: Host, name: str) -> None:

@@ -42,10 +42,10 @@ def modify(
         given["order"] = admission.checked_order(state, changes.order)
     owner = caller if caller.user == record.user else Caller(record.user, "user")
     if changes.queue not in (None, record.queue) and caller.role != "admin":
-        moved = sum(member.weight() for member in actions.with_members(job) if not member.subject)
+        moved = sum(member.weight() for member in actions.with_members(job) if not member.controlled)
         admission.check_entry(admission.find_queue(state, changes.queue or ""), owner, moved)
     if changes.time is not None and caller.role != "admin":
-        check_longer_time(state, [member for member in job.members() if member.subject], changes.time)
+        check_longer_time(state, [member for member in job.members() if member.controlled], changes.time)
     updates = {m.id: _checked(state, caller, owner, m, given) for m in actions.with_members(job)}
     condition = None
     if changes.depend:
@@ -79,7 +79,7 @@ def _check_applicable(job: Job, given: dict[str, Any]) -> None:
         raise Refusal("conflict", f"cannot modify job {job.id}: it has finished ({job.record.state})")
     if not given:
         raise invalid("nothing to change was given")
-    if job.subject and (fixed := sorted(given.keys() - _WHILE_PLACED)):
+    if job.controlled and (fixed := sorted(given.keys() - _WHILE_PLACED)):
         raise Refusal("conflict", f"job {job.id} has been placed, so its {fixed[0]} cannot change")
     if job.parent and (whole := sorted(given.keys() & _WHOLE_ARRAY_ONLY)):
         raise invalid(f"{whole[0]} belongs to the whole array, {job.parent.id}")
@@ -112,7 +112,7 @@ def _changed_needs(needs: Needs, given: dict[str, Any]) -> Needs:
 def _checked(state: State, caller: Caller, owner: Caller, job: Job, given: dict[str, Any]) -> dict[str, Any]:
     """The record's new fields."""
     record: JobRecord = job.record
-    if job.subject:
+    if job.controlled:
         given = {key: value for key, value in given.items() if key in _WHILE_PLACED}
     fields: dict[str, Any] = {key: given[key] for key in ("name", "priority", "rerunnable") if key in given}
     if "begin" in given:
@@ -120,7 +120,7 @@ def _checked(state: State, caller: Caller, owner: Caller, job: Job, given: dict[
     if not given.keys().isdisjoint((*_NEEDS, "queue")):
         queue = admission.find_queue(state, given.get("queue", record.queue))
         needs = _changed_needs(record.needs, given)
-        if job.subject:
+        if job.controlled:
             longer = record.needs.time is not None and given["time"] > record.needs.time
             if longer and queue.config.total.time is not None:
                 access.require(caller, "raise the time limit of a running job in a queue with total.time")
@@ -135,7 +135,7 @@ def _checked(state: State, caller: Caller, owner: Caller, job: Job, given: dict[
 
 
 def _update(state: State, job: Job, fields: dict[str, Any]) -> None:
-    if job.subject:
+    if job.controlled:
         ledger.draw_from_pools(state, job, -1)
         # Its files are open under the name that it had.
         if "name" in fields and job.record.started_as is None:
@@ -148,7 +148,7 @@ def _update(state: State, job: Job, fields: dict[str, Any]) -> None:
     lifecycle.count_in_queue(state, job, 1)
     if not job.parent:
         lifecycle.index_name(state, job)
-    if job.subject:
+    if job.controlled:
         ledger.draw_from_pools(state, job, 1)
         ledger.follow_timeline(state, job, moved=True)
         state.to_order[job.id] = job
@@ -161,10 +161,10 @@ def switch_queue(state: State, caller: Caller, queue: Queue, changes: QueueChang
     access.require(caller, "switch queues")
     if changes.enabled is not None and changes.enabled != queue.enabled:
         queue.record.enabled = changes.enabled
-        state.tell("queue.enabled" if changes.enabled else "queue.disabled", queue.name)
+        state.emit("queue.enabled" if changes.enabled else "queue.disabled", queue.name)
     if changes.paused is not None and changes.paused != queue.paused:
         queue.record.paused = changes.paused
-        state.tell("queue.paused" if changes.paused else "queue.unpaused", queue.name)
+        state.emit("queue.paused" if changes.paused else "queue.unpaused", queue.name)
     state.effects.records["queue", queue.name] = queue.record
     state.version += 1
     state.pass_due = True

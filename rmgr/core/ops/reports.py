@@ -38,8 +38,8 @@ def take_report(state: State, host: Host, report: Report) -> None:
         state.save(job)
     if report.reasons is not None:
         _adopt(state, host, job, report.reasons)
-    if report.finishing and job.subject and not job.subject.finishing:
-        job.subject.finishing = True
+    if report.finishing and job.controlled and not job.controlled.finishing:
+        job.controlled.finishing = True
         control.change_reasons(state, job, drop=JOB_CONTROL_CODES)
     if report.stage != "starting" and report.stage != part.stage:
         part.stage = report.stage
@@ -94,7 +94,7 @@ def _take_end(state: State, host: Host, job: Job, part: Part, report: Report) ->
     if result.reason.code == "host_fault" and result.passing:
         # Its next vector says the same, for as long as it is so.
         host.unready, host.admits = result.reason.detail, None
-        state.touch(host)
+        state.host_changed(host)
     elif result.reason.code == "host_fault" and not host.record.closed:
         locks.set_closed(state, host, SYSTEM, f"no job can start here: {result.reason.detail}")
     for task in report.tasks:
@@ -114,7 +114,9 @@ def _adopt(state: State, host: Host, job: Job, reasons: tuple[Reason, ...]) -> N
     def is_local(reason: Reason) -> bool:
         return reason.code in LOAD_CODES and reason.host == host.name
 
-    subject = job.subject
-    assert subject
-    adopt_reasons(subject, [*(r for r in subject.reasons if not is_local(r)), *filter(is_local, reasons)])
+    controlled = job.controlled
+    assert controlled
+    adopt_reasons(
+        controlled, [*(r for r in controlled.reasons if not is_local(r)), *filter(is_local, reasons)]
+    )
     attempts.follow_reasons(state, job)

@@ -17,7 +17,7 @@ from rmgr.model.records import Condition, Ending, JobRecord
 def requeue_placed(state: State, caller: Caller, job: Job) -> int:
     """Ends the job's attempt, or its elements', and puts it back in line."""
     access.require_owner(caller, job.record, "requeue")
-    placed = [member for member in job.members() if member.subject and not member.record.ending]
+    placed = [member for member in job.members() if member.controlled and not member.record.ending]
     for member in placed:
         if not member.record.rerunnable:
             raise Refusal(
@@ -150,4 +150,4 @@ def _reopen(state: State, job: Job, why: Reason) -> None:
     lifecycle.enter(state, job)
     state.watchlist.note(job)
     state.save(job)
-    state.tell("job.pending", job.id, (why,))
+    state.emit("job.pending", job.id, (why,))

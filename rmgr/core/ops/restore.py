@@ -46,7 +46,7 @@ class Snapshot:
 
 
 def restore(state: State, snapshot: Snapshot) -> None:
-    configure.check_in_use(state.plan, snapshot.jobs, snapshot.hosts)
+    configure.check_in_use(state.compiled, snapshot.jobs, snapshot.hosts)
     state.next_number, state.retired_keys = snapshot.next_number, snapshot.retired_keys
     state.tokens = {token.digest: token for token in snapshot.tokens}
     state.replies.update(sorted(snapshot.replies.items(), key=lambda item: item[1].at))
@@ -75,7 +75,7 @@ def restore(state: State, snapshot: Snapshot) -> None:
         if not host.in_reach:
             liveness.note_lost(state, host)
     liveness.be_patient(state)
-    state.effects.records["meta", "config"] = state.plan.text
+    state.effects.records["meta", "config"] = state.compiled.text
 
 
 def _charge_running_jobs(state: State, saved: dict[str, ShareRecord]) -> None:
@@ -84,7 +84,9 @@ def _charge_running_jobs(state: State, saved: dict[str, ShareRecord]) -> None:
         if job.charged and (started_at := job.record.started_at) is not None:
             user = job.record.user
             seconds = state.now.wall - max(started_at, saved[user].at if user in saved else 0.0)
-            state.share(user).add_past(job.slots, max(0.0, seconds), state.plan.cluster.fair_share_half_life)
+            state.share(user).add_past(
+                job.slots, max(0.0, seconds), state.compiled.cluster.fair_share_half_life
+            )
 
 
 def _watch_dependencies(state: State, outcomes: dict[str, OutcomeRecord]) -> None:

@@ -35,7 +35,7 @@ def submit(
     """`recalled` has the finished jobs that the dependency names."""
     access.require(caller, "submit jobs", "user")
     orders.require_may_run(state, caller.user)
-    queue = admission.find_queue(state, request.queue or state.plan.cluster.default_queue)
+    queue = admission.find_queue(state, request.queue or state.compiled.cluster.default_queue)
     array = _read_array(state, request.array) if request.array is not None else None
     size = array.size if array else 1
     admission.check_entry(queue, caller, size)
@@ -86,13 +86,13 @@ def submit(
     lifecycle.enter(state, job)
     quotas.charge(state, caller.user, record_size, blobs)
     state.save(job)
-    state.tell("job.submitted", job.id, f"to queue {queue.name}")
+    state.emit("job.submitted", job.id, f"to queue {queue.name}")
     dependencies.watch(state, job)
     return job
 
 
 def _read_array(state: State, text: str) -> ArrayIndices:
-    indices, limit = ArrayIndices(text), state.plan.cluster.max_array_size
+    indices, limit = ArrayIndices(text), state.compiled.cluster.max_array_size
     if indices.size > limit:
         raise Refusal(
             "over_limit", f"the array has {indices.size} elements, and cluster.max_array_size is {limit}"

@@ -28,10 +28,10 @@ def start_urgent(state: State, caller: Caller, job: Job, on: Host | None = None)
         raise invalid(f"job {job.id} is an array; name one of its elements")
     if job.record.finished or job.record.ending:
         raise Refusal("conflict", f"cannot start job {job.id}: it has ended")
-    if job.subject:
+    if job.controlled:
         _make_urgent(state, caller, job)
         return
-    klass = JobClass(ClassKey.of(job), state.queues[job.record.queue], state.plan)
+    klass = JobClass(ClassKey.of(job), state.queues[job.record.queue], state.compiled)
     hosts = [on] if on else sorted(possible_hosts(state, klass), key=lambda host: not host.takes_jobs())
 
     def obstacle(host: Host) -> Reason | None:
@@ -48,7 +48,7 @@ def start_urgent(state: State, caller: Caller, job: Job, on: Host | None = None)
                 job.record.urgent_by, job.record.held_by, job.record.reasons = caller.user, None, ()
                 preempt.lend(state, found[1], job)
                 attempts.begin(state, job, parts_of(klass, found[0]), shape.pe)
-                state.tell("job.urgent", job.id)
+                state.emit("job.urgent", job.id)
                 return
     slots = klass.needs.slots
     why = (obstacle(host) or shortage(klass, Free(host, klass), slots, True) for host in hosts)
@@ -57,7 +57,7 @@ def start_urgent(state: State, caller: Caller, job: Job, on: Host | None = None)
 
 
 def _make_urgent(state: State, caller: Caller, job: Job) -> None:
-    assert job.subject
+    assert job.controlled
     if job.lent:
         full = [
             host.name
@@ -67,7 +67,7 @@ def _make_urgent(state: State, caller: Caller, job: Job) -> None:
         raise Refusal(
             "conflict", f"cannot start job {job.id}: its slots on {', '.join(full)} are lent to another job"
         )
-    job.record.urgent_by, job.subject.urgent = caller.user, True
+    job.record.urgent_by, job.controlled.urgent = caller.user, True
     control.change_reasons(state, job, drop=JOB_CONTROL_CODES)
     attempts.follow_reasons(state, job)
-    state.tell("job.urgent", job.id)
+    state.emit("job.urgent", job.id)

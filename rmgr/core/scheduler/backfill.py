@@ -36,7 +36,7 @@ from rmgr.model.records import Part
 _Ending = tuple[float, int, Job, tuple[Part, ...]]
 
 
-class Reservation:
+class BackfillHold:
     def __init__(
         self, job: Job, start: float, spare: dict[Host, Free], pools: Counter[Pool], capped: set[Pool]
     ) -> None:
@@ -49,7 +49,7 @@ class Reservation:
         self.capped = capped
 
     def binds(self, state: State, klass: JobClass) -> bool:
-        if not state.plan.cluster.backfill or klass.needs.time is None or self.start == math.inf:
+        if not state.compiled.cluster.backfill or klass.needs.time is None or self.start == math.inf:
             return True
         return state.now.mono + klass.needs.time > self.start
 
@@ -66,17 +66,17 @@ class Reservation:
 
 
 @dataclass(slots=True)
-class Foreseen:
+class Forecast:
     """A reservation that took several turns to work out, and so serves later passes too."""
 
-    task: Task[Reservation | None]
+    task: Task[BackfillHold | None]
     until: float
     used: bool = False
 
 
 def reserve(
     state: State, klass: JobClass, supposing: Mapping[Job, float] | None = None
-) -> Work[Reservation | None]:
+) -> Work[BackfillHold | None]:
     """None where the end of every running job would not be enough. `supposing` gives some jobs other ends."""
     # A job on one host that lacks only room there needs some job to end, unless one just has.
     lacks_room = all(shape.rule == "pe_slots" and not shape.caps for shape in klass.shapes)
@@ -89,9 +89,9 @@ def reserve(
         endings += [(at, 0, other, other.record.parts) for other, at in supposing.items()]
         endings.sort(key=itemgetter(0, 1))
     for look_ahead in [_LookAhead(state, klass, shape) for shape in klass.shapes]:
-        if reservation := (yield from look_ahead.run(job, hosts, endings)):
-            found.append(reservation)
-    return min(found, key=lambda reservation: reservation.start, default=None)
+        if hold := (yield from look_ahead.run(job, hosts, endings)):
+            found.append(hold)
+    return min(found, key=lambda hold: hold.start, default=None)
 
 
 def _endings(state: State, after_serial: int) -> list[_Ending]:
@@ -141,7 +141,7 @@ class _LookAhead:
             return min(most, self.slots)
         return min(most, slots_on(self.offers.values(), most_hosts))
 
-    def run(self, first: Job, hosts: list[Host], endings: list[_Ending]) -> Work[Reservation | None]:
+    def run(self, first: Job, hosts: list[Host], endings: list[_Ending]) -> Work[BackfillHold | None]:
         state, wanted = self.state, self.shape.urgency
         start, counted = state.now.mono, self.pools_serial
         for host in hosts:
@@ -163,7 +163,7 @@ class _LookAhead:
             endings, counted = _endings(state, counted) if self._most() < wanted else [], state.serial()
         return (yield from self._promise(first, start, min(self._most(), wanted)))
 
-    def _promise(self, first: Job, start: float, slots: int) -> Work[Reservation | None]:
+    def _promise(self, first: Job, start: float, slots: int) -> Work[BackfillHold | None]:
         klass, rule = self.klass, self.shape.rule
         if slots < self.shape.least:
             return None
@@ -181,4 +181,4 @@ class _LookAhead:
         for cap in self.shape.caps:
             per_job = klass.needs.gpus * len(layout) if cap.pool[0] == "gpus" else cap.per_job
             self.pools[cap.pool] += math.ceil(per_job + cap.per_slot * slots)
-        return Reservation(first, start, spare, self.pools, {cap.pool for cap in self.shape.caps})
+        return BackfillHold(first, start, spare, self.pools, {cap.pool for cap in self.shape.caps})

@@ -84,7 +84,7 @@ def explain(state: State, klass: JobClass, first: bool) -> Work[Explanation]:
         ):
             break
     if reason is None and reserved:
-        reason = Reason("reserved" if state.plan.cluster.backfill else "behind", by=reserved.job.id)
+        reason = Reason("reserved" if state.compiled.cluster.backfill else "behind", by=reserved.job.id)
     start = None
     if first and not reserved and not klass.queue.paused and (ours := (yield from reserve(state, klass))):
         start = ours.start if ours.start < math.inf else None

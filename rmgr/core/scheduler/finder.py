@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from rmgr.core import work
 from rmgr.core.scheduler.allocate import Placement
-from rmgr.core.scheduler.backfill import Reservation
+from rmgr.core.scheduler.backfill import BackfillHold
 from rmgr.core.scheduler.place import open_hosts, place, place_by_preemption, possible_hosts, preference
 from rmgr.core.scheduler.shortlist import Shortlist
 from rmgr.core.state.classes import JobClass
@@ -37,15 +37,15 @@ class Finder:
             raise OutOfLooks
         return task.result
 
-    def free_room(self, klass: JobClass, reservations: Sequence[Reservation] = ()) -> Placement | None:
+    def free_room(self, klass: JobClass, holds: Sequence[BackfillHold] = ()) -> Placement | None:
         state = self.state
         if klass.has_few_hosts() and not klass.shortlist:
-            return self._place(klass, open_hosts(state, klass), klass.host_count(), reservations)
+            return self._place(klass, open_hosts(state, klass), klass.host_count(), holds)
         if not klass.shortlist:
-            if found := self._on_the_first_few(klass, reservations):
+            if found := self._on_the_first_few(klass, holds):
                 return found
             klass.shortlist = Shortlist(state, klass)
-        return self._from_shortlist(klass, klass.shortlist, reservations)
+        return self._from_shortlist(klass, klass.shortlist, holds)
 
     def borrowed_room(self, klass: JobClass) -> tuple[Placement | None, list[Job]]:
         """After `free_room` has found none. With the jobs that must lend their slots."""
@@ -62,30 +62,30 @@ class Finder:
                 shortlist.look_at(host)
 
     def _place(
-        self, klass: JobClass, hosts: Iterable[Host], count: int, reservations: Sequence[Reservation]
+        self, klass: JobClass, hosts: Iterable[Host], count: int, holds: Sequence[BackfillHold]
     ) -> Placement | None:
-        found = place(self.state, klass, hosts, reservations)
+        found = place(self.state, klass, hosts, holds)
         # One that succeeds has mostly looked no further than its own hosts.
         self.looks -= len(found.layout) if found and not klass.order else count
         return found
 
-    def _on_the_first_few(self, klass: JobClass, reservations: Sequence[Reservation]) -> Placement | None:
+    def _on_the_first_few(self, klass: JobClass, holds: Sequence[BackfillHold]) -> Placement | None:
         """Only what a look at all hosts would come to as well."""
         if klass.order or klass.picks or klass.is_hooked:
             return None
         hosts: Iterable[Host] = self.state.open_hosts
-        if reservations or klass.is_choosy or not klass.is_plain:
-            hosts = self._best(klass, hosts, work.FEW_HOSTS, reservations)
+        if holds or klass.is_choosy or not klass.is_plain:
+            hosts = self._best(klass, hosts, work.FEW_HOSTS, holds)
         else:
             hosts = islice(hosts, work.FEW_HOSTS)
-        found = self._place(klass, hosts, work.FEW_HOSTS, reservations)
+        found = self._place(klass, hosts, work.FEW_HOSTS, holds)
         if not found or klass.is_plain:
             return found
         whole = len(found.layout) if found.shape.rule == "round_robin" else found.slots
         return found if whole == klass.most_slots and found.shape is klass.shapes[0] else None
 
     def _from_shortlist(
-        self, klass: JobClass, shortlist: Shortlist, reservations: Sequence[Reservation]
+        self, klass: JobClass, shortlist: Shortlist, holds: Sequence[BackfillHold]
     ) -> Placement | None:
         if klass.order and shortlist.sifting.done and shortlist.sifted_in_round != self.state.round:
             shortlist.sift_again()
@@ -93,20 +93,20 @@ class Finder:
             self.complete(shortlist.sifting)
             if not shortlist.may_suffice():
                 return None
-            hosts = self._best(klass, shortlist.with_free_slots(), shortlist.window(), reservations)
-            found = self._place(klass, hosts, len(hosts), reservations)
+            hosts = self._best(klass, shortlist.with_free_slots(), shortlist.window(), holds)
+            found = self._place(klass, hosts, len(hosts), holds)
             # Where it is too long for its front to be all, a failure there proves nothing unless it is up to date.
-            if found or reservations or shortlist.is_exact():
+            if found or holds or shortlist.is_exact():
                 return found
             shortlist.sift_again()
 
     def _best(
-        self, klass: JobClass, hosts: Iterable[Host], count: int, reservations: Sequence[Reservation]
+        self, klass: JobClass, hosts: Iterable[Host], count: int, holds: Sequence[BackfillHold]
     ) -> list[Host]:
         """Skipping, copying and sorting a host each cost a fraction of a look."""
-        for reservation in reservations:
-            self.looks -= len(reservation.spare) // 32
-            hosts = filter(reservation.leaves_room_on, hosts)
+        for hold in holds:
+            self.looks -= len(hold.spare) // 32
+            hosts = filter(hold.leaves_room_on, hosts)
         some = [host for host in islice(hosts, count) if host.rank is not None]
         self.looks -= len(some) // 8
         if klass.is_choosy or klass.picks or klass.queue.config.load_balance:

@@ -24,7 +24,7 @@ def lasting_obstacle(klass: JobClass, host: Host) -> Reason | None:
         return Reason("host_other_user", host.name, detail=host.machine.only_user)
     if klass.needs.mode and klass.needs.mode not in host.profile.modes:
         return Reason("host_no_mode", host.name, detail=klass.needs.mode)
-    if klass.where and not klass.where_reads_load and not klass.where.evaluate({}, host.site.facts):
+    if klass.where and not klass.where_reads_load and not klass.where.evaluate({}, host.controlled.facts):
         return Reason("host_where", host.name, detail=klass.where.text)
     return None
 
@@ -36,9 +36,13 @@ def obstacle(state: State, klass: JobClass, host: Host) -> Reason | None:
     if not host.takes_jobs():
         return next(host.obstacles())
     rules = host.profile.rules[klass.queue.name]
-    if rules.can_refuse and (refused := refusal(host.site, rules, state.now.wall)):
+    if rules.can_refuse and (refused := refusal(host.controlled, rules, state.now.wall)):
         return refused
-    if klass.where and klass.where_reads_load and not klass.where.evaluate(host.site.load, host.site.facts):
+    if (
+        klass.where
+        and klass.where_reads_load
+        and not klass.where.evaluate(host.controlled.load, host.controlled.facts)
+    ):
         return Reason("host_where", host.name, detail=klass.where.text)
     if klass.barred and host.name in klass.barred:
         return klass.barred[host.name]
@@ -175,7 +179,7 @@ def load_room(state: State, host: Host, ideal: bool, stopping: int = 0) -> int:
 def lasting_load_room(host: Host) -> int:
     """`load_room` once rmgr's own jobs have ended and faded from the load average."""
     limit = host.ncpus if host.profile.max_load is None else host.profile.max_load
-    others = host.site.load.get("ut_other")
+    others = host.controlled.load.get("ut_other")
     load = max(0.0, host.load_average() - host.slots_used) if others is None else others * host.ncpus
     return max(0, math.floor(limit - load + 1e-9))
 

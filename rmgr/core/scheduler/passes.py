@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from rmgr.core.jobs import attempts, dependencies, ledger, lifecycle, pending
 from rmgr.core.scheduler import preempt
 from rmgr.core.scheduler.allocate import Placement, parts_of
-from rmgr.core.scheduler.backfill import Foreseen, Reservation, reserve
+from rmgr.core.scheduler.backfill import BackfillHold, Forecast, reserve
 from rmgr.core.scheduler.changes import look_again
 from rmgr.core.scheduler.finder import Finder, OutOfLooks
 from rmgr.core.scheduler.place import cap_in_the_way, limits_may_be_the_cause, queue_obstacle
@@ -30,11 +30,11 @@ MAX_STARTS_PER_PASS = 100
 
 
 @dataclass(slots=True)
-class Learnt:
+class PassProgress:
     """What a pass that needs several turns keeps between them."""
 
     looking: Task[None] | None = None
-    reserving: dict[JobClass, Task[Reservation | None]] = field(default_factory=dict)
+    reserving: dict[JobClass, Task[BackfillHold | None]] = field(default_factory=dict)
     # Tried in vain, though not stuck.
     passed_over: set[JobClass] = field(default_factory=set)
     # Something has changed between its turns, so another pass must follow.
@@ -57,12 +57,12 @@ def _pass_again(state: State) -> None:
 class _Pass:
     def __init__(self, state: State) -> None:
         self.state = state
-        self.learnt = state.unfinished_pass or Learnt()
+        self.progress = state.unfinished_pass or PassProgress()
         # Two allowances, or finding room for a later job could leave none for the reservation before it.
         self.finder, self.foresight = Finder(state), Finder(state)
         self.lent = sorted(state.lent.values(), key=self._seniority, reverse=True)
         self.blocked: list[JobClass] = []
-        self.reservations: dict[str, Reservation] = {}
+        self.holds: dict[str, BackfillHold] = {}
         self.starts = 0
         # A job has moved to a class that this pass does not have, so the next pass takes over.
         self.line_changed = False
@@ -71,33 +71,33 @@ class _Pass:
         return (-self.state.queues[job.record.queue].config.priority, *ledger.age(job.record))
 
     def run(self) -> None:
-        state, learnt = self.state, self.learnt
+        state, progress = self.state, self.progress
         if state.unfinished_pass and state.pass_due:
-            learnt.outdated = True
+            progress.outdated = True
         try:
             self._look_again()
-            more = self._start_jobs() if state.open_hosts or state.plan.preempts else False
+            more = self._start_jobs() if state.open_hosts or state.compiled.preempts else False
         except OutOfLooks:
             if self.starts:
-                learnt.forget_results()
-            state.unfinished_pass, state.pass_due = learnt, False
+                progress.forget_results()
+            state.unfinished_pass, state.pass_due = progress, False
             return
         finally:
             state.watching_load = any(klass.watches_load for klass in state.classes.values())
         if not more:
             self._return_slots(None)
-        for klass, task in learnt.reserving.items():
+        for klass, task in progress.reserving.items():
             klass.hopeless &= task.done
-        state.unfinished_pass, state.pass_due = None, more or learnt.outdated or bool(state.improved_hosts)
+        state.unfinished_pass, state.pass_due = None, more or progress.outdated or bool(state.improved_hosts)
 
     def _look_again(self) -> None:
-        state, learnt = self.state, self.learnt
-        if learnt.looking is None and (state.improved_hosts or state.resampled_hosts):
-            learnt.looking = Task(look_again(state))
-        if learnt.looking:
+        state, progress = self.state, self.progress
+        if progress.looking is None and (state.improved_hosts or state.resampled_hosts):
+            progress.looking = Task(look_again(state))
+        if progress.looking:
             # With an allowance of its own, so that jobs start however often hosts change.
-            Finder(state).complete(learnt.looking)
-            learnt.looking = None
+            Finder(state).complete(progress.looking)
+            progress.looking = None
 
     def _start_jobs(self) -> bool:
         """Whether it stopped with work left."""
@@ -108,7 +108,7 @@ class _Pass:
         rank = ranking.rank
         line = [(rank(klass), which, klass) for which, klass in enumerate(state.classes.values())]
         heapq.heapify(line)
-        while line and (state.open_hosts or state.plan.preempts):
+        while line and (state.open_hosts or state.compiled.preempts):
             was, which, klass = heapq.heappop(line)
             # Its user's share has grown if another of their jobs has just started.
             if self.starts and line and (now := rank(klass)) > was:
@@ -121,16 +121,16 @@ class _Pass:
                 heapq.heappush(line, (rank(klass) if line else was, which, klass))
             if self.starts >= MAX_STARTS_PER_PASS or self.line_changed:
                 return True
-            if self.reservations and self._all_is_promised():
+            if self.holds and self._all_is_promised():
                 break
         return False
 
     def _all_is_promised(self) -> bool:
         """Without backfill, a host that is reserved takes no later job."""
-        plan = self.state.plan
-        if plan.cluster.backfill or plan.preempts:
+        compiled = self.state.compiled
+        if compiled.cluster.backfill or compiled.preempts:
             return False
-        promised = [reservation.spare for reservation in self.reservations.values()]
+        promised = [hold.spare for hold in self.holds.values()]
         return all(any(host in spare for spare in promised) for host in self.state.open_hosts)
 
     def _return_slots(self, down_to_priority: int | None) -> None:
@@ -159,7 +159,7 @@ class _Pass:
                 self.blocked.append(klass)
             return False
         placement, victims = (
-            (None, []) if klass.stuck or klass in self.learnt.passed_over else self._room_for(klass)
+            (None, []) if klass.stuck or klass in self.progress.passed_over else self._room_for(klass)
         )
         if placement is None:
             self.blocked.append(klass)
@@ -186,32 +186,32 @@ class _Pass:
             placement, victims = finder.borrowed_room(klass)
             # What limits allow can change with no host changing.
             klass.stuck = placement is None and not limits_may_be_the_cause(self.state, klass)
-        elif (self.blocked or self.reservations) and (binding := self._reservations_against(klass)):
+        elif (self.blocked or self.holds) and (binding := self._holds_against(klass)):
             placement = finder.free_room(klass, binding)
         if not (placement or klass.stuck):
-            self.learnt.passed_over.add(klass)
+            self.progress.passed_over.add(klass)
         return placement, victims
 
-    def _reservations_against(self, klass: JobClass) -> list[Reservation]:
+    def _holds_against(self, klass: JobClass) -> list[BackfillHold]:
         state = self.state
         for blocked in self.blocked:
-            if blocked.queue.name not in self.reservations and (reservation := self._reserve(blocked)):
-                self.reservations[blocked.queue.name] = reservation
+            if blocked.queue.name not in self.holds and (hold := self._reserve(blocked)):
+                self.holds[blocked.queue.name] = hold
                 blocked.hopeless = False
         self.blocked.clear()
-        return [reservation for reservation in self.reservations.values() if reservation.binds(state, klass)]
+        return [hold for hold in self.holds.values() if hold.binds(state, klass)]
 
-    def _reserve(self, klass: JobClass) -> Reservation | None:
-        state, reserving = self.state, self.learnt.reserving
+    def _reserve(self, klass: JobClass) -> BackfillHold | None:
+        state, reserving = self.state, self.progress.reserving
         if klass not in reserving:
             if klass.hopeless and klass.stuck:
                 return None
-            if klass.foreseen and state.now.mono < klass.foreseen.until:
-                reserving[klass] = klass.foreseen.task
-                if not klass.foreseen.used:
+            if klass.forecast and state.now.mono < klass.forecast.until:
+                reserving[klass] = klass.forecast.task
+                if not klass.forecast.used:
                     # What it holds back may be free to start by then.
-                    state.at(klass.foreseen.until, _pass_again)
-                    klass.foreseen.used = True
+                    state.at(klass.forecast.until, _pass_again)
+                    klass.forecast.used = True
         task = reserving.get(klass)
         if task is None or (task.done and task.result and task.result.job is not klass.first()):
             task = reserving[klass] = Task(reserve(state, klass))
@@ -219,8 +219,8 @@ class _Pass:
             klass.hopeless = klass.stuck and not klass.queue.config.load_balance
         if not task.done:
             self.foresight.complete(task)
-            until = state.now.mono + state.plan.cluster.exchange_interval
-            klass.foreseen = Foreseen(task, until) if task.turns > 1 else None
+            until = state.now.mono + state.compiled.cluster.exchange_interval
+            klass.forecast = Forecast(task, until) if task.turns > 1 else None
         return task.result
 
     def _start(self, klass: JobClass, job: Job, placement: Placement, victims: list[Job]) -> None:
@@ -234,6 +234,6 @@ class _Pass:
         attempts.begin(state, job, parts_of(klass, placement), placement.shape.pe)
         self.finder.note_placed(klass, placement)
         self.starts += 1
-        for reservation in self.reservations.values():
-            if reservation.binds(state, klass):
-                reservation.give_away(state, job)
+        for hold in self.holds.values():
+            if hold.binds(state, klass):
+                hold.give_away(state, job)

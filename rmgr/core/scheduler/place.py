@@ -17,7 +17,7 @@ from rmgr.core.state.job import Job
 from rmgr.model.reasons import Reason
 
 if TYPE_CHECKING:
-    from rmgr.core.scheduler.backfill import Reservation
+    from rmgr.core.scheduler.backfill import BackfillHold
 
 _CPU_INDICES = ("r15s", "r1m", "r15m", "ut")
 
@@ -79,7 +79,7 @@ def preference(state: State, klass: JobClass, host: Host) -> tuple[float, ...]:
 
 
 def _badness(name: str, sign: int, mono: float, host: Host) -> float:
-    value = host.site.load.get(name)
+    value = host.controlled.load.get(name)
     if value is None:
         return sign * (host.slots_total - host.slots_used) if name == FREE_SLOTS else math.inf
     # Or a burst of jobs would all go to the host that was idlest before it.
@@ -89,14 +89,14 @@ def _badness(name: str, sign: int, mono: float, host: Host) -> float:
 
 
 def place(
-    state: State, klass: JobClass, hosts: Iterable[Host], reservations: Sequence[Reservation] = ()
+    state: State, klass: JobClass, hosts: Iterable[Host], holds: Sequence[BackfillHold] = ()
 ) -> Placement | None:
     """Of the job's shapes, the one that gives it the most. `hosts` may be read more than once."""
-    if klass.is_plain and not reservations:
+    if klass.is_plain and not holds:
         return _on_first_host(state, klass, hosts)
     best = None
     for shape in klass.shapes:
-        found = _place_shape(state, klass, shape, hosts, reservations)
+        found = _place_shape(state, klass, shape, hosts, holds)
         if found and (best is None or found.slots > best.slots):
             best = found
     return best
@@ -132,19 +132,19 @@ def place_by_preemption(
 
 
 def _place_shape(
-    state: State, klass: JobClass, shape: Shape, hosts: Iterable[Host], reservations: Sequence[Reservation]
+    state: State, klass: JobClass, shape: Shape, hosts: Iterable[Host], holds: Sequence[BackfillHold]
 ) -> Placement | None:
     least = shape.least
     most = slots_within(shape.caps, state.pools, least, klass.most_slots)
-    for reservation in reservations:
+    for hold in holds:
         if isinstance(most, int):
-            promised = tuple(cap for cap in shape.caps if cap.pool in reservation.capped)
-            most = slots_within(promised, reservation.pools, least, most)
+            promised = tuple(cap for cap in shape.caps if cap.pool in hold.capped)
+            most = slots_within(promised, hold.pools, least, most)
     if not isinstance(most, int):
         return None
     for ideal in (True, False) if klass.queue.config.load_balance else (None,):
-        offers: Iterable[tuple[Host, int]] = _offers(state, klass, shape, hosts, reservations, ideal)
-        if shape.pe in state.plan.hooks and not klass.picks:
+        offers: Iterable[tuple[Host, int]] = _offers(state, klass, shape, hosts, holds, ideal)
+        if shape.pe in state.compiled.hooks and not klass.picks:
             offers = list(offers)
             if lay_out(shape.rule, offers, least, most):
                 offers = _ordered_by_hook(state, klass, shape.pe or "", offers)
@@ -158,7 +158,7 @@ def _offers(
     klass: JobClass,
     shape: Shape,
     hosts: Iterable[Host],
-    reservations: Sequence[Reservation],
+    holds: Sequence[BackfillHold],
     ideal: bool | None,
 ) -> Iterator[tuple[Host, int]]:
     one_host = shape.rule == "pe_slots"
@@ -167,9 +167,9 @@ def _offers(
         if host.slots_total - host.slots_used < least or obstacle(state, klass, host):
             continue
         slots = capacity(klass, Free(host, klass), one_host)
-        for reservation in reservations:
-            if spare := reservation.spare.get(host):
-                slots = min(slots, capacity(klass, spare, one_host)) if state.plan.cluster.backfill else 0
+        for hold in holds:
+            if spare := hold.spare.get(host):
+                slots = min(slots, capacity(klass, spare, one_host)) if state.compiled.cluster.backfill else 0
         if ideal is not None:
             slots = min(slots, load_room(state, host, ideal))
         if slots >= least:
@@ -191,13 +191,19 @@ def _ordered_by_hook(
         "max_slots": klass.most_slots,
     }
     hosts = [
-        {"name": host.name, "free_slots": slots, "load": dict(host.site.load), "facts": dict(host.site.facts)}
+        {
+            "name": host.name,
+            "free_slots": slots,
+            "load": dict(host.controlled.load),
+            "facts": dict(host.controlled.facts),
+        }
         for host, slots in offers
     ]
     by_name = {host.name: (host, slots) for host, slots in offers}
     try:
         names = [
-            entry["name"] if isinstance(entry, dict) else entry for entry in state.plan.hooks[pe](job, hosts)
+            entry["name"] if isinstance(entry, dict) else entry
+            for entry in state.compiled.hooks[pe](job, hosts)
         ]
         return [by_name[name] for name in dict.fromkeys(names)]
     except (Exception, SystemExit) as error:

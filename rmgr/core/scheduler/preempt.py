@@ -17,14 +17,14 @@ from rmgr.policy.jobcontrol import is_exempt
 
 def lenders_on(state: State, host: Host, queues: Iterable[str]) -> list[Job]:
     """In the order in which they are asked: those already suspended, then lowest priority, then newest."""
-    seats = [
-        seat
-        for id, seat in host.site.seats.items()
+    on_hosts = [
+        on_host
+        for id, on_host in host.controlled.jobs.items()
         if host.jobs[id].record.queue in queues
-        and not (host.jobs[id].lent or seat.subject.ending or is_exempt(seat, state.now))
+        and not (host.jobs[id].lent or on_host.job.ending or is_exempt(on_host, state.now))
     ]
-    seats.sort(key=lambda seat: (bool(seat.subject.reasons), seat.rank()), reverse=True)
-    return [host.jobs[seat.subject.id] for seat in seats]
+    on_hosts.sort(key=lambda on_host: (bool(on_host.job.reasons), on_host.rank()), reverse=True)
+    return [host.jobs[on_host.job.id] for on_host in on_hosts]
 
 
 def capacity_with(klass: JobClass, host: Host, lenders: Iterable[Job], one_host: bool) -> int:
@@ -98,7 +98,7 @@ def borrower_of(state: State, job: Job) -> Job | None:
         if full or not host.cpus_used.isdisjoint(part.cpus):
             others = list(host.jobs.values())
     if record.yielded and not others:
-        klass = JobClass(ClassKey.of(job), state.queues[record.queue], state.plan)
+        klass = JobClass(ClassKey.of(job), state.queues[record.queue], state.compiled)
         for cap in next(shape for shape in klass.shapes if shape.pe == record.pe or not record.pe).caps:
             used = state.pools[cap.pool]
             if (

@@ -46,7 +46,7 @@ class Ranking:
 
     def rank(self, klass: JobClass) -> Rank:
         state, standing = self._state, klass.standing()
-        cluster, place = state.plan.cluster, standing[1]
+        cluster, place = state.compiled.cluster, standing[1]
         share = (
             state.share(klass.user).claim() / cluster.shares.get(klass.user, 1.0)
             if cluster.fair_share

@@ -27,7 +27,7 @@ def _yield(state: State, id: str, paused_at: float) -> None:
         return
     if job.record.state != "suspended":
         # Its slots are in use until its agents have confirmed.
-        again = state.now.mono + state.plan.cluster.exchange_interval
+        again = state.now.mono + state.compiled.cluster.exchange_interval
         state.at(again, partial(_yield, id=id, paused_at=paused_at))
         return
     ledger.set_yielded(state, job, True)
@@ -37,7 +37,7 @@ def _yield(state: State, id: str, paused_at: float) -> None:
     state.lent.pop(job.id, None)
     control.change_reasons(state, job, drop=("preempted",))
     for host, _ in ledger.hosts_of(state, job):
-        state.touch(host)
+        state.host_changed(host)
 
 
 def ask_slots_back(state: State, job: Job) -> None:

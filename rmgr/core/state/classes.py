@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from rmgr.core import work
-from rmgr.core.state.config import Plan
+from rmgr.core.state.config import CompiledConfig
 from rmgr.core.state.job import Job
 from rmgr.core.state.queues import Queue
 from rmgr.model.config import OPEN_SLOTS
@@ -17,7 +17,7 @@ from rmgr.model.records import Needs
 from rmgr.policy.expression import compile_expression
 
 if TYPE_CHECKING:
-    from rmgr.core.scheduler.backfill import Foreseen
+    from rmgr.core.scheduler.backfill import Forecast
     from rmgr.core.scheduler.shortlist import Shortlist
     from rmgr.core.state.startfaults import StartFaults
 
@@ -78,12 +78,12 @@ def smallest_shape(needs: Needs, rule: str | int) -> tuple[int, int]:
     return hosts * rule, hosts
 
 
-def _sort_keys(order: tuple[str, ...], plan: Plan) -> list[tuple[str, int]]:
+def _sort_keys(order: tuple[str, ...], compiled: CompiledConfig) -> list[tuple[str, int]]:
     """Each name with the sign that puts the best lowest. An index that a reload has dropped is passed over."""
     keys = []
     for key in order:
         name = key.removeprefix("-")
-        index = plan.book.indices.get(name)
+        index = compiled.book.indices.get(name)
         if index or name == FREE_SLOTS:
             more_is_better = index is None or index.worse == "lower"
             keys.append((name, -1 if more_is_better == (name == key) else 1))
@@ -91,7 +91,7 @@ def _sort_keys(order: tuple[str, ...], plan: Plan) -> list[tuple[str, int]]:
 
 
 class JobClass:
-    def __init__(self, key: ClassKey, queue: Queue, plan: Plan) -> None:
+    def __init__(self, key: ClassKey, queue: Queue, compiled: CompiledConfig) -> None:
         self.key = key
         self.queue = queue
         self.user = key.user
@@ -104,32 +104,34 @@ class JobClass:
         # Negated priority, number, index, ticket. A job whose ticket has changed has left.
         self._waiting: list[tuple[int, int, float, int, Job]] = []
         self.size = 0
-        self.compile(plan)
+        self.compile(compiled)
 
-    def compile(self, plan: Plan) -> None:
+    def compile(self, compiled: CompiledConfig) -> None:
         needs, config = self.needs, self.queue.config
-        self.where = compile_expression(needs.where, plan.book.kinds) if needs.where else None
-        self.where_reads_load = self.where is not None and not self.where.names.isdisjoint(plan.book.indices)
-        self.order = _sort_keys(needs.order, plan)
+        self.where = compile_expression(needs.where, compiled.book.kinds) if needs.where else None
+        self.where_reads_load = self.where is not None and not self.where.names.isdisjoint(
+            compiled.book.indices
+        )
+        self.order = _sort_keys(needs.order, compiled)
         # It does not just take the least loaded host.
         self.is_choosy = bool(self.order or self.key.failed_on)
-        self.cpus = plan.cpus.get(self.queue.name)
-        self.host_use = tuple((name, n) for name, n in needs.use if name not in plan.config.resources)
+        self.cpus = compiled.cpus.get(self.queue.name)
+        self.host_use = tuple((name, n) for name, n in needs.use if name not in compiled.config.resources)
         most = min(needs.max_slots or needs.slots, config.max.slots or OPEN_SLOTS)
         if needs.mem_per_slot and config.max.mem:
             most = min(most, config.max.mem // needs.mem_per_slot)
         self.most_slots = max(most, needs.slots)
-        self.shapes = tuple(self._shape(plan, pe) for pe in self.key.pes or (None,))
+        self.shapes = tuple(self._shape(compiled, pe) for pe in self.key.pes or (None,))
         # GPUs are asked for on each host, so the queue's `max.gpus` bounds the job's hosts.
         self.most_hosts = None
         if needs.gpus and config.max.gpus is not None:
             fewest = min(smallest_shape(needs, shape.rule)[1] for shape in self.shapes)
             self.most_hosts = max(fewest, config.max.gpus // needs.gpus)
         self.on_one_host = all(shape.rule == "pe_slots" for shape in self.shapes)
-        self.is_hooked = any(pe in plan.hooks for pe in self.key.pes)
+        self.is_hooked = any(pe in compiled.hooks for pe in self.key.pes)
         self.watches_load = self.where_reads_load or config.load_balance or self.is_hooked
         self.shortlist: Shortlist | None = None
-        self.foreseen: Foreseen | None = None
+        self.forecast: Forecast | None = None
         # It takes a fixed number of slots on whichever host comes first.
         self.is_plain = not (self.key.pes or needs.gpus or config.load_balance or most > needs.slots)
         # No host had room at the last try, so only one that has changed since can.
@@ -141,9 +143,9 @@ class JobClass:
         # The state's `hardware` for which it holds, and why no host could ever take the class, if none could.
         self.never_fits: tuple[int, str | None] | None = None
 
-    def _shape(self, plan: Plan, pe: str | None) -> Shape:
+    def _shape(self, compiled: CompiledConfig, pe: str | None) -> Shape:
         needs, config, queue = self.needs, self.queue.config, self.queue.name
-        total, environment = config.total, plan.config.pes[pe] if pe else None
+        total, environment = config.total, compiled.config.pes[pe] if pe else None
         rule = (needs.slots_per_host or environment.allocation_rule) if environment else "pe_slots"
         least, hosts = smallest_shape(needs, rule)
         limits = [
@@ -160,7 +162,7 @@ class JobClass:
             if limit is not None and (per_job or per_slot)
         ]
         for name, count in needs.use:
-            if resource := plan.config.resources.get(name):
+            if resource := compiled.config.resources.get(name):
                 caps.append(
                     Cap(("resource", name), resource.count, f"resources.{name}.count", "number", count)
                 )

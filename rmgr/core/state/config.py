@@ -21,7 +21,7 @@ class Profile:
 
     def __init__(
         self,
-        plan: Plan,
+        compiled: CompiledConfig,
         settings: HostConfig,
         queues: tuple[str, ...],
         probes: tuple[str, ...],
@@ -32,17 +32,19 @@ class Profile:
         self.probes = probes
         self.modes = modes
         # For every queue: a reload may take a host out of a queue whose jobs still run there.
-        self.rules = {name: Rules(plan.book, queue, settings) for name, queue in plan.config.queues.items()}
-        self.own_rules = Rules(plan.book, QueueConfig(), settings)
+        self.rules = {
+            name: Rules(compiled.book, queue, settings) for name, queue in compiled.config.queues.items()
+        }
+        self.own_rules = Rules(compiled.book, QueueConfig(), settings)
         self.refusing_rules = [self.rules[name] for name in queues if self.rules[name].can_refuse]
         self.calm = Calm([self.own_rules, *self.rules.values()])
-        strictest = plan.book.strictest(*(rules.queue.stop for rules in self.refusing_rules))
+        strictest = compiled.book.strictest(*(rules.queue.stop for rules in self.refusing_rules))
         self.queue_stop = {limit.index.name: limit.threshold for limit in strictest}
         self.max_load = settings.ideal_load if settings.max_load is None else settings.max_load
         self.ideal_load = self.max_load if settings.ideal_load is None else settings.ideal_load
 
 
-class Plan:
+class CompiledConfig:
     def __init__(
         self,
         config: Config,

@@ -13,7 +13,7 @@ from rmgr.model.records import AttemptRecord
 from rmgr.wire.messages import Message
 
 
-class Happening(NamedTuple):
+class Event(NamedTuple):
     type: str
     subject: str
     by: str
@@ -31,7 +31,7 @@ class Effects:
     records: dict[tuple[str, str], Struct | int | str | None] = field(default_factory=dict)
     # By link number.
     messages: dict[int, list[Message]] = field(default_factory=dict)
-    events: list[Happening] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
     def needs_commit(self) -> bool:

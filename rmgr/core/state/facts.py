@@ -11,8 +11,8 @@ from weakref import WeakValueDictionary
 
 from rmgr.core.jobs.quotas import Holdings
 from rmgr.core.state.classes import ClassKey, JobClass, Pool
-from rmgr.core.state.config import Plan
-from rmgr.core.state.effects import Effects, Happening, LinkWork
+from rmgr.core.state.config import CompiledConfig
+from rmgr.core.state.effects import Effects, Event, LinkWork
 from rmgr.core.state.fairshare import Share
 from rmgr.core.state.hosts import Host, HostTable, OpenHosts
 from rmgr.core.state.job import Blob, Job
@@ -25,14 +25,14 @@ from rmgr.model.records import ReplyRecord, TokenRecord
 from rmgr.wire.messages import Message, Stamp
 
 if TYPE_CHECKING:
-    from rmgr.core.scheduler.passes import Learnt
+    from rmgr.core.scheduler.passes import PassProgress
 
 # The author of what no user did.
 SYSTEM = "rmgr"
 
 
 @dataclass(frozen=True)
-class Seating:
+class MasterSettings:
     """How this master was started."""
 
     user: str = "root"
@@ -44,11 +44,13 @@ class Seating:
 
 
 class State:
-    def __init__(self, plan: Plan, epoch: int, now: Now, seating: Seating) -> None:
-        self.plan = plan
+    def __init__(
+        self, compiled: CompiledConfig, epoch: int, now: Now, master_settings: MasterSettings
+    ) -> None:
+        self.compiled = compiled
         self.epoch = epoch
         self.now = now
-        self.seating = seating
+        self.master_settings = master_settings
         self.actor = SYSTEM
         self._serial = 0
 
@@ -90,8 +92,8 @@ class State:
         self.hardware = 0
 
         self.pass_due = False
-        self.unfinished_pass: Learnt | None = None
-        self.chores: dict[tuple[Callable[[State, Host], None], Host], None] = {}
+        self.unfinished_pass: PassProgress | None = None
+        self.deferred: dict[tuple[Callable[[State, Host], None], Host], None] = {}
         self.improved_hosts: dict[Host, None] = {}
         self.resampled_hosts: dict[Host, None] = {}
         self.watching_load = False
@@ -125,12 +127,12 @@ class State:
         if host.link is not None:
             self.effects.messages.setdefault(host.link, []).append(message)
 
-    def tell(
+    def emit(
         self, type: str, subject: str, why: str | tuple[Reason, ...] = "", by: str | None = None
     ) -> None:
-        self.effects.events.append(Happening(type, subject, by or self.actor, why, self.now.wall))
+        self.effects.events.append(Event(type, subject, by or self.actor, why, self.now.wall))
 
-    def touch(self, host: Host) -> None:
+    def host_changed(self, host: Host) -> None:
         """Something has changed that may let a job start there."""
         self.open_hosts.update(host, self.now.mono)
         self.version += 1
@@ -138,9 +140,9 @@ class State:
             self.improved_hosts[host] = None
             self.pass_due = True
 
-    def put_off(self, chore: Callable[[State, Host], None], host: Host) -> None:
+    def defer(self, action: Callable[[State, Host], None], host: Host) -> None:
         """For what may be due on every host at once. `Cluster.settle` does a few at a time."""
-        self.chores[chore, host] = None
+        self.deferred[action, host] = None
 
     def intern(self, blob: Blob) -> Blob:
         if known := self.blobs.get(blob.digest):
@@ -154,5 +156,5 @@ class State:
         if share is None:
             share = self.shares[user] = Share(0.0, self.now.mono)
         if self.now.mono > share.at:
-            share.advance(self.now.mono, self.plan.cluster.fair_share_half_life)
+            share.advance(self.now.mono, self.compiled.cluster.fair_share_half_life)
         return share

@@ -16,7 +16,7 @@ from rmgr.model.hostnames import Selector, natural_key, short_name
 from rmgr.model.reasons import Reason
 from rmgr.model.records import HostRecord, Machine, Part
 from rmgr.model.views import HostStatus
-from rmgr.policy.controlled import Site, refusal
+from rmgr.policy.controlled import ControlledHost, refusal
 from rmgr.wire.messages import Report
 
 Reach = Literal["live", "reconnecting", "unreach", "unavail"]
@@ -31,6 +31,7 @@ class Host:
         "aliases",
         "calm",
         "clock",
+        "controlled",
         "cpus_used",
         "exclusive_job",
         "gpus",
@@ -57,7 +58,6 @@ class Host:
         "resources_used",
         "sequence",
         "session",
-        "site",
         "slots_total",
         "slots_used",
         "sort_key",
@@ -77,8 +77,8 @@ class Host:
         self.name = record.name
         self.sort_key = natural_key(record.name)
         self.aliases: tuple[str, ...] = (record.name.lower(),)
-        self.site = Site(record.name)
-        self.site.locks = record.locks
+        self.controlled = ControlledHost(record.name)
+        self.controlled.locks = record.locks
         self.lock_deadlines: dict[str, float] = {}
 
         self.reach: Reach = "unavail" if record.unavail else "reconnecting"
@@ -133,15 +133,15 @@ class Host:
         self.gpus: tuple[str, ...] = machine.gpus
         if settings.gpus is not None:
             self.gpus = (*machine.gpus, *map(str, range(len(machine.gpus), settings.gpus)))[: settings.gpus]
-        self.site.facts = {
+        self.controlled.facts = {
             **machine.facts,
             **dict.fromkeys(settings.labels, True),
             **settings.facts,
             "name": self.name,
             "ngpus": len(self.gpus),
         }
-        for id, seat in self.site.seats.items():
-            seat.rules = profile.rules[self.jobs[id].record.queue]
+        for id, on_host in self.controlled.jobs.items():
+            on_host.rules = profile.rules[self.jobs[id].record.queue]
 
     @property
     def in_reach(self) -> bool:
@@ -150,7 +150,7 @@ class Host:
 
     def load_average(self) -> float:
         """Runnable processes over the last minute, as `ideal_load` and `max_load` count them."""
-        return self.site.load.get("r1m", 0.0) * self.ncpus
+        return self.controlled.load.get("r1m", 0.0) * self.ncpus
 
     def projected_load(self, mono: float) -> float:
         return self.load_average() + self.unseen.in_1m(mono)
@@ -184,13 +184,13 @@ class Host:
         if self.calm or self.reach != "live":
             return []
         profile = self.profile
-        if profile.own_rules.can_refuse and (own := refusal(self.site, profile.own_rules, wall)):
+        if profile.own_rules.can_refuse and (own := refusal(self.controlled, profile.own_rules, wall)):
             return [own]
         if len(profile.refusing_rules) < len(profile.queues):
             return []
         found = []
         for rules in profile.refusing_rules:
-            if not (reason := refusal(self.site, rules, wall)):
+            if not (reason := refusal(self.controlled, rules, wall)):
                 return []
             found.append(reason)
         return list(dict.fromkeys(found))
@@ -301,7 +301,7 @@ class OpenHosts:
     def update(self, host: Host, mono: float) -> None:
         rank = None
         if host.slots_used < host.slots_total and host.takes_jobs():
-            load = host.site.load
+            load = host.controlled.load
             unseen = host.unseen.in_both(mono) / host.ncpus
             per_cpu = (load.get("r15s", 0.0) + load.get("r1m", 0.0) + unseen) / 2
             # Slots count a little, so that jobs which use no CPU are spread too.

@@ -11,7 +11,7 @@ from rmgr.model.ranges import ArrayIndices, RangeSet
 from rmgr.model.reasons import Reason
 from rmgr.model.records import ArrayRecord, JobRecord, Part
 from rmgr.model.views import JobState
-from rmgr.policy.controlled import Subject
+from rmgr.policy.controlled import ControlledJob
 
 if TYPE_CHECKING:
     from rmgr.core.state.classes import JobClass, Pool
@@ -89,9 +89,32 @@ class Array:
 
 class Job:
     __slots__ = (
-        "array", "barred", "begins_at", "booked_at", "charged", "counted_at", "draws", "env", "faults", "gate",
-        "id", "klass", "lent", "lifted", "parent", "paused_at", "position", "ready", "record", "script", "size",
-        "slots", "stopped_at", "subject", "ticket", "timeline_key",
+        "array",
+        "barred",
+        "begins_at",
+        "booked_at",
+        "charged",
+        "controlled",
+        "counted_at",
+        "draws",
+        "env",
+        "faults",
+        "gate",
+        "id",
+        "klass",
+        "lent",
+        "lifted",
+        "parent",
+        "paused_at",
+        "position",
+        "ready",
+        "record",
+        "script",
+        "size",
+        "slots",
+        "stopped_at",
+        "ticket",
+        "timeline_key",
     )  # fmt: skip
 
     def __init__(self, record: JobRecord, env: Blob | None = None, script: Blob | None = None) -> None:
@@ -115,7 +138,7 @@ class Job:
         self.klass: JobClass | None = None
         self.ticket = 0
         # While it has parts.
-        self.subject: Subject | None = None
+        self.controlled: ControlledJob | None = None
         self.slots = 0
         self.draws: tuple[tuple[Pool, int], ...] = ()
         self.lent = False

@@ -56,7 +56,7 @@ class _Closed(asyncio.Transport):
 _CLOSED = _Closed()
 
 
-class Switchboard:
+class AgentLinks:
     """What all connections and the receiver of datagrams share."""
 
     def __init__(
@@ -74,8 +74,8 @@ class Switchboard:
         self.dropped = dropped
         self.admit = admit
         self.read = read
-        self.strangers: dict[AgentConnection, int] = {}
-        self.strangers_bytes = 0
+        self.unauthenticated: dict[AgentConnection, int] = {}
+        self.unauthenticated_bytes = 0
         # Links whose agent has been asked for its load, and so sends it by TCP until told otherwise.
         self.by_tcp: set[int] = set()
         # Connections of `rmgr doctor`, by the datagram that each is to send. No datagram is answered by UDP.
@@ -87,22 +87,22 @@ class Switchboard:
         if self.log_throttle.allows(what + cause):
             log.warning("dropped a %s from %s: %s", what, peer, cause)
 
-    def count_stranger(self, connection: AgentConnection, size: int | None) -> None:
+    def count_unauthenticated(self, connection: AgentConnection, size: int | None) -> None:
         """None: it is a stranger no more."""
-        self.strangers_bytes += (size or 0) - self.strangers.get(connection, 0)
+        self.unauthenticated_bytes += (size or 0) - self.unauthenticated.get(connection, 0)
         if size is None:
-            self.strangers.pop(connection, None)
+            self.unauthenticated.pop(connection, None)
             return
-        self.strangers[connection] = size
-        while self.strangers_bytes > MAX_STRANGERS_BYTES:
+        self.unauthenticated[connection] = size
+        while self.unauthenticated_bytes > MAX_STRANGERS_BYTES:
             self.dropped["connection_crowded"] += 1
-            next(iter(self.strangers)).close()
+            next(iter(self.unauthenticated)).close()
 
 
 class AgentConnection(asyncio.BufferedProtocol):
     _transport: asyncio.Transport
 
-    def __init__(self, board: Switchboard) -> None:
+    def __init__(self, board: AgentLinks) -> None:
         self._board = board
         self._reader = FrameReader(_decoder, MAX_FIRST_FRAME_BYTES)
         self._link: tuple[Term, Host, int] | None = None
@@ -116,10 +116,10 @@ class AgentConnection(asyncio.BufferedProtocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._peer = (transport.get_extra_info("peername") or ("?",))[0]
-        self._board.count_stranger(self, 0)
+        self._board.count_unauthenticated(self, 0)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._forget_stranger()
+        self._authenticated()
         # The TLS layer keeps our methods, and the master seldom looks for cycles.
         self._transport = _CLOSED
         self._board.checks.pop(self._nonce, None)
@@ -167,8 +167,8 @@ class AgentConnection(asyncio.BufferedProtocol):
                     self.close()
             except Refusal as refusal:
                 self._refuse(refusal)
-        if self in self._board.strangers:
-            self._board.count_stranger(self, self._reader.buffered())
+        if self in self._board.unauthenticated:
+            self._board.count_unauthenticated(self, self._reader.buffered())
 
     def send(self, messages: Iterable[wire.Message]) -> None:
         if not self._transport.is_closing():
@@ -181,7 +181,7 @@ class AgentConnection(asyncio.BufferedProtocol):
         self._unhurried += frames(messages)
 
     def close(self) -> None:
-        self._forget_stranger()
+        self._authenticated()
         self._transport.abort()
 
     async def ask(self, question: wire.Question, seconds: float) -> wire.Reply:
@@ -205,8 +205,8 @@ class AgentConnection(asyncio.BufferedProtocol):
             )
         return reply
 
-    def _forget_stranger(self) -> None:
-        self._board.count_stranger(self, None)
+    def _authenticated(self) -> None:
+        self._board.count_unauthenticated(self, None)
         self._board.admit(self)
 
     def _refuse(self, refusal: Refusal) -> None:
@@ -268,7 +268,7 @@ class AgentConnection(asyncio.BufferedProtocol):
             self._transport.close()
 
     def _relay(self, host: Host, user: str) -> None:
-        self._forget_stranger()
+        self._authenticated()
         self.send([wire.Joined()])
         self._http = self._board.new_http()
         self._http.connection_made(
@@ -277,7 +277,7 @@ class AgentConnection(asyncio.BufferedProtocol):
 
     def _hello(self, term: Term, host: Host, hello: wire.Hello) -> None:
         wire.check_version(hello.wire_version, "the agent", "the master")
-        self._forget_stranger()
+        self._authenticated()
         self._reader.limit = MAX_FRAME_BYTES
         # Random, so that a datagram from before a restart names no session.
         number, key = secrets.randbits(62), os.urandom(32)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from rmgr.core.ops import liveness
 from rmgr.core.state.hosts import Host
-from rmgr.master.agents.links import Switchboard
+from rmgr.master.agents.links import AgentLinks
 from rmgr.master.term import Term
 from rmgr.model.errors import Refusal
 from rmgr.wire.datagrams import MAX_DATAGRAM_BYTES, Dropped, unseal
@@ -24,7 +24,7 @@ _MANY_HOSTS, _GATHER_SECONDS = 2000, 0.005
 
 
 class Receiver:
-    def __init__(self, listener: socket.socket, board: Switchboard) -> None:
+    def __init__(self, listener: socket.socket, board: AgentLinks) -> None:
         self._socket = listener
         self._board = board
         self._loop = asyncio.get_running_loop()
