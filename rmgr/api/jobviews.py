@@ -123,8 +123,9 @@ def _request_view(record: JobRecord) -> views.Request:
     )
 
 
-def _class_of(job: Job) -> JobClass | None:
-    return job.klass or (job.parent.klass if job.parent and pending.is_waiting(job) else None)
+def _class_of(state: State, job: Job) -> JobClass | None:
+    class_of = state.line.class_of
+    return class_of.get(job) or (class_of.get(job.parent) if job.parent and pending.is_waiting(job) else None)
 
 
 def _reasons(state: State, job: Job) -> list[Reason]:
@@ -143,7 +144,7 @@ def _reasons(state: State, job: Job) -> list[Reason]:
         return _reasons(state, next(iter(job.array.elements.values()))) if job.array.elements else []
     if own := pending.own_obstacles(state, job):
         return own
-    klass = _class_of(job)
+    klass = _class_of(state, job)
     return [pending.array_limit(job) or (brief_reason(state, klass) if klass else Reason("queued"))]
 
 
@@ -175,15 +176,15 @@ def _in_between(state: State, job: Job) -> list[Reason]:
 async def learn_fits(call: Call, jobs: Iterable[Job | None]) -> None:
     """So that views can say which of them no host could ever take."""
     for job in jobs:
-        if job and (klass := _class_of(job)) and not klass.has_few_hosts():
+        if job and (klass := _class_of(call.state, job)) and not klass.has_few_hosts():
             await call.work(learn_fit(call.state, klass), partial(getattr, klass, "size"))
 
 
 async def why_view(call: Call, job: Job) -> views.Why:
-    klass, explanation = _class_of(job), None
+    klass, explanation = _class_of(call.state, job), None
     if klass and not pending.own_obstacles(call.state, job) and not pending.array_limit(job):
-        work = explain(call.state, klass, first=klass.first() is job)
-        explanation = await call.work(work, lambda: _class_of(job) is klass)
+        work = explain(call.state, call.term.cluster.memo, klass, first=klass.first() is job)
+        explanation = await call.work(work, lambda: _class_of(call.state, job) is klass)
     state, record, controlled = call.state, job.record, job.controlled
     reasons, needed = _reasons(state, job), []
     tests: list[HostTest] = []
@@ -215,7 +216,9 @@ async def why_view(call: Call, job: Job) -> views.Why:
         if record.held_by == RESTORE_HOLDER:
             in_doubt = dependencies.jobs_in_doubt(state, job.parent or job)
             reasons += [Reason("in_doubt", detail=id) for id in in_doubt[:_MAX_BARS_SHOWN]]
-        if record.requeued and not (job.faults and record.requeued.code in falsestarts.CAUSES):
+        if record.requeued and not (
+            job in state.start_faults.own and record.requeued.code in falsestarts.CAUSES
+        ):
             reasons.append(Reason("requeued", detail=word(record.requeued)))
     return views.Why(
         id=job.id,

@@ -131,7 +131,12 @@ class _Requeue:
         for user, submitted_at in since.items():
             # An array that is still live may have lost elements.
             names = call.state.named.get(user, {})
-            records = {j.id: j.record for jobs in names.values() for j in jobs.values() if j.gate and j.array}
+            records = {
+                j.id: j.record
+                for jobs in names.values()
+                for j in jobs.values()
+                if j.record.condition and j.array
+            }
             await call.term.committed()
             after: int | None = 0
             while after is not None:

@@ -15,10 +15,12 @@ from collections.abc import Callable
 from itertools import islice
 from typing import Concatenate, ParamSpec, TypeVar
 
-from rmgr.core.jobs import control, dependencies, falsestarts, orders
+from rmgr.core.jobs import control, dependencies, orders
 from rmgr.core.ops import modes
 from rmgr.core.ops.access import Caller
 from rmgr.core.ops.restore import Snapshot, restore
+from rmgr.core.scheduler import prospects
+from rmgr.core.scheduler.memo import Memo
 from rmgr.core.scheduler.passes import run_pass
 from rmgr.core.state.config import CompiledConfig
 from rmgr.core.state.effects import Effects, LinkWork
@@ -41,6 +43,7 @@ class Cluster:
         master_settings: MasterSettings | None = None,
     ) -> None:
         self.state = State(compiled, epoch, now, master_settings or MasterSettings())
+        self.memo = Memo()
         restore(self.state, snapshot or Snapshot())
 
     def apply(
@@ -55,14 +58,18 @@ class Cluster:
         """Whether `settle` would do anything, timers apart."""
         state = self.state
         return (
-            bool(state.pass_due or state.to_review or state.to_switch or state.to_order)
-            or bool(state.deferred or state.unfinished_pass or state.start_faults.to_review)
+            bool(
+                state.changes.pass_due
+                or state.todo
+                or self.memo.unfinished_pass
+                or state.start_faults.to_review
+            )
             or state.watchlist.is_behind()
             or not state.effects.is_empty()
         )
 
     def next_timer(self) -> float | None:
-        return self.state.timers[0][0] if self.state.timers else None
+        return self.state.todo.timers[0][0] if self.state.todo.timers else None
 
     def take_link_work(self) -> list[LinkWork]:
         work, self.state.link_work = self.state.link_work, []
@@ -72,25 +79,28 @@ class Cluster:
         """Draws the consequences of what was applied. A pass is bounded, so repeat while `has_work`."""
         state = self.state
         state.now, state.actor = now, SYSTEM
-        while state.timers and state.timers[0][0] <= now.mono:
-            heapq.heappop(state.timers)[2](state)
-        for action, host in list(islice(state.deferred, _DEFERRED_PER_TURN)) if state.deferred else ():
-            del state.deferred[action, host]
+        while state.todo.timers and state.todo.timers[0][0] <= now.mono:
+            heapq.heappop(state.todo.timers)[2](state)
+        for action, host in (
+            list(islice(state.todo.deferred, _DEFERRED_PER_TURN)) if state.todo.deferred else ()
+        ):
+            del state.todo.deferred[action, host]
             if state.hosts.exactly(host.name) is host:
                 action(state, host)
         self._review_hosts()
-        falsestarts.review(state)
+        prospects.weigh_retries(state)
+        prospects.review(state)
         dependencies.tell_dependents(state)
-        if state.pass_due or state.unfinished_pass:
-            run_pass(state)
-        while state.to_switch:
-            modes.switch_as_needed(state, state.to_switch.popitem()[0])
+        if state.changes.pass_due or self.memo.unfinished_pass:
+            run_pass(state, self.memo)
+        while state.todo.to_switch:
+            modes.switch_as_needed(state, state.todo.to_switch.popitem()[0])
         # Orders must not leave before the locks and stops that apply to them.
         self._review_hosts()
         orders.send_orders(state)
         effects, state.effects = state.effects, Effects()
-        while state.shares_to_save:
-            user = state.shares_to_save.pop()
+        while state.todo.shares_to_save:
+            user = state.todo.shares_to_save.pop()
             effects.records["share", user] = ShareRecord(state.share(user).slot_seconds, now.wall)
         while state.watchlist.outcomes:
             id, outcome = state.watchlist.outcomes.popitem()
@@ -99,8 +109,8 @@ class Cluster:
 
     def _review_hosts(self) -> None:
         state = self.state
-        while state.to_review:
-            control.review_host(state, state.to_review.popitem()[0], fresh_load=False)
+        while state.todo.to_review:
+            control.review_host(state, state.todo.to_review.popitem()[0], fresh_load=False)
 
     def committed(self, effects: Effects) -> None:
         """Finished jobs are read from the store from now on."""

@@ -7,10 +7,9 @@ from functools import reduce
 from operator import and_, or_
 
 from rmgr.core.jobs import ledger, lookup, pending
-from rmgr.core.state.classes import Pool
 from rmgr.core.state.facts import State
 from rmgr.core.state.hosts import Host
-from rmgr.core.state.job import Job
+from rmgr.core.state.job import Job, Pool
 from rmgr.core.state.watchlist import Progress, verdict_of
 from rmgr.model.conditions import leaves
 from rmgr.model.ranges import RangeSet
@@ -64,15 +63,17 @@ def check_invariants(state: State, within_limits: bool = True) -> None:
     if not state.watchlist.is_behind():
         _check_dependencies(state, live)
     _same(
-        "the classes", sum(k.size for k in state.classes.values()), sum(job.klass is not None for job in live)
+        "the classes",
+        sum(k.size for k in state.line.classes.values()),
+        sum(job in state.line.class_of for job in live),
     )
     for job in live:
         array = (job.parent or job).array
-        in_line = job.klass is not None or (array is not None and job.id in array.parked)
+        in_line = job in state.line.class_of or (array is not None and job.id in array.parked)
         if pending.is_waiting(job) and not pending.own_obstacles(state, job):
             _same(f"job {job.id} in line", in_line, True)
         else:
-            _same(f"the class of job {job.id}", job.klass, None)
+            _same(f"the class of job {job.id}", state.line.class_of.get(job), None)
         _same(f"job {job.id} placed", job.controlled is not None, bool(job.record.parts))
         if job.controlled:
             _same(f"the reasons of job {job.id}", job.record.reasons, job.controlled.reasons)

@@ -220,7 +220,7 @@ class Replay:
 
     def _summary(self) -> Summary:
         for run in self._runs.values():
-            klass = run.job.klass
+            klass = self._cluster.state.line.class_of.get(run.job)
             why = brief_reason(self._cluster.state, klass) if klass else run.job.record.reasons[0]
             self._skip(f"it never ran: {word(why)}")
         jobs, span = self._jobs, self._last_end - self._first_arrival

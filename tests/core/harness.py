@@ -265,7 +265,8 @@ class Lab:
 
     def explain(self, id):
         job = self.job(id)
-        return at_once(explain(self.state, job.klass, job.klass.first() is job))
+        klass = self.state.line.class_of[job]
+        return at_once(explain(self.state, self.cluster.memo, klass, klass.first() is job))
 
     def why(self, id):
         """The first reason for which the job is pending."""

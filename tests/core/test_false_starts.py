@@ -4,6 +4,7 @@ import pytest
 
 from rmgr.core.jobs import falsestarts
 from rmgr.core.ops import actions
+from rmgr.core.scheduler import prospects
 from rmgr.model.reasons import Reason, word
 from rmgr.model.records import Result
 from rmgr.wire.messages import Trial
@@ -119,7 +120,7 @@ def test_a_host_that_is_out_of_reach_is_waited_for_a_little():
 
     lab.lose("b")
     job = lab.submit(cwd="/other")
-    lab.tick(falsestarts.ABSENT_WAIT_SECONDS + 1)
+    lab.tick(prospects.ABSENT_WAIT_SECONDS + 1)
     assert "on b, the host is unavail" in word(lab.record(job).result.reason)
 
 

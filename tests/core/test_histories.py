@@ -215,17 +215,17 @@ def check_nothing_waits_needlessly(lab):
     """By classes made afresh, which remember nothing."""
     state = lab.state
     fresh = {}
-    for klass in state.classes.values():
+    for klass in state.line.classes.values():
         assert word(lab.explain(klass.first().id).reason)
         if not pending.array_limit(klass.first()):
             fresh[klass] = JobClass(klass.key, klass.queue, state.compiled)
             fresh[klass].first, fresh[klass].avoided = klass.first, klass.avoided
     startable = [klass for klass, anew in fresh.items() if could_start(state, anew)]
-    assert not any(klass.stuck for klass in startable)
+    assert not any(lab.cluster.memo.of(klass).stuck for klass in startable)
     # Only a reservation keeps a job waiting that could start, and that needs another which cannot.
     assert not startable or len(startable) < len(fresh)
     for klass, anew in fresh.items():
-        if klass.hopeless and klass.stuck:
+        if lab.cluster.memo.of(klass).hopeless and lab.cluster.memo.of(klass).stuck:
             assert work.at_once(reserve(state, anew)) is None
 
 

@@ -5,7 +5,9 @@ from datetime import UTC, datetime
 import msgspec
 import pytest
 
+from rmgr.core.jobs import lifecycle
 from rmgr.core.ops import actions, modify, requeue
+from rmgr.core.state.transitions import InvalidTransition
 from rmgr.model.ranges import RangeSet
 from rmgr.model.reasons import Reason
 from rmgr.model.records import Result
@@ -326,3 +328,15 @@ def test_a_long_chain_is_cancelled_whole_and_a_cycle_is_refused():
     change(lab, chain[-1], depend="")
     lab.act(actions.kill, first)
     assert lab.states(*chain[-2:]) == "cancelled running"
+
+
+@pytest.mark.parametrize(
+    ("held", "event"), [(True, "run"), (True, "succeed"), (False, "place"), (False, "requeue")]
+)
+def test_a_move_that_the_table_lacks_is_a_fault(held, event):
+    lab = Lab()
+    job = lab.job(lab.submit(hold=held))
+    with pytest.raises(
+        InvalidTransition, match=f"is {'waiting' if held else 'running'}, so it cannot {event}"
+    ):
+        lifecycle.move(lab.state, job, event)

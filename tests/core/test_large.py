@@ -87,7 +87,7 @@ def test_free_slots_anywhere_come_before_preemption():
 
 
 def test_hosts_that_fall_silent_together_are_lost_over_several_turns(monkeypatch):
-    monkeypatch.setattr("rmgr.core.cluster._CHORES_PER_TURN", 25)
+    monkeypatch.setattr("rmgr.core.cluster._DEFERRED_PER_TURN", 25)
     lab = large()
     for _ in range(8):
         lab.apply(liveness.run_round)
@@ -143,7 +143,7 @@ def test_a_host_that_comes_free_between_turns_goes_to_the_higher_priority():
     lab.apply(lambda state: state.host_changed(lab.host(hosts_of(lab, running[-1])[0])))
     low = lab.enqueue(slots=2, time=5000)
     lab.turn()
-    assert lab.state.unfinished_pass
+    assert lab.cluster.memo.unfinished_pass
     agent = lab.agents[hosts_of(lab, running[0])[0]]
     agent.end(running[0])
     agent.speak()

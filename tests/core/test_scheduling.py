@@ -196,7 +196,7 @@ def test_why_counts_the_hosts_that_fail_each_test_and_names_the_nearest_miss():
         ("host_load", 2, "b"),
         ("host_lock", 1, "c"),
     ]
-    assert brief_reason(lab.state, lab.job(job).klass) == tests[0].nearest
+    assert brief_reason(lab.state, lab.state.line.class_of[lab.job(job)]) == tests[0].nearest
     empty = Lab(hosts="")
     assert empty.why(empty.submit()).code == "no_hosts"
 

@@ -6,7 +6,7 @@ import shlex
 import signal
 import subprocess
 
-from rmgr.core.state.job import TRANSITIONS
+from rmgr.core.state.transitions import TRANSITIONS, shown_as
 from rmgr.master.configuration import load_text
 from tests.e2e.lab import BIN, OTHER_USER, ROOT, Counter, eventually, is_alive, program, require_root
 
@@ -64,9 +64,9 @@ def test_the_readmes_configuration_and_every_link_in_the_docs():
 
 def test_the_docs_table_of_states_is_the_cores():
     rows = re.findall(r"^\| `(\w+)` \|.*\| ([a-z, ]+) \|$", (ROOT / "docs/jobs.md").read_text(), re.MULTILINE)
-    assert {
-        state: tuple(targets.split(", ")) for state, targets in rows if state in TRANSITIONS
-    } == TRANSITIONS
+    moves = {(shown_as(old), shown_as(new)) for old, row in TRANSITIONS.items() for new in row.values()}
+    documented = {(state, target) for state, targets in rows for target in targets.split(", ")}
+    assert {move for move in documented if move[0] in dict(moves)} == moves - {("pending", "pending")}
 
 
 def test_jobs_and_state_outlive_up_in_a_directory_too_long_for_a_socket(lab):

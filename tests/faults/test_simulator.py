@@ -2,8 +2,9 @@
 
 import pytest
 
-from rmgr.core.jobs import dependencies, falsestarts
+from rmgr.core.jobs import dependencies
 from rmgr.core.ops import liveness, modify
+from rmgr.core.scheduler import prospects
 from rmgr_agent.jobs.table import AttemptTable
 from tests.faults.host import Host
 from tests.faults.master import Master
@@ -72,7 +73,7 @@ def take_a_reboot_for_a_lost_order(patch):
 
 
 def fail_a_job_on_the_first_host_that_cannot_start_it(patch):
-    patch.setattr(falsestarts._Prospects, "suffice", lambda *_, **__: False)
+    patch.setattr(prospects._Prospects, "suffice", lambda *_, **__: False)
 
 
 def drop_the_dependency_of_a_requeued_job(patch):

@@ -13,16 +13,24 @@ from rmgr.core.jobs import falsestarts, ledger, lifecycle, pending
 from rmgr.core.state.facts import State
 from rmgr.core.state.hosts import Host
 from rmgr.core.state.job import Job
+from rmgr.core.state.transitions import JobEvent
 from rmgr.model.reasons import Reason, word
 from rmgr.model.records import AttemptRecord, Ending, Part, Result
 from rmgr.model.views import JobState
 
+_CONFIRMED: dict[JobState, JobEvent] = {
+    "running": "run",
+    "suspended": "suspend",
+    "pending": "prepare",
+    "unknown": "lose",
+}
 _LOST = ("host_lost", "orphaned")
 
 
 def begin(state: State, job: Job, parts: tuple[Part, ...], pe: str | None) -> None:
     record = job.record
     pending.withdraw(state, job)
+    lifecycle.move(state, job, "place")
     record.attempt += 1
     record.parts, record.pe, record.waits_again = parts, pe, False
     record.orphan_after = state.queues[record.queue].config.orphan_after if record.rerunnable else None
@@ -32,7 +40,7 @@ def begin(state: State, job: Job, parts: tuple[Part, ...], pe: str | None) -> No
     ledger.book(state, job)
     state.save(job)
     if record.needs.mode:
-        state.to_switch.update((host, None) for host, _ in ledger.hosts_of(state, job))
+        state.todo.to_switch.update((host, None) for host, _ in ledger.hosts_of(state, job))
     else:
         advance(state, job)
 
@@ -45,7 +53,7 @@ def advance(state: State, job: Job) -> None:
     for part in parts[:1] if confirmed else others:
         if part.stage == "booked" and not job.record.ending:
             part.stage = "sent"
-            state.to_order[job.id] = job
+            state.todo.to_order[job.id] = job
             state.save(job)
 
 
@@ -82,7 +90,7 @@ def follow_reasons(state: State, job: Job) -> None:
             host.stopped.pop(job.id, None)
         state.host_changed(host)
     ledger.follow_timeline(state, job)
-    state.to_order[job.id] = job
+    state.todo.to_order[job.id] = job
     state.save(job)
 
 
@@ -108,7 +116,7 @@ def follow_parts(state: State, job: Job) -> None:
         # Its slots can be counted on again, also on the hosts that were never out of reach.
         for host, _ in live if record.state == "unknown" else ():
             state.host_changed(host)
-        lifecycle.set_state(state, job, new, why)
+        lifecycle.move(state, job, _CONFIRMED[new], why)
         ledger.follow_timeline(state, job)
 
 
@@ -125,7 +133,7 @@ def end(state: State, job: Job, ending: Ending) -> None:
     for part in record.parts:
         if part.stage == "booked":
             part.stage = "ended"
-    state.to_order[job.id] = job
+    state.todo.to_order[job.id] = job
     state.save(job)
     _conclude_if_over(state, job, 0.0)
 
@@ -182,7 +190,7 @@ def _conclude_if_over(state: State, job: Job, ended_ago: float) -> None:
         state.effects.attempts.append(attempt_record(state, job, result, ended_at))
     record.unstarted_attempts += not ran
     # What it was worth has mostly been noted at its start, and the host may have gone bad since.
-    if ran and job.faults:
+    if ran and job in state.start_faults.own:
         falsestarts.note_run(state, job)
     ledger.release(state, job)
     if final:
@@ -225,9 +233,7 @@ def _verdict(job: Job) -> tuple[Result, JobState | None]:
 
 def _queue_again(state: State, job: Job, why: Reason) -> None:
     job.record.requeued = why
-    if job.record.state == "pending":
-        state.emit("job.pending", job.id, (why,))
-    lifecycle.set_state(state, job, "pending", (why,))
+    lifecycle.move(state, job, "put_back", (why,))
     lifecycle.clear_attempt(job)
     state.watchlist.note(job)
     state.save(job)

@@ -168,21 +168,20 @@ def culprit(state: State, condition: Condition, scope: RangeSet) -> str | None:
 
 def watch(state: State, job: Job, known: Known | None = None) -> None:
     """Begins to follow the job's condition, and puts the job in line if it may start."""
-    old, condition, known = job.gate, job.record.condition, known or partial(_progress, state)
-    job.gate, job.ready = (Node(condition, job, known), RangeSet()) if condition else (None, None)
-    if job.gate:
-        state.watchlist.add(job.gate, known)
-    # Only now, so that what is known of the jobs that both name is kept.
-    if old:
-        state.watchlist.remove(old)
+    condition, known = job.record.condition, known or partial(_progress, state)
+    job.ready = RangeSet() if condition else None
+    if condition:
+        state.watchlist.add(Node(condition, job, known), known)
+    else:
+        state.watchlist.remove(job)
     _follow(state, job, job.positions())
 
 
 def _follow(state: State, job: Job, scope: RangeSet) -> int:
     """Returns how many jobs it looked at."""
     record, never = job.record, RangeSet()
-    if job.gate and job.ready is not None:
-        holds, _, never = job.gate.verdict(scope, state.watchlist.known)
+    if job.ready is not None and (gate := state.watchlist.gates.get(job)):
+        holds, _, never = gate.verdict(scope, state.watchlist.known)
         job.ready.remove(scope)
         job.ready.update(holds)
     reason = _why_never(state, job, never) if never else Reason("dependency_never")
@@ -214,12 +213,12 @@ def _why_never(state: State, job: Job, never: RangeSet) -> Reason:
 def is_current(state: State, job: Job) -> bool:
     """For a job in line that is about to start: whether it still is, once it has heard all that is on its way."""
     owner, watchlist = job.parent or job, state.watchlist
-    if owner.gate is None or not watchlist.is_behind():
+    if not watchlist.is_behind() or (gate := watchlist.gates.get(owner)) is None:
         return True
     position = pending.next_position(job) if job.array else job.position
     assert position is not None
     changed = False
-    for node in owner.gate.nodes():
+    for node in gate.nodes():
         for leaf in node.whole_leaves():
             changed |= watchlist.watched[leaf.job].tell(leaf.test, node)
     if changed:
@@ -227,7 +226,7 @@ def is_current(state: State, job: Job) -> bool:
         return False
     if not job.array and not job.record.awaits_dependency:
         return True
-    if owner.gate.verdict(RangeSet.of(position), watchlist.known).holds:
+    if gate.verdict(RangeSet.of(position), watchlist.known).holds:
         return True
     _follow(state, owner, RangeSet.of(position))
     return False
@@ -252,8 +251,10 @@ def tell_dependents(state: State) -> None:
 def _tell(state: State, watched: Watched, news: News) -> Iterator[int]:
     """Yields the steps that each dependent has cost."""
 
+    gates = state.watchlist.gates
+
     def follow(job: Job, scope: RangeSet) -> int:
-        named = job.gate.size if job.gate else 0
+        named = gates[job].size
         looked_at = _follow(state, job, scope)
         # One that is cancelled leaves the list of every job that it named.
         return looked_at * _STEPS_PER_JOB + (named if job.record.finished else 0)
@@ -262,4 +263,4 @@ def _tell(state: State, watched: Watched, news: News) -> Iterator[int]:
         for node in list(watched.tests[test]):
             yield follow(node.job, node.job.positions()) if watched.tell(test, node) else 1
     for root in list(watched.by_element) if news.positions else ():
-        yield follow(root.job, news.positions & root.job.positions()) if root.job.gate is root else 1
+        yield follow(root.job, news.positions & root.job.positions()) if gates.get(root.job) is root else 1

@@ -6,10 +6,9 @@ import math
 from bisect import bisect_left, insort
 from functools import lru_cache
 
-from rmgr.core.state.classes import Pool
 from rmgr.core.state.facts import State
 from rmgr.core.state.hosts import Host
-from rmgr.core.state.job import Job
+from rmgr.core.state.job import Job, Pool
 from rmgr.model.records import JobRecord, Needs, Part
 from rmgr.policy.controlled import ControlledJob, JobOnHost
 from rmgr.policy.jobcontrol import adopt_reasons
@@ -95,7 +94,7 @@ def book(state: State, job: Job) -> None:
     state.queues[record.queue].booked[job.id] = job
     if job.parent and job.parent.array:
         job.parent.array.active += 1
-    state.version += 1
+    state.changes.version += 1
     follow_timeline(state, job)
 
 
@@ -110,7 +109,7 @@ def release(state: State, job: Job) -> None:
     del state.queues[record.queue].booked[job.id]
     if job.parent and job.parent.array:
         job.parent.array.active -= 1
-    state.pass_due = True
+    state.changes.pass_due = True
 
 
 def vacate(state: State, host: Host, job: Job) -> None:
@@ -124,9 +123,9 @@ def vacate(state: State, host: Host, job: Job) -> None:
     if not job.lent:
         _occupy(state, host, job, part, -1)
     if host.record.modes:
-        state.to_switch[host] = None
+        state.todo.to_switch[host] = None
     if host.stopped:
-        state.to_review[host] = None
+        state.todo.to_review[host] = None
     state.host_changed(host)
 
 
@@ -200,4 +199,4 @@ def _follow_charge(state: State, job: Job) -> None:
     state.share(record.user).slots += job.slots if job.charged else -job.slots
     # A first start needs no write: a master that starts again counts from the job's own record.
     if not job.charged or record.started_at is not None:
-        state.shares_to_save.add(record.user)
+        state.todo.shares_to_save.add(record.user)

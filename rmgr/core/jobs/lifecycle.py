@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import get_args
 
 from msgspec.structs import replace
 
 from rmgr.core.jobs import pending, quotas
+from rmgr.core.state import transitions
 from rmgr.core.state.facts import State
-from rmgr.core.state.job import TRANSITIONS, InvalidTransition, Job
+from rmgr.core.state.job import Job
+from rmgr.core.state.transitions import TRANSITIONS, JobEvent
 from rmgr.model.ranges import RangeSet
 from rmgr.model.reasons import Reason, word
 from rmgr.model.records import FINAL_STATES, JobRecord, Result
 from rmgr.model.views import JobState
 
 _THAW_SECONDS = 1.0
-_EVENT_TYPES = {name: f"job.{name}" for name in TRANSITIONS}
+_EVENT_TYPES = {name: f"job.{name}" for name in get_args(JobState)}
+_ENDINGS: dict[JobState, JobEvent] = {"done": "succeed", "failed": "fail", "cancelled": "cancel"}
 
 
 def enter(state: State, job: Job) -> None:
@@ -65,12 +69,23 @@ def tally(state: State, record: JobRecord, job_state: str, jobs: int) -> None:
         state.effects.records["queue", queue.name] = queue.record
 
 
-def set_state(state: State, job: Job, new: JobState, why: tuple[Reason, ...] = ()) -> None:
+def move(state: State, job: Job, event: JobEvent, why: tuple[Reason, ...] = ()) -> None:
+    """Changes a job's state as the table says. For `place` and `put_back`, call it before the job's parts change."""
+    new: JobState
+    if job.array:
+        # An array is only ever finished or requeued as a whole.
+        new = "pending" if event == "requeue" else transitions.shown_as(TRANSITIONS["running"][event])
+    else:
+        new = transitions.after(job.record, event)
+    if event == "put_back" and job.record.state == "pending":
+        state.emit("job.pending", job.id, why)
+    _show(state, job, new, why)
+
+
+def _show(state: State, job: Job, new: JobState, why: tuple[Reason, ...] = ()) -> None:
     record, old = job.record, job.record.state
     if new == old:
         return
-    if new not in TRANSITIONS[old]:
-        raise InvalidTransition(f"job {job.id} cannot go from {old} to {new}")
     mono = state.now.mono
     if old in ("running", "suspended"):
         record.run_seconds, record.suspended_seconds = job.run_seconds(mono), job.suspended_seconds(mono)
@@ -86,7 +101,8 @@ def set_state(state: State, job: Job, new: JobState, why: tuple[Reason, ...] = (
     # An array of short jobs is pending for a moment between any two of them.
     elif not (job.array and job.array.ended and {old, new} == {"pending", "running"}):
         state.emit(_EVENT_TYPES[new], job.id, why, _author(why))
-    if job.array:
+    # One that was finished is counted again by `enter`.
+    if job.array or old in FINAL_STATES:
         return
     if new not in FINAL_STATES:
         tally(state, record, new, 1)
@@ -128,14 +144,12 @@ def finish(state: State, job: Job, final: JobState, result: Result, ended_at: fl
     record.result, record.ending, record.reasons = result, None, ()
     # A step of the wall clock must not make a job end before it began.
     record.ended_at = max(ended_at or state.now.wall, record.started_at or record.submitted_at)
-    set_state(state, job, final, (result.reason,))
+    move(state, job, _ENDINGS[final], (result.reason,))
     quotas.hold(state, job, -1)
     state.start_faults.forget(job)
     if not (parent := job.parent):
         unindex_name(state, job)
-        if job.gate:
-            state.watchlist.remove(job.gate)
-            job.gate = None
+        state.watchlist.remove(job)
         state.watchlist.note(job)
         return
     array, totals = parent.array, parent.record.array
@@ -186,7 +200,7 @@ def follow_elements(state: State, parent: Job) -> None:
     assert array and totals
     if array.elements or array.unstarted:
         if (liveliest := array.liveliest_state()) != parent.record.state:
-            set_state(state, parent, liveliest)
+            _show(state, parent, liveliest)
         if array.parked:
             pending.unpark(state, parent)
         return

@@ -18,11 +18,11 @@ _NO_PE = PeConfig(job_is_first_task=False)
 
 
 def send_orders(state: State) -> None:
-    for job in state.to_order.values():
+    for job in state.todo.to_order.values():
         if job.controlled:
             for host, part in ledger.hosts_of(state, job):
                 send_order(state, host, job, part)
-    state.to_order.clear()
+    state.todo.to_order.clear()
 
 
 def send_order(state: State, host: Host, job: Job, part: Part) -> None:

@@ -41,8 +41,8 @@ def own_obstacles(state: State, job: Job) -> list[Reason]:
     )
     if unmet:
         reasons.append(Reason("dependency", detail=owner.record.depend))
-    if job.faults and job.faults.awaits:
-        reasons.append(job.faults.awaits)
+    if (faults := state.start_faults.own.get(job)) and faults.awaits:
+        reasons.append(faults.awaits)
     return reasons
 
 
@@ -55,19 +55,18 @@ def array_limit(job: Job) -> Reason | None:
 
 
 def withdraw(state: State, job: Job) -> None:
-    if klass := job.klass:
+    if klass := state.line.class_of.pop(job, None):
         klass.remove(job)
         if not klass.size:
-            del state.classes[klass.key]
-            klass.shortlist = klass.forecast = None
-            if klass.key.faults:
-                del klass.key.faults.classes[klass]
+            state.line.close(klass)
+            state.changes.classes.add(klass)
+            state.start_faults.remove_class(klass)
         # It may have held the reservation.
-        state.pass_due = True
+        state.changes.pass_due = True
 
 
 def class_key(state: State, job: Job) -> ClassKey:
-    return ClassKey.of(job, state.start_faults.of(job))
+    return ClassKey.of(job, state.start_faults.troubled(job))
 
 
 def reconsider(state: State, job: Job) -> None:
@@ -76,15 +75,16 @@ def reconsider(state: State, job: Job) -> None:
     if not is_waiting(job) or own_obstacles(state, job):
         return
     key = class_key(state, job)
-    klass = state.classes.get(key)
+    klass = state.line.classes.get(key)
     if klass is None:
-        klass = state.classes[key] = JobClass(key, state.queues[key.queue], state.compiled)
-        if key.faults:
-            state.start_faults.add_class(key.faults, klass)
+        klass = JobClass(key, state.queues[key.queue], state.compiled)
+        state.line.open(klass)
+        state.start_faults.add_class(klass)
     # Equal jobs keep one copy of what they need.
     job.record.needs = klass.needs
     klass.add(job, state.serial())
-    state.pass_due = True
+    state.line.class_of[job] = klass
+    state.changes.pass_due = True
 
 
 def park(state: State, job: Job) -> None:
@@ -103,7 +103,8 @@ def unpark(state: State, parent: Job) -> None:
         job = array.parked.pop(next(iter(array.parked)))
         reconsider(state, job)
         # One that asks for something else may be blocked where the rest are not.
-        room -= job.klass is not None and job.klass.key == class_key(state, parent)
+        klass = state.line.class_of.get(job)
+        room -= klass is not None and klass.key == class_key(state, parent)
 
 
 def wait_for_begin(state: State, job: Job) -> None:

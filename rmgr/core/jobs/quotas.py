@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from typing import TYPE_CHECKING
-
 import msgspec
 
+from rmgr.core.state.facts import State
+from rmgr.core.state.holdings import Holdings
 from rmgr.core.state.job import Blob, Job
 from rmgr.model.errors import Refusal
-from rmgr.model.records import JobRecord, StoredRecord
+from rmgr.model.records import JobRecord
 from rmgr.model.units import format_size
-
-if TYPE_CHECKING:
-    from rmgr.core.state.facts import State
 
 # An element's own row and that of its attempt. All else it shares with its array.
 ELEMENT_BYTES = 1000
@@ -23,19 +19,6 @@ _UNSAVED_BYTES = 2**20
 _REMEMBERED_BLOBS = 64
 _DAY = 86400
 _encode = msgspec.msgpack.Encoder().encode
-
-
-class Holdings:
-    """One user's."""
-
-    __slots__ = ("blobs", "bytes", "jobs", "paid_for", "stored", "unsaved")
-
-    def __init__(self) -> None:
-        self.jobs = self.bytes = self.unsaved = 0
-        # How many of their unfinished jobs have each.
-        self.blobs: Counter[str] = Counter()
-        self.paid_for: dict[str, None] = {}
-        self.stored = StoredRecord()
 
 
 def size_of(record: JobRecord) -> int:

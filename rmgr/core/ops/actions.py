@@ -86,7 +86,9 @@ def _set_user_reason(state: State, job: Job, reason: Reason | None) -> None:
         control.change_reasons(state, job, drop=("user",), add=reason)
         yielding.follow_pause(state, job)
         # Whether the last running job is spared depends on what else runs.
-        state.to_review.update((state.hosts[on_host.host.name], None) for on_host in job.controlled.on_hosts)
+        state.todo.to_review.update(
+            (state.hosts[on_host.host.name], None) for on_host in job.controlled.on_hosts
+        )
     elif (reasons := (reason,) if reason else ()) != job.record.reasons:
         job.record.reasons = reasons
         changed(state, job, "job.modified", word(reason) if reason else "resumed")

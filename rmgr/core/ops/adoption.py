@@ -46,7 +46,7 @@ def adopt(state: State, host: Host, recalled: Mapping[str, Job | None]) -> None:
             _place(state, host, job, report, order, order.start)
             recalled = {**recalled, job.id: job, **({job.parent.id: job.parent} if job.parent else {})}
         reports.take_report(state, host, report)
-    state.to_review[host] = None
+    state.todo.to_review[host] = None
     state.host_changed(host)
 
 
@@ -79,7 +79,7 @@ def _claim(
         if job.controlled:
             # Two attempts never run at once, so the older one is over.
             ledger.release(state, job)
-            lifecycle.set_state(state, job, "pending", (_WHY,))
+            lifecycle.move(state, job, "put_back", (_WHY,))
             lifecycle.clear_attempt(job)
         return job
     if whole.record.finished:
@@ -169,6 +169,7 @@ def _place(state: State, host: Host, job: Job, report: Report, order: Order, sta
         else:
             part.gpus = tuple(free_gpus(other)[: record.needs.gpus])
         parts.append(part)
+    lifecycle.move(state, job, "place")
     record.attempt, record.parts = report.attempt, tuple(parts)
     # As for any restored job that has hosts: until its agent says that the attempt goes on.
     record.held_by = None if record.adopted else RESTORE_HOLDER

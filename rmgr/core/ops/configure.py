@@ -74,9 +74,8 @@ def reload(state: State, compiled: CompiledConfig, by: str = SYSTEM) -> None:
     state.shared = {name: known for name, known in state.shared.items() if name in compiled.shared_indices}
     for host in state.hosts:
         membership.configure(state, host)
-    for klass in state.classes.values():
-        klass.compile(compiled)
-    state.pass_due, state.unfinished_pass = True, None
+    state.line.compile(compiled)
+    state.changes.pass_due = state.changes.reloaded = True
     state.effects.records["meta", "config"] = compiled.text
     state.emit("config.reloaded", compiled.cluster.name, by=by)
 

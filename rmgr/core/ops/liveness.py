@@ -70,7 +70,7 @@ def _follow_load(state: State, host: Host) -> None:
     admits: object = None
     if host.rank is not None and host.calm and profile.max_load is None and not host.gpus_foreign:
         admits = "all"
-    if not state.classes or (host.rank is None and not state.compiled.preempts):
+    if not state.line.classes or (host.rank is None and not state.compiled.preempts):
         host.admits = admits
         return
     admits = admits or (
@@ -83,9 +83,9 @@ def _follow_load(state: State, host: Host) -> None:
     if admits != host.admits:
         host.admits = admits
         state.host_changed(host)
-    elif state.watching_load:
-        state.resampled_hosts[host] = None
-        state.pass_due = True
+    elif state.line.watching_load:
+        state.changes.resampled_hosts[host] = None
+        state.changes.pass_due = True
 
 
 def _share(state: State, host: Host, load: dict[str, float]) -> None:
@@ -114,13 +114,13 @@ def _set_shared(state: State, name: str, value: float | None, reporter: Host) ->
             else:
                 host.controlled.load[name] = value
             host.calm = False
-            if host.profile.refusing_rules or state.watching_load:
+            if host.profile.refusing_rules or state.line.watching_load:
                 state.defer(_follow_shared, host)
 
 
 def _follow_shared(state: State, host: Host) -> None:
     if host.controlled.load:
-        state.to_review[host] = None
+        state.todo.to_review[host] = None
         _follow_load(state, host)
 
 
@@ -138,7 +138,7 @@ def open_link(state: State, host: Host, link: int, hello: Hello) -> None:
     if hello.machine != before:
         host.record.machine = hello.machine
         host.fit_out(host.profile)
-        state.hardware += 1
+        state.changes.hardware += 1
         state.save_host(host)
     if state.now.mono < state.patient_until:
         state.patient_until = max(
@@ -169,8 +169,8 @@ def open_link(state: State, host: Host, link: int, hello: Hello) -> None:
             attempts.lose_part(state, job, host, Reason("host_lost", host.name, detail=detail))
     modes.resend(state, host, rebooted)
     _follow_reach(state, host, announce=was in ("unavail", "unreach") or before is None)
-    state.to_order.update(host.jobs)
-    state.to_review[host] = None
+    state.todo.to_order.update(host.jobs)
+    state.todo.to_review[host] = None
 
 
 def close_link(state: State, host: Host) -> None:
@@ -254,7 +254,7 @@ def run_round(state: State, late_seconds: float = 0.0) -> None:
         be_patient(state)
         return
     state.round += 1
-    state.version += 1
+    state.changes.version += 1
     for queue in state.queues.values():
         was, queue.told_open = queue.told_open, queue.is_open(state.compiled.book, state.now.wall)
         if was not in (None, queue.told_open):

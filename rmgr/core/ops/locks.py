@@ -108,7 +108,7 @@ def _set_locks(state: State, host: Host, locks: tuple[LockRecord, ...]) -> None:
     host.record.locks = host.controlled.locks = locks
     state.save_host(host)
     state.send(host, orders.locks_of(host))
-    state.to_review[host] = None
+    state.todo.to_review[host] = None
     state.host_changed(host)
 
 

@@ -89,7 +89,7 @@ def add(state: State, host: Host) -> None:
 
 def configure(state: State, host: Host) -> None:
     host.fit_out(state.compiled.profile(host.aliases))
-    state.hardware += 1
+    state.changes.hardware += 1
     for name, queue in state.queues.items():
         if name in host.profile.queues:
             queue.hosts[host] = None
@@ -98,7 +98,7 @@ def configure(state: State, host: Host) -> None:
     if host.link is not None:
         state.send(host, orders.settings_of(state, host))
     if host.jobs:
-        state.to_review[host] = None
+        state.todo.to_review[host] = None
     state.host_changed(host)
 
 
@@ -115,12 +115,12 @@ def remove(state: State, caller: Caller, hosts: list[Host]) -> None:
     for host in hosts:
         _abandon(state, host, f"it was removed by {caller.user}")
         state.hosts.remove(host)
-        state.hardware += 1
+        state.changes.hardware += 1
         for queue in state.queues.values():
             queue.hosts.pop(host, None)
         for namesake in state.hosts.namesakes(host.name):
             configure(state, namesake)
-        state.to_switch.pop(host, None)
+        state.todo.to_switch.pop(host, None)
         state.effects.records["host", host.name] = None
         state.emit("host.removed", host.name)
 

@@ -68,7 +68,7 @@ def resend(state: State, host: Host, rebooted: bool) -> None:
             _switch(state, host, name, "leaving", state.compiled.config.modes[name].leave)
         elif mode.state in ("entering", "leaving"):
             state.send(host, SwitchMode(name, mode.switch, mode.command, mode.timeout))
-        state.to_switch[host] = None
+        state.todo.to_switch[host] = None
 
 
 def take_report(state: State, host: Host, report: ModeReport) -> None:
@@ -79,7 +79,7 @@ def take_report(state: State, host: Host, report: ModeReport) -> None:
     mode.state = "on" if entering and report.error is None else "off"
     mode.error = None
     state.save_host(host)
-    state.to_switch[host] = None
+    state.todo.to_switch[host] = None
     if report.error is None:
         state.emit("host.mode", host.name, f"mode {report.name} is {mode.state}")
         return

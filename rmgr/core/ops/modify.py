@@ -151,8 +151,8 @@ def _update(state: State, job: Job, fields: dict[str, Any]) -> None:
     if job.controlled:
         ledger.draw_from_pools(state, job, 1)
         ledger.follow_timeline(state, job, moved=True)
-        state.to_order[job.id] = job
-        state.pass_due = True
+        state.todo.to_order[job.id] = job
+        state.changes.pass_due = True
     if "begin" in fields:
         pending.wait_for_begin(state, job)
 
@@ -166,5 +166,5 @@ def switch_queue(state: State, caller: Caller, queue: Queue, changes: QueueChang
         queue.record.paused = changes.paused
         state.emit("queue.paused" if changes.paused else "queue.unpaused", queue.name)
     state.effects.records["queue", queue.name] = queue.record
-    state.version += 1
-    state.pass_due = True
+    state.changes.version += 1
+    state.changes.pass_due = True

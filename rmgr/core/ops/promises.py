@@ -14,7 +14,7 @@ from rmgr.model.errors import Refusal
 from rmgr.model.units import format_duration
 
 # Of a queue's classes. Further back, a class holds the reservation only if none of these can ever start.
-_MOST_TRIED = 16
+_MOST_TRIED = 64
 
 
 def check_longer_time(state: State, placed: list[Job], seconds: float) -> None:
@@ -30,8 +30,8 @@ def check_longer_time(state: State, placed: list[Job], seconds: float) -> None:
     # A suspended job is supposed to run from now, so that suspending it first is no way round.
     after = {job: mono + seconds - job.run_seconds(mono) for job in before}
     longer, by_queue = next(iter(before)), dict[str, list[JobClass]]()
-    for klass in sorted(state.classes.values(), key=Ranking(state).rank):
-        if not klass.queue.paused and not (klass.hopeless and klass.stuck):
+    for klass in sorted(state.line.classes.values(), key=Ranking(state).rank):
+        if not klass.queue.paused:
             by_queue.setdefault(klass.queue.name, []).append(klass)
     for classes in by_queue.values():
         for klass in classes[:_MOST_TRIED]:

@@ -30,7 +30,7 @@ def requeue_placed(state: State, caller: Caller, job: Job) -> int:
     owner = job.parent or job
     never = dependencies.ruled_out(state, owner, owner.record.condition)
     for member in placed:
-        member.record.waits_again = owner.gate is not None and member.position not in never
+        member.record.waits_again = owner.record.condition is not None and member.position not in never
         attempts.end(state, member, Ending(Reason("requeue", by=caller.user), "requeue"))
     return len(placed)
 
@@ -139,7 +139,8 @@ def _check_still_valid(state: State, caller: Caller, job: Job, count: int) -> tu
 
 def _reopen(state: State, job: Job, why: Reason) -> None:
     record = job.record
-    record.state, record.retried, record.held_by = "pending", 0, None
+    lifecycle.move(state, job, "requeue", (why,))
+    record.retried, record.held_by = 0, None
     record.requeued, record.requeued_at = why, state.now.wall
     run_seconds, started_at = record.run_seconds, record.started_at
     lifecycle.clear_attempt(job)
@@ -150,4 +151,3 @@ def _reopen(state: State, job: Job, why: Reason) -> None:
     lifecycle.enter(state, job)
     state.watchlist.note(job)
     state.save(job)
-    state.emit("job.pending", job.id, (why,))

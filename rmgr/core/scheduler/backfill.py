@@ -10,10 +10,8 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
 from operator import itemgetter
 
-from rmgr.core.jobs import ledger
 from rmgr.core.scheduler.allocate import lay_out, part_on, usable_slots
 from rmgr.core.scheduler.fit import (
     Free,
@@ -24,54 +22,17 @@ from rmgr.core.scheduler.fit import (
     slots_on,
     slots_within,
 )
+from rmgr.core.scheduler.hold import BackfillHold
 from rmgr.core.scheduler.place import open_hosts
-from rmgr.core.state.classes import JobClass, Pool, Shape
+from rmgr.core.state.classes import JobClass, Shape
 from rmgr.core.state.facts import State
 from rmgr.core.state.hosts import Host
 from rmgr.core.state.job import Job
-from rmgr.core.work import Task, Work
+from rmgr.core.work import Work
 from rmgr.model.records import Part
 
 # An entry of the timeline, with the parts that the job had.
 _Ending = tuple[float, int, Job, tuple[Part, ...]]
-
-
-class BackfillHold:
-    def __init__(
-        self, job: Job, start: float, spare: dict[Host, Free], pools: Counter[Pool], capped: set[Pool]
-    ) -> None:
-        self.job = job
-        # On the monotonic clock; infinite where it is not known.
-        self.start = start
-        # What would be left over, and in use, once the job has started.
-        self.spare = spare
-        self.pools = pools
-        self.capped = capped
-
-    def binds(self, state: State, klass: JobClass) -> bool:
-        if not state.compiled.cluster.backfill or klass.needs.time is None or self.start == math.inf:
-            return True
-        return state.now.mono + klass.needs.time > self.start
-
-    def leaves_room_on(self, host: Host) -> bool:
-        return host not in self.spare or self.spare[host].slots > 0
-
-    def give_away(self, state: State, job: Job) -> None:
-        """That job has started, and will still be running then."""
-        for host, part in ledger.hosts_of(state, job):
-            if free := self.spare.get(host):
-                free.take(job.record.needs, part)
-        for pool, amount in job.draws:
-            self.pools[pool] += amount
-
-
-@dataclass(slots=True)
-class Forecast:
-    """A reservation that took several turns to work out, and so serves later passes too."""
-
-    task: Task[BackfillHold | None]
-    until: float
-    used: bool = False
 
 
 def reserve(
@@ -80,7 +41,7 @@ def reserve(
     """None where the end of every running job would not be enough. `supposing` gives some jobs other ends."""
     # A job on one host that lacks only room there needs some job to end, unless one just has.
     lacks_room = all(shape.rule == "pe_slots" and not shape.caps for shape in klass.shapes)
-    hosts = [host for host in state.improved_hosts if host.rank is not None]
+    hosts = [host for host in state.changes.improved_hosts if host.rank is not None]
     if not lacks_room or klass.queue.config.load_balance:
         hosts = list(open_hosts(state, klass) if klass.has_few_hosts() else state.open_hosts)
     job, endings, found = klass.first(), _endings(state, 0), []

@@ -6,6 +6,7 @@ from itertools import islice
 
 from rmgr.core.scheduler import preempt
 from rmgr.core.scheduler.fit import Free, capacity, obstacle
+from rmgr.core.scheduler.memo import ClassMemo, Memo
 from rmgr.core.state.classes import JobClass
 from rmgr.core.state.facts import State
 from rmgr.core.state.hosts import Host
@@ -15,31 +16,33 @@ from rmgr.core.work import Work
 _RESAMPLED_LOOKS = 500
 
 
-def look_again(state: State) -> Work[None]:
-    improved, state.improved_hosts = list(state.improved_hosts), {}
-    classes = [klass for klass in state.classes.values() if klass.stuck or klass.shortlist]
+def look_again(state: State, memo: Memo) -> Work[None]:
+    improved, state.changes.improved_hosts = list(state.changes.improved_hosts), {}
+    classes = {klass: known for klass, known in memo.classes.items() if known.stuck or known.shortlist}
     watchers = sum(klass.watches_load for klass in classes)
-    resampled = list(islice(state.resampled_hosts, -(-_RESAMPLED_LOOKS // watchers) if watchers else None))
+    resampled = list(
+        islice(state.changes.resampled_hosts, -(-_RESAMPLED_LOOKS // watchers) if watchers else None)
+    )
     for host in resampled:
-        del state.resampled_hosts[host]
+        del state.changes.resampled_hosts[host]
     with_a_free_slot = [host for host in improved if host.slots_used < host.slots_total] if classes else []
-    for klass in classes:
+    for klass, known in classes.items():
         # A host that has no free slot can still change what a blocked class may hope for.
-        hosts = improved if klass.hopeless or klass.queue.config.preempts else with_a_free_slot
+        hosts = improved if known.hopeless or klass.queue.config.preempts else with_a_free_slot
         for host in (*hosts, *resampled) if klass.watches_load else hosts:
-            if not (klass.size and (klass.stuck or klass.shortlist)):
+            if not (klass.size and (known.stuck or known.shortlist)):
                 break
             if not klass.picks or host.name in klass.picks:
-                _look_at(state, klass, host)
+                _look_at(state, klass, known, host)
                 yield
 
 
-def _look_at(state: State, klass: JobClass, host: Host) -> None:
+def _look_at(state: State, klass: JobClass, known: ClassMemo, host: Host) -> None:
     one_host, preempts = klass.on_one_host, klass.queue.config.preempts
     least = klass.needs.slots if one_host else 1
-    if klass.hopeless and not obstacle(state, klass, host):
-        klass.hopeless = capacity(klass, Free(host, None), one_host) < least
-    if shortlist := klass.shortlist:
+    if known.hopeless and not obstacle(state, klass, host):
+        known.hopeless = capacity(klass, Free(host, None), one_host) < least
+    if shortlist := known.shortlist:
         may_start = shortlist.look_at(host) and shortlist.may_suffice()
     elif (not preempts and host.slots_total - host.slots_used < least) or obstacle(state, klass, host):
         may_start = False
@@ -47,4 +50,4 @@ def _look_at(state: State, klass: JobClass, host: Host) -> None:
         lenders = preempt.lenders_on(state, host, preempts) if preempts else ()
         may_start = preempt.capacity_with(klass, host, lenders, one_host) >= least
     if may_start:
-        klass.stuck = klass.hopeless = False
+        known.stuck = known.hopeless = False

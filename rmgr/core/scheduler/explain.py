@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from bisect import bisect_left
 from collections import Counter
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from rmgr.core.scheduler.allocate import usable_slots
 from rmgr.core.scheduler.backfill import reserve
@@ -20,6 +22,7 @@ from rmgr.core.scheduler.fit import (
     shortage,
     slots_on,
 )
+from rmgr.core.scheduler.memo import Memo
 from rmgr.core.scheduler.place import cap_in_the_way, open_hosts, place, possible_hosts, queue_obstacle
 from rmgr.core.scheduler.ranking import Ranking
 from rmgr.core.state.classes import JobClass, Shape
@@ -46,37 +49,55 @@ class Explanation(NamedTuple):
     expected_start: float | None
 
 
+@dataclass(slots=True)
+class _Answers:
+    """Each with the count in `State.changes` for which it holds: `version`, and `hardware`."""
+
+    explained: tuple[int, Reason] | None = None
+    # Why no host could ever take the class, if none could.
+    never_fits: tuple[int, str | None] | None = None
+
+
+# A listing asks the same of each job in a class. An entry goes with its class.
+_answers: WeakKeyDictionary[JobClass, _Answers] = WeakKeyDictionary()
+
+
+def _known(klass: JobClass) -> _Answers:
+    return _answers.get(klass) or _answers.setdefault(klass, _Answers())
+
+
 def brief_reason(state: State, klass: JobClass) -> Reason:
     """Where the class has many hosts, `learn_fit` comes first."""
-    if klass.explained is None or klass.explained[0] != state.version:
+    known = _known(klass)
+    if known.explained is None or known.explained[0] != state.changes.version:
         if klass.has_few_hosts():
             at_once(learn_fit(state, klass))
         reason = _in_the_way(state, klass)
         if reason is None and klass.host_count() <= _BRIEF_HOSTS:
             reason = at_once(_test_hosts(state, klass))[1]
-        klass.explained = (state.version, reason or Reason("queued"))
-    return klass.explained[1]
+        known.explained = (state.changes.version, reason or Reason("queued"))
+    return known.explained[1]
 
 
 def learn_fit(state: State, klass: JobClass) -> Work[None]:
     """Whether any host could ever take the class."""
-    hardware = state.hardware
-    if klass.never_fits is None or klass.never_fits[0] != hardware:
-        klass.never_fits, klass.explained = (hardware, (yield from _never_fits(state, klass))), None
+    hardware, known = state.changes.hardware, _known(klass)
+    if known.never_fits is None or known.never_fits[0] != hardware:
+        known.never_fits, known.explained = (hardware, (yield from _never_fits(state, klass))), None
 
 
-def explain(state: State, klass: JobClass, first: bool) -> Work[Explanation]:
+def explain(state: State, memo: Memo, klass: JobClass, first: bool) -> Work[Explanation]:
     """`first`: of the job at the head of its class. Give it up if the class empties."""
     rank = Ranking(state).rank
     own = rank(klass)
-    ranked = ((rank(k), n, k) for n, k in enumerate(state.classes.values()))
+    ranked = ((rank(k), n, k) for n, k in enumerate(state.line.classes.values()))
     ahead = sorted(entry for entry in ranked if entry[0] < own)
     yield from learn_fit(state, klass)
     tests, for_want_of_hosts = yield from _test_hosts(state, klass)
     reason = _in_the_way(state, klass) or for_want_of_hosts
     reserved = None
     for _, _, other in ahead:
-        may_reserve = other.size and not other.queue.paused and not (other.hopeless and other.stuck)
+        may_reserve = other.size and not other.queue.paused and not memo.is_hopeless(other)
         if (
             may_reserve
             and (reason is None or other.queue is klass.queue)
@@ -92,9 +113,10 @@ def explain(state: State, klass: JobClass, first: bool) -> Work[Explanation]:
 
 
 def _in_the_way(state: State, klass: JobClass) -> Reason | None:
+    known = _known(klass)
     if not state.hosts:
         return Reason("no_hosts")
-    if klass.never_fits and (never := klass.never_fits[1]):
+    if known.never_fits and (never := known.never_fits[1]):
         return Reason("never_fits", detail=never)
     if paused := queue_obstacle(state, klass):
         return paused

@@ -9,7 +9,8 @@ from typing import TypeVar
 
 from rmgr.core import work
 from rmgr.core.scheduler.allocate import Placement
-from rmgr.core.scheduler.backfill import BackfillHold
+from rmgr.core.scheduler.hold import BackfillHold
+from rmgr.core.scheduler.memo import Memo
 from rmgr.core.scheduler.place import open_hosts, place, place_by_preemption, possible_hosts, preference
 from rmgr.core.scheduler.shortlist import Shortlist
 from rmgr.core.state.classes import JobClass
@@ -27,8 +28,8 @@ class OutOfLooks(Exception):
 
 
 class Finder:
-    def __init__(self, state: State) -> None:
-        self.state = state
+    def __init__(self, state: State, memo: Memo) -> None:
+        self.state, self.memo = state, memo
         self.looks = work.LOOKS_PER_TURN
 
     def complete(self, task: Task[T]) -> T:
@@ -38,26 +39,26 @@ class Finder:
         return task.result
 
     def free_room(self, klass: JobClass, holds: Sequence[BackfillHold] = ()) -> Placement | None:
-        state = self.state
-        if klass.has_few_hosts() and not klass.shortlist:
+        state, known = self.state, self.memo.of(klass)
+        if klass.has_few_hosts() and not known.shortlist:
             return self._place(klass, open_hosts(state, klass), klass.host_count(), holds)
-        if not klass.shortlist:
+        if not known.shortlist:
             if found := self._on_the_first_few(klass, holds):
                 return found
-            klass.shortlist = Shortlist(state, klass)
-        return self._from_shortlist(klass, klass.shortlist, holds)
+            known.shortlist = Shortlist(state, klass)
+        return self._from_shortlist(klass, known.shortlist, holds)
 
     def borrowed_room(self, klass: JobClass) -> tuple[Placement | None, list[Job]]:
         """After `free_room` has found none. With the jobs that must lend their slots."""
         if not klass.queue.config.preempts:
             return None, []
-        shortlist = klass.shortlist
+        shortlist = self.memo.of(klass).shortlist
         hosts = shortlist.for_preemption() if shortlist else list(possible_hosts(self.state, klass))
         self.looks -= _LOOKS_PER_LENDING_HOST * len(hosts)
         return place_by_preemption(self.state, klass, hosts)
 
     def note_placed(self, klass: JobClass, placement: Placement) -> None:
-        if shortlist := klass.shortlist:
+        if shortlist := self.memo.of(klass).shortlist:
             for host, _ in placement.layout:
                 shortlist.look_at(host)
 

@@ -7,10 +7,10 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from rmgr.core.state.classes import Cap, JobClass, Pool
+from rmgr.core.state.classes import Cap, JobClass
 from rmgr.core.state.facts import State
 from rmgr.core.state.hosts import Host
-from rmgr.core.state.job import Job
+from rmgr.core.state.job import Job, Pool
 from rmgr.model.reasons import Reason
 from rmgr.model.records import Needs, Part
 from rmgr.policy.controlled import refusal

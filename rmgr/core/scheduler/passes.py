@@ -1,8 +1,7 @@
 """One scheduling pass.
 
-Classes are taken in the order of their `Ranking`. A class that found
-no room is `stuck`, and is afterwards tried only against the hosts that have changed, so a backlog that
-cannot run costs next to nothing. A reservation is worked out only when some later job has found room.
+Classes are taken in the order of their `Ranking`. A class that found no room is `stuck`, and is afterwards tried
+only against the hosts that have changed. A backfill hold is worked out only when some later job has found room.
 
 A pass that has used up a turn's looks at hosts stops, and begins again in the next turn with what it has learnt.
 """
@@ -10,14 +9,15 @@ A pass that has used up a turn's looks at hosts stops, and begins again in the n
 from __future__ import annotations
 
 import heapq
-from dataclasses import dataclass, field
 
 from rmgr.core.jobs import attempts, dependencies, ledger, lifecycle, pending
 from rmgr.core.scheduler import preempt
 from rmgr.core.scheduler.allocate import Placement, parts_of
-from rmgr.core.scheduler.backfill import BackfillHold, Forecast, reserve
+from rmgr.core.scheduler.backfill import reserve
 from rmgr.core.scheduler.changes import look_again
 from rmgr.core.scheduler.finder import Finder, OutOfLooks
+from rmgr.core.scheduler.hold import BackfillHold
+from rmgr.core.scheduler.memo import Forecast, Memo, PassProgress
 from rmgr.core.scheduler.place import cap_in_the_way, limits_may_be_the_cause, queue_obstacle
 from rmgr.core.scheduler.ranking import Ranking
 from rmgr.core.state.classes import JobClass
@@ -29,37 +29,21 @@ from rmgr.core.work import Task
 MAX_STARTS_PER_PASS = 100
 
 
-@dataclass(slots=True)
-class PassProgress:
-    """What a pass that needs several turns keeps between them."""
-
-    looking: Task[None] | None = None
-    reserving: dict[JobClass, Task[BackfillHold | None]] = field(default_factory=dict)
-    # Tried in vain, though not stuck.
-    passed_over: set[JobClass] = field(default_factory=set)
-    # Something has changed between its turns, so another pass must follow.
-    outdated: bool = False
-
-    def forget_results(self) -> None:
-        """They are only kept so that the pass gets somewhere, and a long burst of starts must not go on with them."""
-        self.passed_over.clear()
-        self.reserving = {klass: task for klass, task in self.reserving.items() if not task.done}
-
-
-def run_pass(state: State) -> None:
-    _Pass(state).run()
+def run_pass(state: State, memo: Memo) -> None:
+    memo.take_in(state.changes)
+    _Pass(state, memo).run()
 
 
 def _pass_again(state: State) -> None:
-    state.pass_due = True
+    state.changes.pass_due = True
 
 
 class _Pass:
-    def __init__(self, state: State) -> None:
-        self.state = state
-        self.progress = state.unfinished_pass or PassProgress()
+    def __init__(self, state: State, memo: Memo) -> None:
+        self.state, self.memo = state, memo
+        self.progress = self.memo.unfinished_pass or PassProgress()
         # Two allowances, or finding room for a later job could leave none for the reservation before it.
-        self.finder, self.foresight = Finder(state), Finder(state)
+        self.finder, self.foresight = Finder(state, self.memo), Finder(state, self.memo)
         self.lent = sorted(state.lent.values(), key=self._seniority, reverse=True)
         self.blocked: list[JobClass] = []
         self.holds: dict[str, BackfillHold] = {}
@@ -72,7 +56,7 @@ class _Pass:
 
     def run(self) -> None:
         state, progress = self.state, self.progress
-        if state.unfinished_pass and state.pass_due:
+        if self.memo.unfinished_pass and state.changes.pass_due:
             progress.outdated = True
         try:
             self._look_again()
@@ -80,33 +64,34 @@ class _Pass:
         except OutOfLooks:
             if self.starts:
                 progress.forget_results()
-            state.unfinished_pass, state.pass_due = progress, False
+            self.memo.unfinished_pass, state.changes.pass_due = progress, False
             return
-        finally:
-            state.watching_load = any(klass.watches_load for klass in state.classes.values())
         if not more:
             self._return_slots(None)
         for klass, task in progress.reserving.items():
-            klass.hopeless &= task.done
-        state.unfinished_pass, state.pass_due = None, more or progress.outdated or bool(state.improved_hosts)
+            self.memo.of(klass).hopeless &= task.done
+        self.memo.unfinished_pass, state.changes.pass_due = (
+            None,
+            more or progress.outdated or bool(state.changes.improved_hosts),
+        )
 
     def _look_again(self) -> None:
         state, progress = self.state, self.progress
-        if progress.looking is None and (state.improved_hosts or state.resampled_hosts):
-            progress.looking = Task(look_again(state))
+        if progress.looking is None and (state.changes.improved_hosts or state.changes.resampled_hosts):
+            progress.looking = Task(look_again(state, self.memo))
         if progress.looking:
             # With an allowance of its own, so that jobs start however often hosts change.
-            Finder(state).complete(progress.looking)
+            Finder(state, self.memo).complete(progress.looking)
             progress.looking = None
 
     def _start_jobs(self) -> bool:
         """Whether it stopped with work left."""
         state = self.state
-        if all(klass.stuck for klass in state.classes.values()):
+        if all(self.memo.of(klass).stuck for klass in state.line.classes.values()):
             return False
         ranking = Ranking(state)
         rank = ranking.rank
-        line = [(rank(klass), which, klass) for which, klass in enumerate(state.classes.values())]
+        line = [(rank(klass), which, klass) for which, klass in enumerate(state.line.classes.values())]
         heapq.heapify(line)
         while line and (state.open_hosts or state.compiled.preempts):
             was, which, klass = heapq.heappop(line)
@@ -150,7 +135,7 @@ class _Pass:
             pending.park(state, job)
             return True
         # A job learns only here that jobs like it cannot start somewhere, so that the news costs no search.
-        if state.start_faults.of(job) is not klass.key.faults:
+        if state.start_faults.troubled(job) != klass.key.troubled:
             self._regroup(klass)
             return False
         if cap := cap_in_the_way(state, klass):
@@ -159,7 +144,9 @@ class _Pass:
                 self.blocked.append(klass)
             return False
         placement, victims = (
-            (None, []) if klass.stuck or klass in self.progress.passed_over else self._room_for(klass)
+            (None, [])
+            if self.memo.of(klass).stuck or klass in self.progress.passed_over
+            else self._room_for(klass)
         )
         if placement is None:
             self.blocked.append(klass)
@@ -173,11 +160,11 @@ class _Pass:
     def _regroup(self, klass: JobClass) -> None:
         state, self.line_changed = self.state, True
         for _ in range(MAX_STARTS_PER_PASS):
-            if klass.size and state.start_faults.of(job := klass.first()) is not klass.key.faults:
+            if klass.size and state.start_faults.troubled(job := klass.first()) != klass.key.troubled:
                 pending.reconsider(state, job)
 
     def _room_for(self, klass: JobClass) -> tuple[Placement | None, list[Job]]:
-        finder = self.finder
+        finder, known = self.finder, self.memo.of(klass)
         if finder.looks <= 0:
             raise OutOfLooks
         victims: list[Job] = []
@@ -185,10 +172,10 @@ class _Pass:
         if not placement:
             placement, victims = finder.borrowed_room(klass)
             # What limits allow can change with no host changing.
-            klass.stuck = placement is None and not limits_may_be_the_cause(self.state, klass)
+            known.stuck = placement is None and not limits_may_be_the_cause(self.state, klass)
         elif (self.blocked or self.holds) and (binding := self._holds_against(klass)):
             placement = finder.free_room(klass, binding)
-        if not (placement or klass.stuck):
+        if not (placement or known.stuck):
             self.progress.passed_over.add(klass)
         return placement, victims
 
@@ -197,30 +184,30 @@ class _Pass:
         for blocked in self.blocked:
             if blocked.queue.name not in self.holds and (hold := self._reserve(blocked)):
                 self.holds[blocked.queue.name] = hold
-                blocked.hopeless = False
+                self.memo.of(blocked).hopeless = False
         self.blocked.clear()
         return [hold for hold in self.holds.values() if hold.binds(state, klass)]
 
     def _reserve(self, klass: JobClass) -> BackfillHold | None:
-        state, reserving = self.state, self.progress.reserving
+        state, reserving, known = self.state, self.progress.reserving, self.memo.of(klass)
         if klass not in reserving:
-            if klass.hopeless and klass.stuck:
+            if known.hopeless and known.stuck:
                 return None
-            if klass.forecast and state.now.mono < klass.forecast.until:
-                reserving[klass] = klass.forecast.task
-                if not klass.forecast.used:
+            if known.forecast and state.now.mono < known.forecast.until:
+                reserving[klass] = known.forecast.task
+                if not known.forecast.used:
                     # What it holds back may be free to start by then.
-                    state.at(klass.forecast.until, _pass_again)
-                    klass.forecast.used = True
+                    state.at(known.forecast.until, _pass_again)
+                    known.forecast.used = True
         task = reserving.get(klass)
         if task is None or (task.done and task.result and task.result.job is not klass.first()):
             task = reserving[klass] = Task(reserve(state, klass))
             # Until it is shown otherwise: by the task, or by a host that improves between its turns.
-            klass.hopeless = klass.stuck and not klass.queue.config.load_balance
+            known.hopeless = known.stuck and not klass.queue.config.load_balance
         if not task.done:
             self.foresight.complete(task)
             until = state.now.mono + state.compiled.cluster.exchange_interval
-            klass.forecast = Forecast(task, until) if task.turns > 1 else None
+            known.forecast = Forecast(task, until) if task.turns > 1 else None
         return task.result
 
     def _start(self, klass: JobClass, job: Job, placement: Placement, victims: list[Job]) -> None:

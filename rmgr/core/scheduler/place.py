@@ -5,19 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 from rmgr.core.scheduler.allocate import Placement, lay_out
 from rmgr.core.scheduler.fit import Free, capacity, hosts_within, load_room, obstacle, slots_within
+from rmgr.core.scheduler.hold import BackfillHold
 from rmgr.core.scheduler.preempt import plan_preemption
 from rmgr.core.state.classes import FREE_SLOTS, Cap, JobClass, Shape
 from rmgr.core.state.facts import State
 from rmgr.core.state.hosts import Host
 from rmgr.core.state.job import Job
 from rmgr.model.reasons import Reason
-
-if TYPE_CHECKING:
-    from rmgr.core.scheduler.backfill import BackfillHold
 
 _CPU_INDICES = ("r15s", "r1m", "r15m", "ut")
 

@@ -24,12 +24,12 @@ class Ranking:
         # By user and queue priority, then by negated job priority: the last place of a first job that has
         # that priority or a higher one. A job stands behind those of all higher priorities.
         self._last: dict[tuple[str, int], tuple[list[int], list[Place]]] = {}
-        if any(klass.standing()[0] for klass in state.classes.values()):
+        if any(klass.standing()[0] for klass in state.line.classes.values()):
             self._find_places()
 
     def _find_places(self) -> None:
         last: dict[tuple[str, int], dict[int, Place]] = {}
-        for klass in self._state.classes.values():
+        for klass in self._state.line.classes.values():
             priority, place = klass.standing()
             own = last.setdefault(_group(klass), {})
             own[priority] = max(place, own.get(priority, place))

@@ -39,7 +39,7 @@ class Shortlist:
         return self._slots >= min(shape.least for shape in self._klass.shapes)
 
     def is_exact(self) -> bool:
-        return self._sifted_at_version == self._state.version
+        return self._sifted_at_version == self._state.changes.version
 
     def sift_again(self) -> None:
         self.sifting = Task(self._sift([*self._free, *self._lending]))
@@ -55,7 +55,7 @@ class Shortlist:
                 insort(ranked, ((-slots, *preference(state, klass, host)), host), key=_FIRST)
             yield
         self._free = {host: self._free[host] for _, host in ranked if host in self._free} | self._free
-        self._sifted_at_version, self.sifted_in_round = state.version, state.round
+        self._sifted_at_version, self.sifted_in_round = state.changes.version, state.round
 
     def look_at(self, host: Host) -> bool:
         """Whether it has room."""

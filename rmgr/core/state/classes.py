@@ -5,24 +5,18 @@ from __future__ import annotations
 import heapq
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from rmgr.core import work
 from rmgr.core.state.config import CompiledConfig
-from rmgr.core.state.job import Job
+from rmgr.core.state.job import Job, Pool
 from rmgr.core.state.queues import Queue
 from rmgr.model.config import OPEN_SLOTS
 from rmgr.model.reasons import Reason
 from rmgr.model.records import Needs
 from rmgr.policy.expression import compile_expression
+from rmgr.wire.messages import TrialLaunch
 
-if TYPE_CHECKING:
-    from rmgr.core.scheduler.backfill import Forecast
-    from rmgr.core.scheduler.shortlist import Shortlist
-    from rmgr.core.state.startfaults import StartFaults
-
-# Something counted over the whole cluster: its kind, then whose it is.
-Pool = tuple[str, ...]
 # A job's place in line, by its size and age. Lower goes first.
 Place = tuple[int, int, float]
 # Of a class's first job: its negated priority, and its place.
@@ -38,13 +32,15 @@ class ClassKey(NamedTuple):
     pes: tuple[str, ...]
     barred: tuple[Reason, ...]
     failed_on: tuple[str, ...]
-    # Where jobs that are started as these are have failed to start.
-    faults: StartFaults | None
+    # What its jobs need of a host to be started, if jobs that need the same have failed to start somewhere.
+    troubled: TrialLaunch | None
 
     @classmethod
-    def of(cls, job: Job, faults: StartFaults | None = None) -> ClassKey:
+    def of(cls, job: Job, troubled: TrialLaunch | None = None) -> ClassKey:
         record = job.record
-        return cls(record.queue, record.user, record.needs, record.pes, job.barred, record.failed_on, faults)
+        return cls(
+            record.queue, record.user, record.needs, record.pes, job.barred, record.failed_on, troubled
+        )
 
 
 class Cap(NamedTuple):
@@ -130,18 +126,9 @@ class JobClass:
         self.on_one_host = all(shape.rule == "pe_slots" for shape in self.shapes)
         self.is_hooked = any(pe in compiled.hooks for pe in self.key.pes)
         self.watches_load = self.where_reads_load or config.load_balance or self.is_hooked
-        self.shortlist: Shortlist | None = None
-        self.forecast: Forecast | None = None
         # It takes a fixed number of slots on whichever host comes first.
         self.is_plain = not (self.key.pes or needs.gpus or config.load_balance or most > needs.slots)
-        # No host had room at the last try, so only one that has changed since can.
-        self.stuck = False
-        # Not even the end of every running job would let it start.
-        self.hopeless = False
         self._standing: Standing | None = None
-        self.explained: tuple[int, Reason] | None = None
-        # The state's `hardware` for which it holds, and why no host could ever take the class, if none could.
-        self.never_fits: tuple[int, str | None] | None = None
 
     def _shape(self, compiled: CompiledConfig, pe: str | None) -> Shape:
         needs, config, queue = self.needs, self.queue.config, self.queue.name
@@ -183,14 +170,14 @@ class JobClass:
 
     def add(self, job: Job, ticket: int) -> None:
         record = job.record
-        job.klass, job.ticket, self._standing = self, ticket, None
+        job.ticket, self._standing = ticket, None
         # An element that has been put back goes before those that have never started.
         index = math.inf if record.index is None else record.index
         heapq.heappush(self._waiting, (-record.priority, record.number, index, ticket, job))
         self.size += 1
 
     def remove(self, job: Job) -> None:
-        job.klass, job.ticket, self._standing = None, 0, None
+        job.ticket, self._standing = 0, None
         self.size -= 1
         if len(self._waiting) > 2 * self.size + 64:
             self._waiting = [entry for entry in self._waiting if entry[4].ticket == entry[3]]
@@ -210,3 +197,26 @@ class JobClass:
             index = math.inf if job.record.index is None else job.record.index
             self._standing = (-job.record.priority, (shape.least - shape.urgency, job.record.number, index))
         return self._standing
+
+
+class Line:
+    """The jobs that the scheduler may start, by class."""
+
+    def __init__(self) -> None:
+        self.classes: dict[ClassKey, JobClass] = {}
+        self.class_of: dict[Job, JobClass] = {}
+        # How many of the classes any load vector may let start.
+        self.watching_load = 0
+
+    def open(self, klass: JobClass) -> None:
+        self.classes[klass.key] = klass
+        self.watching_load += klass.watches_load
+
+    def close(self, klass: JobClass) -> None:
+        del self.classes[klass.key]
+        self.watching_load -= klass.watches_load
+
+    def compile(self, compiled: CompiledConfig) -> None:
+        for klass in self.classes.values():
+            klass.compile(compiled)
+        self.watching_load = sum(klass.watches_load for klass in self.classes.values())

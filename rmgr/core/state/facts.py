@@ -1,4 +1,4 @@
-"""Everything that the core knows, and the notes that operations leave for `Cluster.settle`."""
+"""Everything that the core knows. Work that is yet to be done is in `todo`, and news for the scheduler in `changes`."""
 
 from __future__ import annotations
 
@@ -6,16 +6,16 @@ import heapq
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
-from rmgr.core.jobs.quotas import Holdings
-from rmgr.core.state.classes import ClassKey, JobClass, Pool
+from rmgr.core.state.agenda import Agenda, Changes
+from rmgr.core.state.classes import Line
 from rmgr.core.state.config import CompiledConfig
 from rmgr.core.state.effects import Effects, Event, LinkWork
 from rmgr.core.state.fairshare import Share
+from rmgr.core.state.holdings import Holdings
 from rmgr.core.state.hosts import Host, HostTable, OpenHosts
-from rmgr.core.state.job import Blob, Job
+from rmgr.core.state.job import Blob, Job, Pool
 from rmgr.core.state.queues import Queue
 from rmgr.core.state.startfaults import FaultTable
 from rmgr.core.state.watchlist import Watchlist
@@ -23,9 +23,6 @@ from rmgr.model.clock import Now
 from rmgr.model.reasons import Reason
 from rmgr.model.records import ReplyRecord, TokenRecord
 from rmgr.wire.messages import Message, Stamp
-
-if TYPE_CHECKING:
-    from rmgr.core.scheduler.passes import PassProgress
 
 # The author of what no user did.
 SYSTEM = "rmgr"
@@ -71,9 +68,8 @@ class State:
         self.wall_offset = now.wall - now.mono
         # Until then, a host that has no link is not judged. Reconnections move it, up to the bound.
         self.patient_until = self.patience_bound = now.mono
-        self.timers: list[tuple[float, int, Callable[[State], None]]] = []
 
-        self.classes: dict[ClassKey, JobClass] = {}
+        self.line = Line()
         self.open_hosts = OpenHosts()
         self.pools: defaultdict[Pool, int] = defaultdict(int)
         self.shares: dict[str, Share] = {}
@@ -85,23 +81,8 @@ class State:
         self.watchlist = Watchlist()
         self.holdings: defaultdict[str, Holdings] = defaultdict(Holdings)
         self.start_faults = FaultTable()
-        # Rises with whatever could change why a job waits.
-        self.version = 0
-
-        # Rises with each change to which hosts there are or what they have.
-        self.hardware = 0
-
-        self.pass_due = False
-        self.unfinished_pass: PassProgress | None = None
-        self.deferred: dict[tuple[Callable[[State, Host], None], Host], None] = {}
-        self.improved_hosts: dict[Host, None] = {}
-        self.resampled_hosts: dict[Host, None] = {}
-        self.watching_load = False
-        self.to_review: dict[Host, None] = {}
-        self.to_switch: dict[Host, None] = {}
-        self.to_order: dict[str, Job] = {}
-        # Users whose usage can no longer be worked out from what is stored.
-        self.shares_to_save: set[str] = set()
+        self.todo: Agenda[State] = Agenda()
+        self.changes = Changes()
         self.effects = Effects()
         self.link_work: list[LinkWork] = []
 
@@ -114,7 +95,7 @@ class State:
 
     def at(self, mono: float, action: Callable[[State], None]) -> None:
         """Timers are never cancelled, so an action first checks that it is still wanted."""
-        heapq.heappush(self.timers, (mono, self.serial(), action))
+        heapq.heappush(self.todo.timers, (mono, self.serial(), action))
 
     def save(self, job: Job) -> None:
         self.effects.jobs[job.id] = job
@@ -135,14 +116,14 @@ class State:
     def host_changed(self, host: Host) -> None:
         """Something has changed that may let a job start there."""
         self.open_hosts.update(host, self.now.mono)
-        self.version += 1
-        if self.classes or self.lent:
-            self.improved_hosts[host] = None
-            self.pass_due = True
+        self.changes.version += 1
+        if self.line.classes or self.lent:
+            self.changes.improved_hosts[host] = None
+            self.changes.pass_due = True
 
     def defer(self, action: Callable[[State, Host], None], host: Host) -> None:
         """For what may be due on every host at once. `Cluster.settle` does a few at a time."""
-        self.deferred[action, host] = None
+        self.todo.deferred[action, host] = None
 
     def intern(self, blob: Blob) -> Blob:
         if known := self.blobs.get(blob.digest):

@@ -9,8 +9,8 @@ from itertools import chain
 from typing import Literal
 
 from rmgr.core.state.config import Profile
-from rmgr.core.state.fairshare import Unseen
 from rmgr.core.state.job import Job
+from rmgr.core.state.unseen import Unseen
 from rmgr.model.errors import Refusal, nearest, quoted
 from rmgr.model.hostnames import Selector, natural_key, short_name
 from rmgr.model.reasons import Reason

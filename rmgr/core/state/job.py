@@ -1,11 +1,10 @@
-"""A live job, and the one table of its transitions."""
+"""A live job, and an array of them."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
 from hashlib import blake2b
-from typing import TYPE_CHECKING
 
 from rmgr.model.ranges import ArrayIndices, RangeSet
 from rmgr.model.reasons import Reason
@@ -13,25 +12,8 @@ from rmgr.model.records import ArrayRecord, JobRecord, Part
 from rmgr.model.views import JobState
 from rmgr.policy.controlled import ControlledJob
 
-if TYPE_CHECKING:
-    from rmgr.core.state.classes import JobClass, Pool
-    from rmgr.core.state.startfaults import JobFaults
-    from rmgr.core.state.watchlist import Node
-
-# A job can end straight from `pending`: its agent's first word may be that it has ended.
-TRANSITIONS: dict[JobState, tuple[JobState, ...]] = {
-    "pending": ("running", "suspended", "unknown", "done", "failed", "cancelled"),
-    "running": ("suspended", "unknown", "pending", "done", "failed", "cancelled"),
-    "suspended": ("running", "unknown", "pending", "done", "failed", "cancelled"),
-    "unknown": ("running", "suspended", "pending", "done", "failed", "cancelled"),
-    "done": ("pending",),
-    "failed": ("pending",),
-    "cancelled": ("pending",),
-}
-
-
-class InvalidTransition(Exception):
-    pass
+# Something counted over the whole cluster: its kind, then whose it is.
+Pool = tuple[str, ...]
 
 
 class Blob:
@@ -98,10 +80,10 @@ class Job:
         "counted_at",
         "draws",
         "env",
-        "faults",
-        "gate",
+
+
         "id",
-        "klass",
+
         "lent",
         "lifted",
         "parent",
@@ -127,15 +109,11 @@ class Job:
         self.position = 0
         # The bytes that it counts for in its user's quota.
         self.size = 0
-        # Its dependency, and the positions at which that holds; None where it has none.
-        self.gate: Node | None = None
+        # The positions at which its dependency holds; None where it has none.
         self.ready: RangeSet | None = None
         # The hosts that it keeps away from, having failed there.
         self.barred: tuple[Reason, ...] = ()
-        # From when its command could not be started somewhere until it has been.
-        self.faults: JobFaults | None = None
         # While it waits for the scheduler.
-        self.klass: JobClass | None = None
         self.ticket = 0
         # While it has parts.
         self.controlled: ControlledJob | None = None

@@ -1,5 +1,6 @@
-"""What is known of the hosts on which jobs could not be started. `falsestarts` decides what follows from it.
+"""What is known of the hosts on which jobs could not be started.
 
+`jobs.falsestarts` adds to it, and `scheduler.prospects` acts on it.
 It is kept in memory only: a master that starts again finds it out again.
 """
 
@@ -112,6 +113,8 @@ class JobFaults:
 class FaultTable:
     def __init__(self) -> None:
         self.by_user: dict[str, dict[TrialLaunch, StartFaults]] = {}
+        # For each job, from when its command could not be started somewhere until it has been.
+        self.own: dict[Job, JobFaults] = {}
         self.to_review: dict[StartFaults, None] = {}
         # By the number of each trial that is under way.
         self.trials: dict[int, StartFaults] = {}
@@ -120,15 +123,24 @@ class FaultTable:
         own = self.by_user.get(job.record.user)
         return own.get(trial_launch(job)) if own else None
 
-    def add_class(self, faults: StartFaults, klass: JobClass) -> None:
-        faults.classes[klass] = self.to_review[faults] = None
-        klass.avoided = faults.reasons
+    def troubled(self, job: Job) -> TrialLaunch | None:
+        return faults.launch if (faults := self.of(job)) else None
+
+    def add_class(self, klass: JobClass) -> None:
+        if launch := klass.key.troubled:
+            faults = self.by_user[launch.user][launch]
+            faults.classes[klass] = self.to_review[faults] = None
+            klass.avoided = faults.reasons
+
+    def remove_class(self, klass: JobClass) -> None:
+        if launch := klass.key.troubled:
+            del self.by_user[launch.user][launch].classes[klass]
 
     def host_changed(self) -> None:
         for own in self.by_user.values():
             self.to_review.update(dict.fromkeys(own.values()))
 
     def forget(self, job: Job) -> None:
-        if job.faults:
-            job.faults.shared.jobs.pop(job, None)
-        job.faults, job.barred = None, ()
+        if own := self.own.pop(job, None):
+            own.shared.jobs.pop(job, None)
+        job.barred = ()

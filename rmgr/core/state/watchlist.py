@@ -209,6 +209,8 @@ class News(NamedTuple):
 
 class Watchlist:
     def __init__(self) -> None:
+        # The dependency of each unfinished job that has one.
+        self.gates: dict[Job, Node] = {}
         self.watched: dict[str, Watched] = {}
         # Of those, the elements: by their array's number, then by index.
         self._elements: dict[int, dict[int, Watched]] = {}
@@ -225,7 +227,7 @@ class Watchlist:
         return watched.progress if (watched := self.watched.get(id)) else None
 
     def add(self, root: Node, known: Known) -> None:
-        """`known` is what the tree was built from."""
+        """`known` is what the tree was built from. It replaces the job's last one."""
         for node in root.nodes():
             for leaf in node.whole_leaves():
                 watched = self._watch(leaf.job, known)
@@ -233,6 +235,9 @@ class Watchlist:
             for leaf in node.condition.operands:
                 if leaf.each:
                     self._watch(leaf.job, known).by_element[root] = None
+        # Only now, so that what is known of the jobs that both name is kept.
+        self.remove(root.job)
+        self.gates[root.job] = root
 
     def _watch(self, id: str, known: Known) -> Watched:
         if (watched := self.watched.get(id)) is None:
@@ -242,7 +247,9 @@ class Watchlist:
                 self._elements.setdefault(number, {})[index or 0] = watched
         return watched
 
-    def remove(self, root: Node) -> None:
+    def remove(self, job: Job) -> None:
+        if (root := self.gates.pop(job, None)) is None:
+            return
         for node in root.nodes():
             for leaf in node.condition.operands:
                 if watched := self.watched.get(leaf.job):

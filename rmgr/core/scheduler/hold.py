@@ -1,0 +1,44 @@
+"""What backfill keeps free for a blocked job."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+
+from rmgr.core.jobs import ledger
+from rmgr.core.scheduler.fit import (
+    Free,
+)
+from rmgr.core.state.classes import JobClass
+from rmgr.core.state.facts import State
+from rmgr.core.state.hosts import Host
+from rmgr.core.state.job import Job, Pool
+
+
+class BackfillHold:
+    def __init__(
+        self, job: Job, start: float, spare: dict[Host, Free], pools: Counter[Pool], capped: set[Pool]
+    ) -> None:
+        self.job = job
+        # On the monotonic clock; infinite where it is not known.
+        self.start = start
+        # What would be left over, and in use, once the job has started.
+        self.spare = spare
+        self.pools = pools
+        self.capped = capped
+
+    def binds(self, state: State, klass: JobClass) -> bool:
+        if not state.compiled.cluster.backfill or klass.needs.time is None or self.start == math.inf:
+            return True
+        return state.now.mono + klass.needs.time > self.start
+
+    def leaves_room_on(self, host: Host) -> bool:
+        return host not in self.spare or self.spare[host].slots > 0
+
+    def give_away(self, state: State, job: Job) -> None:
+        """That job has started, and will still be running then."""
+        for host, part in ledger.hosts_of(state, job):
+            if free := self.spare.get(host):
+                free.take(job.record.needs, part)
+        for pool, amount in job.draws:
+            self.pools[pool] += amount

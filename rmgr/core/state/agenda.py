@@ -1,0 +1,49 @@
+"""The work that operations leave for `Cluster.settle`. None of it is stored, and all of it is soon done."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from rmgr.core.state.classes import JobClass
+from rmgr.core.state.hosts import Host
+from rmgr.core.state.job import Job
+
+# The state, which the actions are given and which holds the agenda.
+S = TypeVar("S")
+
+
+class Agenda(Generic[S]):
+    def __init__(self) -> None:
+        self.timers: list[tuple[float, int, Callable[[S], None]]] = []
+        self.deferred: dict[tuple[Callable[[S, Host], None], Host], None] = {}
+        # Hosts whose jobs may have to stop or resume, and hosts whose mode may have to change.
+        self.to_review: dict[Host, None] = {}
+        self.to_switch: dict[Host, None] = {}
+        # Jobs whose agents must be told what is wanted now.
+        self.to_order: dict[str, Job] = {}
+        # Users whose usage can no longer be worked out from what is stored.
+        self.shares_to_save: set[str] = set()
+
+    def __bool__(self) -> bool:
+        """Whether anything is due, timers apart."""
+        return bool(self.to_order or self.to_review or self.to_switch or self.deferred)
+
+
+class Changes:
+    """What has changed since the scheduler last looked. Others tell it this, and never touch its memo."""
+
+    def __init__(self) -> None:
+        self.pass_due = False
+        # Hosts that may have more room than they had, and hosts of which only the load is new.
+        self.improved_hosts: dict[Host, None] = {}
+        self.resampled_hosts: dict[Host, None] = {}
+        # Classes that have emptied, or that may use other hosts than before.
+        self.classes: set[JobClass] = set()
+        self.reloaded = False
+        # Jobs that have just failed, and would rather be retried on another host.
+        self.retries: list[Job] = []
+        # Rises with whatever could change why a job waits.
+        self.version = 0
+        # Rises with each change to which hosts there are or what they have.
+        self.hardware = 0

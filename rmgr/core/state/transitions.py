@@ -1,0 +1,76 @@
+"""How a job's state may change. `jobs.lifecycle.move` is the one function that changes it, and follows this table.
+
+Users see `waiting` and `starting` both as `pending`. An array has no place here: its state sums up its elements'.
+"""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from rmgr.model.records import JobRecord
+from rmgr.model.views import JobState
+
+Phase = Literal["waiting", "starting", "running", "suspended", "unknown", "done", "failed", "cancelled"]
+JobEvent = Literal[
+    # The scheduler gives it hosts.
+    "place",
+    # Its agents say that its command runs, that it is suspended, or that it is neither yet.
+    "run",
+    "suspend",
+    "prepare",
+    # One of its hosts is out of reach.
+    "lose",
+    # Its attempt is over, and it is to have another.
+    "put_back",
+    "succeed",
+    "fail",
+    "cancel",
+    # A user wants a finished job to run again.
+    "requeue",
+]
+
+TRANSITIONS: dict[Phase, dict[JobEvent, Phase]] = {
+    # It fails here when no host can start it.
+    "waiting": {"place": "starting", "fail": "failed", "cancel": "cancelled"},
+    # An agent's first word may be that the job has ended.
+    "starting": {
+        "run": "running", "suspend": "suspended", "lose": "unknown",
+        "put_back": "waiting", "succeed": "done", "fail": "failed", "cancel": "cancelled",
+    },
+    "running": {
+        "suspend": "suspended", "lose": "unknown",
+        "put_back": "waiting", "succeed": "done", "fail": "failed", "cancel": "cancelled",
+    },
+    "suspended": {
+        "run": "running", "prepare": "starting", "lose": "unknown",
+        "put_back": "waiting", "succeed": "done", "fail": "failed", "cancel": "cancelled",
+    },
+    "unknown": {
+        "run": "running", "suspend": "suspended", "prepare": "starting",
+        "put_back": "waiting", "succeed": "done", "fail": "failed", "cancel": "cancelled",
+    },
+    "done": {"requeue": "waiting"},
+    "failed": {"requeue": "waiting"},
+    "cancelled": {"requeue": "waiting"},
+}  # fmt: skip
+
+
+class InvalidTransition(Exception):
+    pass
+
+
+def phase_of(record: JobRecord) -> Phase:
+    if record.state == "pending":
+        return "starting" if record.parts else "waiting"
+    return record.state
+
+
+def shown_as(phase: Phase) -> JobState:
+    return "pending" if phase == "waiting" or phase == "starting" else phase
+
+
+def after(record: JobRecord, event: JobEvent) -> JobState:
+    phase = phase_of(record)
+    if event not in TRANSITIONS[phase]:
+        raise InvalidTransition(f"job {record.id} is {phase}, so it cannot {event}")
+    return shown_as(TRANSITIONS[phase][event])
