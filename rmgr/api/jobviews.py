@@ -191,7 +191,7 @@ async def why_view(call: Call, job: Job) -> views.Why:
     start = None
     if controlled:
         needed = [*_lifted_by(state, job), *jobcontrol.what_must_happen(controlled, state.now)]
-        if record.yielded and job.id not in state.lent:
+        if record.yielded:
             reasons.append(Reason("yielded"))
         if record.urgent_by:
             reasons.append(Reason("urgent", by=record.urgent_by))

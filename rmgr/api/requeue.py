@@ -8,6 +8,7 @@ from graphlib import CycleError, TopologicalSorter
 from rmgr.api.call import Call
 from rmgr.api.recall import shown
 from rmgr.api.routing import Routes
+from rmgr.core.jobs import quotas
 from rmgr.core.ops import access, admission, requeue
 from rmgr.core.state.job import Job
 from rmgr.master.recall import fetch_blobs
@@ -184,7 +185,14 @@ class _Requeue:
         def revive(elements: list[Job], dropped: RangeSet | None) -> int:
             self._recalled.pop(whole.id, None)
             return call.term.apply(
-                requeue.revive, call.caller, whole, elements, dropped, self._recalled, ignore
+                requeue.revive,
+                call.caller,
+                whole,
+                elements,
+                dropped,
+                self._recalled,
+                ignore,
+                job.record.index is not None,
             )
 
         if not job.array:
@@ -231,9 +239,12 @@ class _Requeue:
     def _check_room(self, array: Job) -> None:
         """Before the first of its pages, so that an array that does not fit is left as it is."""
         record, state = array.record, self.call.state
-        assert record.array
+        assert record.array and array.array
         finished = record.array.finished
-        count = finished.get("failed", 0) if self.request.failed else sum(finished.values())
+        count = sum(finished.values())
+        if self.request.failed:
+            count = finished.get("failed", 0) + (finished.get("cancelled", 0) if record.condition else 0)
+        quotas.check_return(state, array, max(0, count - len(array.array.dropped)))
         if count and self.call.caller.role != "admin":
             admission.check_room(admission.find_queue(state, record.queue), record.user, count)
 

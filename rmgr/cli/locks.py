@@ -112,7 +112,9 @@ def _outwait_graces(hosts: list[Json]) -> bool:
         if reason["code"] == "ending" and reason["threshold"] is not None and job["state"] == "running"
     }
     if not graces:
-        return False
+        # They may have exited just now.
+        again = (connection.get(path_of("hosts", host["name"])) for host in hosts if host["stopping"])
+        return not any(host["stopping"] for host in again)
     sys.stdout.flush()
     warn(f"waiting up to {format_duration(max(graces.values()))} for jobs to exit: {' '.join(graces)}")
     deadline = time.monotonic() + max(graces.values()) + _KILL_SECONDS

@@ -149,7 +149,11 @@ def _check_host(state: State, host: Host, within_limits: bool) -> None:
         f"{host.name} open", host.rank is not None, host.takes_jobs() and host.slots_used < host.slots_total
     )
     if host.exclusive_job:
-        _same(f"the jobs of {host.name}", list(host.jobs), [host.exclusive_job])
+        _same(
+            f"the jobs of {host.name}",
+            [id for id, job in host.jobs.items() if not job.lent],
+            [host.exclusive_job],
+        )
     if within_limits:
         own = host.profile.settings.resources
         fits = host.slots_used <= host.slots_total and host.mem_used <= host.mem_total

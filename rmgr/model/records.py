@@ -202,8 +202,8 @@ class JobRecord(Struct, omit_defaults=True):
     suspended_seconds: float = 0.0
     # When a user last put it back in line after it had finished.
     requeued_at: float | None = None
-    # It has been placed before, and was requeued so that it waits for its dependency again.
-    waits_again: bool = False
+    # It has started since it was submitted or requeued, or was told not to wait. None: if it has been placed.
+    dependency_met: bool | None = None
     # How many of its attempts ended without running its command.
     unstarted_attempts: int = 0
     # The latest hosts on which it failed, which a retry avoids.
@@ -226,7 +226,7 @@ class JobRecord(Struct, omit_defaults=True):
     @property
     def awaits_dependency(self) -> bool:
         """A job that is only repeated, after a failure or an eviction, has had its dependency met."""
-        return not self.attempt or self.waits_again
+        return not (self.attempt if self.dependency_met is None else self.dependency_met)
 
     @property
     def live_since(self) -> float:

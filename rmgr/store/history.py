@@ -11,6 +11,7 @@ from typing import TypeVar
 
 import msgspec
 
+from rmgr.model.conditions import MAX_TESTS
 from rmgr.model.limits import MAX_PAGE_BYTES
 from rmgr.model.records import AttemptRecord, JobRecord
 from rmgr.store.database import Connection, Database, Row, StoreError
@@ -18,7 +19,8 @@ from rmgr.store.elements import whole
 from rmgr.store.schema import WHOLE
 from rmgr.system.daemon import Throttle
 
-_MOST_OVERLAPS, _MOST_FAILED_NAMESAKES = 100, 10
+# One more than a dependency may name, so that it is refused rather than cut short.
+_MOST_OVERLAPS, _MOST_FAILED_NAMESAKES = 100, MAX_TESTS + 1
 R = TypeVar("R", JobRecord, AttemptRecord)
 _IF_SMALL = "CASE WHEN length(body) <= 8192 THEN body END"
 _YEAR_3000 = 32_503_680_000

@@ -3,12 +3,12 @@
 import pytest
 
 from rmgr.core.jobs import falsestarts
-from rmgr.core.ops import actions
+from rmgr.core.ops import actions, membership
 from rmgr.core.scheduler import prospects
 from rmgr.model.reasons import Reason, word
 from rmgr.model.records import Result
 from rmgr.wire.messages import Trial
-from tests.core.harness import Lab, toml
+from tests.core.harness import ADMIN, Lab, toml
 
 NO_DIRECTORY = Reason("cannot_start", detail="cannot enter the directory /data")
 NO_USER = Reason("cannot_start", detail="there is no user ada")
@@ -189,3 +189,70 @@ def test_a_step_that_runs_before_the_command_is_no_start():
         lab.settle()
         lab.tick(11)
     assert lab.outcome(job) == ("failed", "cannot_start")
+
+
+def mended_by_a_reboot():
+    lab = Lab(hosts="a b", cpus=1)
+    busy = lab.submit(hosts=["b"], cwd="/busy")
+    lab.agents["a"].start_failure = NO_DIRECTORY
+    job = lab.submit()
+    lab.cut("a")
+    lab.tick(90)
+    lab.agents["a"].start_failure = None
+    lab.reboot("a")
+    lab.tick(300)
+    return lab, busy, job
+
+
+def test_a_host_that_is_mended_by_a_reboot_is_used_again():
+    lab, _, job = mended_by_a_reboot()
+    assert lab.where(job) == {"a": 1}
+
+
+def test_a_job_does_not_fail_while_a_mended_host_is_idle():
+    lab, busy, job = mended_by_a_reboot()
+    lab.agents["b"].start_failure = NO_DIRECTORY
+    lab.finish(busy)
+    assert lab.states(job) == "running", lab.record(job).result
+
+
+def test_a_barred_job_that_was_held_is_still_looked_after():
+    lab = Lab(hosts="a b", cpus=1)
+    lab.close("b")
+    lab.agents["a"].start_failure = NO_DIRECTORY
+    job = lab.submit()
+    lab.act(actions.hold, job)
+    lab.tick(130)
+    lab.agents["a"].start_failure = None
+    lab.act(actions.release, job)
+    lab.do(membership.remove, ADMIN, [lab.host("b")])
+    del lab.agents["b"]
+    lab.tick(600)
+    assert lab.states(job) == "running", lab.why(job)
+
+
+def test_an_array_that_runs_on_a_host_outlives_a_minute_without_it():
+    lab = Lab(hosts="a b", cpus=1)
+    other = lab.submit(hosts=["a"], cwd="/busy")
+    array = lab.submit(array="1-50")
+    assert lab.where(f"{array}.1") == {"b": 1}
+    lab.agents["a"].start_failure = NO_DIRECTORY
+    lab.lose("b")
+    lab.finish(other)
+    lab.tick(30)
+    lab.connect("b")
+    assert lab.record(array).array.finished.get("failed", 0) == 0
+
+
+def test_many_kinds_of_job_on_many_hosts_are_reviewed_in_turns(monkeypatch):
+    lab = Lab(hosts=" ".join(f"n{n}" for n in range(40)), cpus=1)
+    for agent in lab.agents.values():
+        agent.start_failure = NO_DIRECTORY
+    looks, most_slots, per_turn = [], prospects._most_slots, []
+    monkeypatch.setattr(prospects, "_most_slots", lambda *args: looks.append(1) or most_slots(*args))
+    jobs = [lab.enqueue(time=1000 + n) for n in range(200)]
+    while lab.turn():
+        per_turn.append(len(looks))
+        looks.clear()
+    assert set(lab.states(*jobs).split()) == {"failed"}
+    assert 0 < max(per_turn) < 1000

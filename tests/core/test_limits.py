@@ -1,8 +1,11 @@
 """Limits hold for the whole job, and whatever its user does to it afterwards."""
 
+from contextlib import suppress
+
 import pytest
 
 from rmgr.core.ops import actions, modify, requeue
+from rmgr.model.errors import Refusal
 from rmgr.model.reasons import word
 from rmgr.model.requests import JobChanges
 from tests.core.harness import ADA, ADMIN, BOB, Lab, refused, toml
@@ -193,3 +196,71 @@ def test_a_job_that_its_user_suspends_lends_its_part_of_the_queues_limits_too(li
     assert lab.reasons(paused) == ["preempted"]
     lab.finish(other)
     assert lab.states(paused, later) == "running pending"
+
+
+def test_a_resumed_job_gets_its_part_of_the_total_back_ahead_of_new_jobs():
+    lab = Lab(toml(queues={"normal": {"total": {"slots": 4}}}), hosts="a b")
+    wide = lab.submit(slots=4, hosts=["a"])
+    lab.act(actions.suspend, wide)
+    lab.tick(40)
+    array = lab.submit(by=BOB, array="1-100", hosts=["b"])
+    lab.act(actions.resume, wide)
+    for _ in range(40):
+        if running := [m.id for m in lab.job(array).members() if m.controlled]:
+            lab.finish(running[0])
+        lab.tick()
+    assert lab.states(wide) == "running"
+
+
+def test_a_suspended_exclusive_job_lends_its_host():
+    lab = Lab(toml(queues={"normal": {"exclusive": True}}))
+    job = lab.submit(exclusive=True)
+    lab.act(actions.suspend, job)
+    other = lab.submit(by=BOB)
+    lab.tick(600)
+    assert lab.states(other) == "running", lab.why(other)
+
+
+def test_a_moments_resume_does_not_start_lend_after_again():
+    lab = Lab()
+    job = lab.submit(slots=4, time=20)
+    other = lab.submit(by=BOB)
+    for _ in range(30):
+        lab.act(actions.suspend, job)
+        lab.tick(25)
+        lab.act(actions.resume, job)
+    assert lab.states(other) == "running"
+
+
+def test_requeue_of_several_running_jobs_keeps_max_pending():
+    lab = Lab(toml(queues={"normal": {"max_pending": 1}}))
+    ids = [lab.submit(rerunnable=True) for _ in range(4)]
+    lab.close("a")
+    lab.agents["a"].slow = True
+    for id in ids:
+        with suppress(Refusal):
+            lab.act(requeue.requeue_placed, id)
+    lab.agents["a"].slow = False
+    lab.settle()
+    assert lab.state.queues["normal"].counts["pending"] <= 1
+
+
+def test_requeue_keeps_the_limit_on_bytes():
+    lab = Lab(toml({"max_unfinished_bytes_per_user": "1M"}), hosts="")
+    ids = []
+    for n in range(10):
+        ids.append(lab.submit(command=["x", f"{n}" * 100_000, "y" * 100_000]))
+        lab.act(actions.kill, ids[-1])
+    for id in ids:
+        with suppress(Refusal):
+            lab.requeue(id)
+    assert lab.state.holdings["ada"].bytes <= 2**20
+
+
+def test_holding_elements_keeps_max_jobs_per_user():
+    lab = Lab(toml({"max_jobs_per_user": 5}), hosts="")
+    array = lab.submit(array="1-100")
+    for n in range(1, 51):
+        with suppress(Refusal):
+            lab.act(actions.hold, f"{array}.{n}")
+    assert lab.state.holdings["ada"].jobs <= 5

@@ -2,10 +2,12 @@
 
 import pytest
 
-from rmgr.core.jobs import dependencies
+from rmgr.core.jobs import dependencies, pending
 from rmgr.core.ops import actions, requeue
-from rmgr.model.reasons import word
-from tests.core.harness import ADA, Lab, refused
+from rmgr.model.ranges import RangeSet
+from rmgr.model.reasons import Reason, word
+from rmgr.model.records import RESTORE_HOLDER
+from tests.core.harness import ADA, ADMIN, Lab, refused
 
 
 def test_a_dependency_that_never_held_still_applies():
@@ -86,8 +88,8 @@ def test_elements_that_were_cancelled_wait_for_their_counterparts_again():
 
 
 def count_looks(monkeypatch):
-    looks, follow = [], dependencies._follow
-    monkeypatch.setattr(dependencies, "_follow", lambda *args: looks.append(args[1].id) or follow(*args))
+    looks, follow = [], dependencies.follow
+    monkeypatch.setattr(dependencies, "follow", lambda *args: looks.append(args[1].id) or follow(*args))
     return looks
 
 
@@ -128,3 +130,81 @@ def test_an_element_that_is_cancelled_before_it_starts_is_noticed():
     cleanup = lab.submit(depend="ended(1.4)")
     lab.act(actions.kill, array)
     assert lab.states(cleanup) == "running"
+
+
+def test_ignoring_one_elements_dependency_leaves_the_others_waiting():
+    lab = Lab(cpus=8)
+    a = lab.submit(array="1-3")
+    b = lab.submit(array="1-3", depend=f"done({a}[*])")
+    lab.finish(f"{a}.1", code=1)
+    # What the API does for `requeue --ignore-dependency 2.1`.
+    lab.do(requeue.revive, ADA, lab.job(b), [], RangeSet.of(0), {}, True, True)
+    assert lab.states(f"{a}.2", f"{a}.3") == "running running"
+    assert lab.states(f"{b}.1", f"{b}.2", f"{b}.3") == "running pending pending"
+
+
+def test_a_requeued_job_is_cancelled_if_its_parent_fails_during_its_grace():
+    lab = Lab(hosts="a b")
+    a = lab.submit(hosts=["a"])
+    b = lab.submit(depend=f"done({a})", rerunnable=True, hosts=["b"])
+    lab.finish(a)
+    lab.requeue(a)
+    lab.agents["b"].slow = True
+    lab.act(requeue.requeue_placed, b)
+    lab.finish(a, code=1)
+    lab.agents["b"].slow = False
+    lab.tick(300)
+    assert lab.outcome(b) == ("cancelled", "dependency_never")
+
+
+def test_a_purged_parent_keeps_its_answer():
+    lab = Lab()
+    a, c = lab.submit(), lab.submit()
+    b = lab.submit(depend=f"done({a}) && done({c})")
+    lab.finish(a), lab.finish(c, code=1)
+    del lab.store.jobs[a]
+    lab.requeue(c), lab.requeue(b), lab.finish(c)
+    assert lab.states(b) == "running"
+
+
+def test_a_restored_job_stays_the_restores_when_an_admin_holds_it_too():
+    lab = Lab()
+    a = lab.submit(hold=True)
+    b = lab.submit(depend=f"done({a})")
+    lab.job(b).record.held_by = RESTORE_HOLDER
+    lab.do(lambda state: state.save(lab.job(b)))
+    lab.act(actions.kill, a)
+    lab.act(actions.hold, b, by=ADMIN)
+    with refused("conflict", "cannot hold by what the restored store knows"):
+        lab.act(actions.release, b, by=ADMIN)
+
+
+def test_a_job_that_never_ran_waits_for_its_requeued_parent():
+    lab = Lab(hosts="a b", cpus=1)
+    busy = lab.submit(hosts=["b"], cwd="/busy")
+    a = lab.submit(cwd="/other")
+    b = lab.submit(depend=f"done({a})")
+    lab.agents["a"].start_failure = Reason("cannot_start", detail="no directory")
+    lab.finish(a)
+    lab.agents["a"].start_failure = None
+    assert lab.starts(b) == 0
+    lab.requeue(a)
+    lab.finish(busy)
+    assert lab.states(a, b) == "running pending"
+
+
+def test_requeueing_a_page_of_elements_costs_by_the_page(monkeypatch):
+    lab = Lab(cpus=500)
+    array = lab.submit(array="1-1000")
+    while lab.record(array).state == "running":
+        lab.finish(*[m.id for m in lab.job(array).members()], code=1)
+    lab.close("a")
+    calls, real = [0], pending.reconsider
+    monkeypatch.setattr(pending, "reconsider", lambda *a: (calls.__setitem__(0, calls[0] + 1), real(*a))[1])
+    per_page = []
+    for start in range(1, 1001, 250):
+        calls[0] = 0
+        page = [lab.store.recall(f"{array}.{n}") for n in range(start, start + 250)]
+        lab.do(requeue.revive, ADA, lab.job(array), page)
+        per_page.append(calls[0])
+    assert per_page[-1] < 2 * per_page[0], per_page

@@ -73,7 +73,7 @@ def take_a_reboot_for_a_lost_order(patch):
 
 
 def fail_a_job_on_the_first_host_that_cannot_start_it(patch):
-    patch.setattr(prospects._Prospects, "suffice", lambda *_, **__: False)
+    patch.setattr(prospects._Review, "_outlook", lambda *_: "none")
 
 
 def drop_the_dependency_of_a_requeued_job(patch):

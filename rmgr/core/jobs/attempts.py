@@ -9,11 +9,12 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from rmgr.core.jobs import falsestarts, ledger, lifecycle, pending
+from rmgr.core.jobs import dependencies, falsestarts, ledger, lifecycle, pending
 from rmgr.core.state.facts import State
 from rmgr.core.state.hosts import Host
 from rmgr.core.state.job import Job
 from rmgr.core.state.transitions import JobEvent
+from rmgr.model.ranges import RangeSet
 from rmgr.model.reasons import Reason, word
 from rmgr.model.records import AttemptRecord, Ending, Part, Result
 from rmgr.model.views import JobState
@@ -31,8 +32,10 @@ def begin(state: State, job: Job, parts: tuple[Part, ...], pe: str | None) -> No
     record = job.record
     pending.withdraw(state, job)
     lifecycle.move(state, job, "place")
+    if (job.parent or job).record.condition:
+        record.dependency_met = not record.awaits_dependency
     record.attempt += 1
-    record.parts, record.pe, record.waits_again = parts, pe, False
+    record.parts, record.pe = parts, pe
     record.orphan_after = state.queues[record.queue].config.orphan_after if record.rerunnable else None
     if job.barred:
         job.barred = tuple(bar for bar in job.barred if bar.code != "host_retry")
@@ -240,6 +243,9 @@ def _queue_again(state: State, job: Job, why: Reason) -> None:
     pending.reconsider(state, job)
     if job.parent:
         pending.unpark(state, job.parent)
+    if job.record.awaits_dependency:
+        # It may have become impossible while the job had hosts.
+        dependencies.follow(state, job.parent or job, RangeSet.of(job.position))
 
 
 def attempt_record(state: State, job: Job, result: Result, ended_at: float) -> AttemptRecord:

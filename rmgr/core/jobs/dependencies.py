@@ -10,12 +10,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache, partial
 
-from msgspec.structs import replace
-
 from rmgr.core.jobs import lifecycle, lookup, pending
 from rmgr.core.state.facts import State
 from rmgr.core.state.job import Job
-from rmgr.core.state.watchlist import Known, News, Node, Progress, Watched, verdict_of
+from rmgr.core.state.watchlist import Known, News, Node, Progress, Watched, settled, verdict_of
 from rmgr.model.conditions import MAX_TESTS, Test, is_job_id, leaves
 from rmgr.model.errors import Refusal, invalid, quoted
 from rmgr.model.ranges import RangeSet
@@ -84,10 +82,7 @@ def _leaf(node: Condition, target: Job, size: int) -> Condition:
             f"{node.job}[*] goes element by element, so it must be an array of the same size ({size})"
         )
     leaf = _open_leaf(node.test, target.id, node.each)
-    if not target.record.finished:
-        return leaf
-    scope = target.positions() if leaf.each else RangeSet.of(0)
-    return replace(leaf, settled=verdict_of(leaf, Progress.of(target), scope).holds.bounds)
+    return settled(leaf, Progress.of(target), target.positions()) if target.record.finished else leaf
 
 
 @lru_cache(maxsize=4 * MAX_TESTS)
@@ -174,11 +169,11 @@ def watch(state: State, job: Job, known: Known | None = None) -> None:
         state.watchlist.add(Node(condition, job, known), known)
     else:
         state.watchlist.remove(job)
-    _follow(state, job, job.positions())
+    follow(state, job, job.positions())
 
 
-def _follow(state: State, job: Job, scope: RangeSet) -> int:
-    """Returns how many jobs it looked at."""
+def follow(state: State, job: Job, scope: RangeSet) -> int:
+    """Acts on what the dependency now says at those positions. Returns how many jobs it looked at."""
     record, never = job.record, RangeSet()
     if job.ready is not None and (gate := state.watchlist.gates.get(job)):
         holds, _, never = gate.verdict(scope, state.watchlist.known)
@@ -222,13 +217,13 @@ def is_current(state: State, job: Job) -> bool:
         for leaf in node.whole_leaves():
             changed |= watchlist.watched[leaf.job].tell(leaf.test, node)
     if changed:
-        _follow(state, owner, owner.positions())
+        follow(state, owner, owner.positions())
         return False
     if not job.array and not job.record.awaits_dependency:
         return True
     if gate.verdict(RangeSet.of(position), watchlist.known).holds:
         return True
-    _follow(state, owner, RangeSet.of(position))
+    follow(state, owner, RangeSet.of(position))
     return False
 
 
@@ -253,14 +248,14 @@ def _tell(state: State, watched: Watched, news: News) -> Iterator[int]:
 
     gates = state.watchlist.gates
 
-    def follow(job: Job, scope: RangeSet) -> int:
+    def look_at(job: Job, scope: RangeSet) -> int:
         named = gates[job].size
-        looked_at = _follow(state, job, scope)
+        looked_at = follow(state, job, scope)
         # One that is cancelled leaves the list of every job that it named.
-        return looked_at * _STEPS_PER_JOB + (named if job.record.finished else 0)
+        return looked_at * _STEPS_PER_JOB + (2 * named if job.record.finished else 0)
 
     for test in sorted(news.tests):
         for node in list(watched.tests[test]):
-            yield follow(node.job, node.job.positions()) if watched.tell(test, node) else 1
+            yield look_at(node.job, node.job.positions()) if watched.tell(test, node) else 1
     for root in list(watched.by_element) if news.positions else ():
-        yield follow(root.job, news.positions & root.job.positions()) if gates.get(root.job) is root else 1
+        yield look_at(root.job, news.positions & root.job.positions()) if gates.get(root.job) is root else 1

@@ -25,6 +25,7 @@ CAUSES = ("cannot_start", "pre_command")
 MAX_RETURNS = 5
 # How often a host that failed its trial is asked again, while jobs wait.
 RECHECK_SECONDS = 60.0
+TRIALS_AT_ONCE = 256
 _TRIAL_SECONDS = 30.0
 _REMEMBERED_FAILURES = 16
 
@@ -40,15 +41,16 @@ def note(state: State, job: Job, result: Result) -> None:
         faults.since = state.now.mono
         state.at(state.now.mono + RECHECK_SECONDS, partial(_recheck, faults=faults))
     own = table.own.setdefault(job, JobFaults(faults, record.live_since, result, record.parts))
-    own.shared, own.result, own.parts = faults, result, record.parts
+    own.result, own.parts = result, record.parts
     faults.latest = max(faults.latest, own.since)
     bar = Reason("host_failed_job", host, detail=result.reason.detail)
     job.barred = (*job.barred, bar)
     own.awaits = Reason("trying_hosts", detail=f"on {host}: {bar.detail}")
-    faults.jobs[job] = table.to_review[faults] = None
+    table.review_job(job)
     known = faults.findings.get(host)
     if not (known and known.proven):
         faults.find(host, Finding(replace(bar, code="host_failed_alike"), wall, proven=False))
+        table.review_all(faults)
     if result.reason.code == "pre_command":
         # Sites use it to wait for what comes and goes, such as a licence.
         again = state.now.mono + state.compiled.cluster.control_interval
@@ -101,14 +103,14 @@ def _lift(state: State, job: Job, bar: Reason, faults: StartFaults, at: float) -
     if (own := state.start_faults.own.get(job)) and host in own.passing:
         job.barred = tuple(other for other in job.barred if other != bar)
         own.passing.discard(host)
-        faults.jobs[job] = state.start_faults.to_review[faults] = None
+        state.start_faults.review_job(job)
         pending.reconsider(state, job)
 
 
 def _clear(state: State, faults: StartFaults, name: str) -> None:
     if faults.clear(name) and (host := state.hosts.exactly(name)):
         state.host_changed(host)
-    state.start_faults.to_review[faults] = None
+    state.start_faults.review_all(faults)
 
 
 # Trials.
@@ -139,13 +141,16 @@ def _end_trial(state: State, number: int, name: str) -> StartFaults | None:
     if faults is None or faults.trials.get(name) != number:
         return None
     del table.trials[number], faults.trials[name]
-    table.to_review[faults] = None
+    # While others are under way a no decides nothing, so the jobs are looked at only to ask more hosts.
+    if len(faults.trials) in (0, TRIALS_AT_ONCE // 2):
+        table.review_all(faults)
     return faults
 
 
 def _no_answer(state: State, number: int, name: str) -> None:
     if faults := _end_trial(state, number, name):
         faults.silent.add(name)
+        state.start_faults.review_all(faults)
 
 
 def take_trial_report(state: State, host: Host, report: TrialReport) -> None:
@@ -159,18 +164,29 @@ def take_trial_report(state: State, host: Host, report: TrialReport) -> None:
         return
     finding = faults.findings.get(name)
     if finding and finding.proven:
-        # It has been mended.
-        for job in [job for job in _waiting_jobs(faults) if any(bar.host == name for bar in job.barred)]:
-            job.barred = tuple(bar for bar in job.barred if bar.host != name)
-            pending.reconsider(state, job)
+        _forgive(state, faults, name)
     # After one failure the fault may be that job's own. After more, the host is avoided until the next recheck.
-    if finding and (finding.proven or name not in faults.fit):
+    elif finding and name not in faults.fit:
         _clear(state, faults, name)
     faults.fit.add(name)
+    state.start_faults.review_all(faults)
 
 
-def _waiting_jobs(faults: StartFaults) -> list[Job]:
-    return [*faults.jobs, *(job for klass in faults.classes if klass.key.barred for job in klass.jobs())]
+def _forgive(state: State, faults: StartFaults, name: str) -> None:
+    """The host has been mended, or may have been."""
+    _clear(state, faults, name)
+    for job in [job for job in faults.jobs if any(bar.host == name for bar in job.barred)]:
+        job.barred = tuple(bar for bar in job.barred if bar.host != name)
+        state.start_faults.own[job].passing.discard(name)
+        pending.reconsider(state, job)
+
+
+def follow_reach(state: State, host: Host) -> None:
+    """A host that comes back may have been mended, and one that has gone may have been a job's last hope."""
+    for faults in state.start_faults.groups():
+        if (finding := faults.findings.get(host.name)) and finding.proven:
+            ask_for_trial(state, faults, host)
+        state.start_faults.review_all(faults)
 
 
 def _recheck(state: State, faults: StartFaults) -> None:
@@ -186,8 +202,12 @@ def _recheck(state: State, faults: StartFaults) -> None:
     faults.silent.clear()
     for name, finding in list(faults.findings.items()):
         host = state.hosts.exactly(name)
-        if not (finding.proven and host and ask_for_trial(state, faults, host)):
+        if finding.proven and host:
+            ask_for_trial(state, faults, host)
+        elif name in faults.fit:
             _clear(state, faults, name)
+        else:
+            _forgive(state, faults, name)
     # The host that one of them was waiting for may have gone since.
-    faults.jobs.update((job, None) for job in _waiting_jobs(faults) if job in table.own)
-    table.to_review[faults] = None
+    faults.to_judge.update(faults.jobs)
+    table.review_all(faults)

@@ -82,8 +82,6 @@ def book(state: State, job: Job) -> None:
         if part.stage != "ended" and (host := state.hosts.exactly(part.host)):
             host.jobs[job.id], host.parts[job.id] = job, part
             JobOnHost(controlled, host.controlled, host.profile.rules[record.queue])
-            if record.needs.exclusive:
-                host.exclusive_job = job.id
             _hold(host, job, part, 1)
             if not job.lent:
                 _occupy(state, host, job, part, 1)
@@ -117,8 +115,6 @@ def vacate(state: State, host: Host, job: Job) -> None:
     del host.jobs[job.id]
     host.stopped.pop(job.id, None)
     host.controlled.jobs[job.id].leave()
-    if host.exclusive_job == job.id:
-        host.exclusive_job = None
     _hold(host, job, part, -1)
     if not job.lent:
         _occupy(state, host, job, part, -1)
@@ -153,6 +149,8 @@ def _hold(host: Host, job: Job, part: Part, sign: int) -> None:
 
 def _occupy(state: State, host: Host, job: Job, part: Part, sign: int) -> None:
     host.slots_used += sign * part.slots
+    if job.record.needs.exclusive:
+        host.exclusive_job = job.id if sign > 0 else None
     if part.cpus:
         (host.cpus_used.update if sign > 0 else host.cpus_used.difference_update)(part.cpus)
     host.unseen.add(sign * part.slots, job.booked_at, state.now.mono)

@@ -129,6 +129,8 @@ def _author(why: tuple[Reason, ...]) -> str | None:
 
 def note_started(state: State, job: Job, wall: float) -> None:
     job.record.started_at = max(wall, job.record.submitted_at)
+    if job.record.dependency_met is False and not job.record.ending:
+        job.record.dependency_met = True
     if (parent := job.parent) and parent.array:
         parent.array.started.add(job.position)
         if parent.record.started_at is None:
@@ -149,6 +151,7 @@ def finish(state: State, job: Job, final: JobState, result: Result, ended_at: fl
     state.start_faults.forget(job)
     if not (parent := job.parent):
         unindex_name(state, job)
+        record.condition = record.condition and state.watchlist.with_answers(record.condition, job)
         state.watchlist.remove(job)
         state.watchlist.note(job)
         return
@@ -263,4 +266,4 @@ def clear_attempt(job: Job) -> None:
     record.reasons = tuple(reason for reason in record.reasons if reason.code == "user")
     record.run_seconds = record.suspended_seconds = 0.0
     record.urgent_by = record.started_as = job.stopped_at = job.paused_at = None
-    record.yielded = False
+    record.yielded, job.paused_seconds = False, 0.0

@@ -34,19 +34,29 @@ def check_jobs(state: State, user: str, more: int) -> None:
         )
 
 
-def check_bytes(state: State, user: str, size: int, blobs: list[Blob]) -> None:
+def check_bytes(state: State, user: str, size: int, blobs: list[Blob], stored_too: bool = True) -> None:
     cluster, held = state.compiled.cluster, state.holdings[user]
     size += sum(len(blob.data) for blob in blobs if blob.digest not in held.blobs)
     for what, setting, total in (
         ("unfinished jobs", "max_unfinished_bytes_per_user", held.bytes),
         ("jobs within cluster.retention", "max_stored_bytes_per_user", _stored(state, held)),
-    ):
+    )[: 1 + stored_too]:
         if total + size > (limit := getattr(cluster, setting)):
             raise Refusal(
                 "over_limit",
                 f"the scripts, commands and environments of {user}'s {what} would take "
                 f"{format_size(total + size)}, and cluster.{setting} is {format_size(limit)}",
             )
+
+
+def check_return(state: State, job: Job, elements: int) -> None:
+    """For a finished job, or finished elements of an array, that are to run again."""
+    user, finished = job.record.user, job.record.finished
+    check_jobs(state, user, elements + finished)
+    blobs = [blob for blob in (job.env, job.script) if blob and finished]
+    check_bytes(
+        state, user, elements * ELEMENT_BYTES + finished * size_of(job.record), blobs, stored_too=False
+    )
 
 
 def _stored(state: State, held: Holdings) -> int:

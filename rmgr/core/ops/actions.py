@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rmgr.core.jobs import attempts, control, dependencies, lifecycle, lookup, pending
+from rmgr.core.jobs import attempts, control, dependencies, lifecycle, lookup, pending, quotas
 from rmgr.core.ops import access
 from rmgr.core.ops.access import Caller
 from rmgr.core.scheduler import yielding
@@ -18,6 +18,7 @@ def _unfinished(state: State, caller: Caller, job: Job, verb: str) -> Job:
     access.require_owner(caller, job.record, verb)
     if job.record.finished:
         raise Refusal("conflict", f"cannot {verb} job {job.id}: it has finished ({job.record.state})")
+    quotas.check_jobs(state, job.record.user, job.id not in state.jobs)
     return lookup.as_own_job(state, job)
 
 
@@ -99,7 +100,11 @@ def hold(state: State, caller: Caller, job: Job) -> None:
         access.require_owner(caller, job.record, "hold")
         raise Refusal("conflict", f"job {job.id} has already been placed; rmgr suspend stops a running job")
     for member in with_members(_unfinished(state, caller, job, "hold")):
-        if not member.controlled and (member.record.held_by is None or caller.role == "admin"):
+        # A restore's hold is already an admin's to lift, and says more.
+        held_by = member.record.held_by
+        if not member.controlled and (
+            held_by is None or (caller.role == "admin" and held_by != RESTORE_HOLDER)
+        ):
             member.record.held_by = caller.user
             changed(state, member, "job.held")
 

@@ -44,9 +44,18 @@ def check_entry(queue: Queue, owner: Caller, jobs: int) -> None:
 
 def check_room(queue: Queue, user: str, jobs: int) -> None:
     config = queue.config
+    if config.max_pending is None and config.max_pending_per_user is None:
+        return
+    records = (job.record for job in queue.booked.values())
+    # They will be pending once their grace is over.
+    returning = [r.user for r in records if r.ending and r.ending.then == "requeue" and r.state != "pending"]
     for setting, limit, count in (
-        ("max_pending", config.max_pending, queue.counts["pending"]),
-        ("max_pending_per_user", config.max_pending_per_user, queue.pending_by_user[user]),
+        ("max_pending", config.max_pending, queue.counts["pending"] + len(returning)),
+        (
+            "max_pending_per_user",
+            config.max_pending_per_user,
+            queue.pending_by_user[user] + returning.count(user),
+        ),
     ):
         if limit is not None and count + jobs > limit:
             message = f"queues.{queue.name}.{setting} is {limit}, and {count + jobs} jobs would be pending"

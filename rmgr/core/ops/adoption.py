@@ -174,7 +174,7 @@ def _place(state: State, host: Host, job: Job, report: Report, order: Order, sta
     # As for any restored job that has hosts: until its agent says that the attempt goes on.
     record.held_by = None if record.adopted else RESTORE_HOLDER
     record.pe = start.pe if start.pe in record.pes else None
-    record.orphan_after, record.waits_again = start.orphan_after, False
+    record.orphan_after, record.dependency_met = start.orphan_after, True
     record.reasons = tuple(reason for reason in order.reasons if reason.code != "preempted")
     record.started_as = None if start.name == record.name else start.name
     record.urgent_by = RESTORE_HOLDER if order.urgent else None

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from functools import partial
 
-from rmgr.core.jobs import attempts, control, orders
+from rmgr.core.jobs import attempts, control, falsestarts, orders
 from rmgr.core.ops import locks, modes, reports
 from rmgr.core.state.effects import LinkWork
 from rmgr.core.state.facts import State
@@ -207,7 +207,7 @@ def _follow_reach(state: State, host: Host, announce: bool) -> None:
             attempts.take_back(state, job, Reason(f"host_{host.reach}", host.name))
         else:
             attempts.follow_parts(state, job)
-    state.start_faults.host_changed()
+    falsestarts.follow_reach(state, host)
     state.host_changed(host)
 
 

@@ -9,12 +9,12 @@ from rmgr.core.scheduler.ranking import Ranking
 from rmgr.core.state.classes import JobClass
 from rmgr.core.state.facts import State
 from rmgr.core.state.job import Job
-from rmgr.core.work import at_once
+from rmgr.core.work import Task
 from rmgr.model.errors import Refusal
 from rmgr.model.units import format_duration
 
-# Of a queue's classes. Further back, a class holds the reservation only if none of these can ever start.
-_MOST_TRIED = 64
+# The check holds up the event loop, so it is given up after about 50 ms.
+_MOST_LOOKS = 10_000
 
 
 def check_longer_time(state: State, placed: list[Job], seconds: float) -> None:
@@ -33,17 +33,29 @@ def check_longer_time(state: State, placed: list[Job], seconds: float) -> None:
     for klass in sorted(state.line.classes.values(), key=Ranking(state).rank):
         if not klass.queue.paused:
             by_queue.setdefault(klass.queue.name, []).append(klass)
+    looks = _MOST_LOOKS
+
+    def start_of(klass: JobClass, ends: dict[Job, float]) -> float | None:
+        nonlocal looks
+        task = Task(reserve(state, klass, ends))
+        looks = task.advance(looks - 1 - len(state.timeline) // 20)
+        if not task.done:
+            message = (
+                f"too many jobs wait to tell whether a longer time limit for job {longer.id} would delay one"
+            )
+            raise Refusal("forbidden", f"{message}; an admin can raise it")
+        return task.result.start if task.result else None
+
     for classes in by_queue.values():
-        for klass in classes[:_MOST_TRIED]:
+        for klass in classes:
             waiting = klass.first().record
             if waiting.user == longer.record.user and waiting.number >= longer.record.number:
                 continue
-            if promised := at_once(reserve(state, klass, before)):
-                delayed = at_once(reserve(state, klass, after))
-                if (delayed.start if delayed else math.inf) > promised.start:
+            if (promised := start_of(klass, before)) is not None:
+                if (start_of(klass, after) or math.inf) > promised:
                     raise Refusal(
                         "forbidden",
                         f"a longer time limit for job {longer.id} would delay job {waiting.id}, which is due to "
-                        f"start in {format_duration(max(0.0, promised.start - mono))}; an admin can raise it",
+                        f"start in {format_duration(max(0.0, promised - mono))}; an admin can raise it",
                     )
                 break

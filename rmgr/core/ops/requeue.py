@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rmgr.core.jobs import attempts, dependencies, lifecycle, orders, quotas
+from rmgr.core.jobs import attempts, dependencies, lifecycle, lookup, orders, quotas
 from rmgr.core.jobs.dependencies import Recalled
 from rmgr.core.ops import access, admission
 from rmgr.core.ops.access import Caller
@@ -30,7 +30,7 @@ def requeue_placed(state: State, caller: Caller, job: Job) -> int:
     owner = job.parent or job
     never = dependencies.ruled_out(state, owner, owner.record.condition)
     for member in placed:
-        member.record.waits_again = owner.record.condition is not None and member.position not in never
+        member.record.dependency_met = member.position in never
         attempts.end(state, member, Ending(Reason("requeue", by=caller.user), "requeue"))
     return len(placed)
 
@@ -49,12 +49,14 @@ def revive(
     dropped: RangeSet | None = None,
     recalled: Recalled | None = None,
     ignore_dependency: bool = False,
+    singled_out: bool = False,
 ) -> int:
     """Puts finished jobs back in line: a plain job, or some of an array's elements.
 
     All of them may have been recalled from the store, with their blobs. `dropped` has the positions
     to take back of those that were cancelled before they started, and `recalled` the finished jobs that
     the dependency names. What has never run stays as it is where its dependency still cannot hold.
+    With `singled_out`, the user named those elements and not the array, so only they ignore the dependency.
     """
     access.require_owner(caller, job.record, "requeue")
     job = state.jobs.get(job.id, job)
@@ -67,25 +69,37 @@ def revive(
         members = [job]
     if not (members or dropped):
         return 0
-    condition = None if ignore_dependency else dependencies.bind_again(state, job, recalled or {})
-    never = dependencies.ruled_out(state, job, condition)
+    waived = ignore_dependency and singled_out
+    condition = (
+        None if ignore_dependency and not waived else dependencies.bind_again(state, job, recalled or {})
+    )
+    never = RangeSet() if waived else dependencies.ruled_out(state, job, condition)
     members = [m for m in members if not (m.position in never and m.record.awaits_dependency)]
     if not (count := len(members) + len(dropped := dropped - never)):
         raise _still_cannot_hold(state, job, condition, never)
     pes = {member: _check_still_valid(state, caller, member, count) for member in (job, *members)}
-    quotas.check_jobs(state, job.record.user, len(members))
+    quotas.check_return(state, job, len(members) if job.array else 0)
 
     for member, usable in pes.items():
         member.record.pes = usable
-    job.record.condition, job.record.depend = condition, job.record.depend if condition else None
+    if waived and (array := job.array):
+        # Each needs a record of its own to say so.
+        members += filter(None, [lookup.unborn_element(job, array.indices.index_at(at)) for at in dropped])
+        array.dropped.remove(dropped)
+        dropped = RangeSet()
     for member in members:
-        member.record.waits_again = condition is not None and member.position not in never
-    put_back(state, job, members, dropped, Reason("requeue", by=caller.user))
+        member.record.dependency_met = waived or member.position in never
+    same_dependency = condition == job.record.condition
+    job.record.condition, job.record.depend = condition, job.record.depend if condition else None
+    put_back(state, job, members, dropped, Reason("requeue", by=caller.user), same_dependency)
     return count
 
 
-def put_back(state: State, job: Job, members: list[Job], dropped: RangeSet, why: Reason) -> None:
+def put_back(
+    state: State, job: Job, members: list[Job], dropped: RangeSet, why: Reason, same_dependency: bool = True
+) -> None:
     """`members` are the finished job itself, or finished elements of the array with their positions set."""
+    is_watched = same_dependency and not job.record.finished
     if job.record.finished:
         _reopen(state, job, why)
     if (array := job.array) and (totals := job.record.array):
@@ -106,7 +120,13 @@ def put_back(state: State, job: Job, members: list[Job], dropped: RangeSet, why:
             totals.lowest_failure = None
         state.save(job)
         lifecycle.follow_elements(state, job)
-    dependencies.watch(state, job)
+    if is_watched:
+        positions = RangeSet(dropped.bounds)
+        for element in members:
+            positions.add(element.position)
+        dependencies.follow(state, job, positions)
+    else:
+        dependencies.watch(state, job)
 
 
 def _still_cannot_hold(state: State, job: Job, condition: Condition | None, never: RangeSet) -> Refusal:

@@ -90,32 +90,26 @@ def lend(state: State, victims: list[Job], borrower: Job) -> None:
 
 
 def borrower_of(state: State, job: Job) -> Job | None:
-    """The newest of the jobs that use what this one has lent, if any of that is in use."""
-    record, others = job.record, []
+    """A job that uses what this one has lent, if any of that is in use."""
+    record = job.record
     for host, part in ledger.hosts_of(state, job):
         # A reload may have left the host fewer slots than the job has. It then runs there alone.
-        full = host.slots_used and host.slots_used + part.slots > host.slots_total
-        if full or not host.cpus_used.isdisjoint(part.cpus):
-            others = list(host.jobs.values())
-    if record.yielded and not others:
-        klass = JobClass(ClassKey.of(job), state.queues[record.queue], state.compiled)
-        for cap in next(shape for shape in klass.shapes if shape.pe == record.pe or not record.pe).caps:
-            used = state.pools[cap.pool]
-            if (
-                ledger.is_yielded(cap.pool)
-                and used
-                and used + cap.per_job + cap.per_slot * job.slots > cap.limit
-            ):
-                queues = state.queues.values()
-                placed = (other for queue in queues for other in queue.booked.values())
-                return next(other for other in placed if any(pool == cap.pool for pool, _ in other.draws))
-    return max((other for other in others if not other.lent), key=lambda other: other.booked_at, default=None)
+        full = host.slots_used + part.slots > host.slots_total or record.needs.exclusive or host.exclusive_job
+        if host.slots_used and (full or not host.cpus_used.isdisjoint(part.cpus)):
+            return max((other for other in host.jobs.values() if not other.lent), key=lambda x: x.booked_at)
+    # One that had yielded counts in its queue's limits again, which keeps new jobs out until it is within them.
+    klass = JobClass(ClassKey.of(job), state.queues[record.queue], state.compiled)
+    for cap in next(shape for shape in klass.shapes if shape.pe == record.pe or not record.pe).caps:
+        if ledger.is_yielded(cap.pool) and state.pools[cap.pool] > cap.limit:
+            placed = (other for queue in state.queues.values() for other in queue.booked.values())
+            users = {x: n for x in placed if not x.lent for pool, n in x.draws if pool == cap.pool}
+            if users and sum(users.values()) + dict(job.draws).get(cap.pool, 0) > cap.limit:
+                return next(reversed(users))
+    return None
 
 
 def take_slots_back(state: State, job: Job) -> None:
     """If every one of them is free."""
     if borrower_of(state, job) is None:
-        if job.record.yielded:
-            ledger.set_yielded(state, job, False)
         ledger.set_lent(state, job, False)
         control.change_reasons(state, job, drop=("preempted",))

@@ -14,11 +14,13 @@ from rmgr.model.reasons import Reason
 def follow_pause(state: State, job: Job) -> None:
     """After a placed job's user has suspended or resumed it, or it has been loaded."""
     if not ledger.is_paused(job):
+        # So that resuming it for a moment does not start the time again.
+        job.paused_seconds += 0.0 if job.paused_at is None else state.now.mono - job.paused_at
         job.paused_at = None
     elif job.paused_at is None:
         job.paused_at = state.now.mono
-        after = state.queues[job.record.queue].config.lend_after
-        state.at(job.paused_at + after, partial(_yield, id=job.id, paused_at=job.paused_at))
+        left = state.queues[job.record.queue].config.lend_after - job.paused_seconds
+        state.at(job.paused_at + left, partial(_yield, id=job.id, paused_at=job.paused_at))
 
 
 def _yield(state: State, id: str, paused_at: float) -> None:
@@ -42,8 +44,9 @@ def _yield(state: State, id: str, paused_at: float) -> None:
 
 def ask_slots_back(state: State, job: Job) -> None:
     """If they are in use, the job waits for them as one that is preempted does, ahead of new jobs."""
-    if not job.record.yielded or job.id in state.lent:
+    if not job.record.yielded:
         return
+    ledger.set_yielded(state, job, False)
     state.lent[job.id] = job
     if borrower := preempt.borrower_of(state, job):
         control.change_reasons(state, job, add=Reason("preempted", by=borrower.id))

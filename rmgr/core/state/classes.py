@@ -183,9 +183,6 @@ class JobClass:
             self._waiting = [entry for entry in self._waiting if entry[4].ticket == entry[3]]
             heapq.heapify(self._waiting)
 
-    def jobs(self) -> list[Job]:
-        return [job for _, _, _, ticket, job in self._waiting if job.ticket == ticket]
-
     def first(self) -> Job:
         while (entry := self._waiting[0])[4].ticket != entry[3]:
             heapq.heappop(self._waiting)

@@ -87,7 +87,7 @@ class Job:
         "lent",
         "lifted",
         "parent",
-        "paused_at",
+        "paused_at", "paused_seconds",
         "position",
         "ready",
         "record",
@@ -132,6 +132,8 @@ class Job:
         # Since when the system, and since when its own user, has had it suspended.
         self.stopped_at: float | None = None
         self.paused_at: float | None = None
+        # The sum of this attempt's earlier suspensions by its own user.
+        self.paused_seconds = 0.0
 
     def weight(self) -> int:
         """How many jobs it counts as in its queue."""

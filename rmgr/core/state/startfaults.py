@@ -73,9 +73,13 @@ class StartFaults:
         self.silent: set[str] = set()
         # The trials that are under way, by host.
         self.trials: dict[str, int] = {}
-        # Jobs that have failed to start, and are not known to have a host that can start them.
+        # The jobs that have failed to start and have not run since, and the classes of jobs like them.
         self.jobs: dict[Job, None] = {}
         self.classes: dict[JobClass, None] = {}
+        # Of those, the ones that the scheduler has yet to look at; and whether that is to be all of them.
+        self.to_judge: dict[Job, None] = {}
+        self.to_steer: dict[JobClass, None] = {}
+        self.outdated = False
         # On the monotonic clock: when the first of them failed, and the next review that is timed.
         self.since = 0.0
         self.review_at = 0.0
@@ -129,18 +133,27 @@ class FaultTable:
     def add_class(self, klass: JobClass) -> None:
         if launch := klass.key.troubled:
             faults = self.by_user[launch.user][launch]
-            faults.classes[klass] = self.to_review[faults] = None
+            faults.classes[klass] = faults.to_steer[klass] = self.to_review[faults] = None
             klass.avoided = faults.reasons
 
     def remove_class(self, klass: JobClass) -> None:
         if launch := klass.key.troubled:
-            del self.by_user[launch.user][launch].classes[klass]
+            faults = self.by_user[launch.user][launch]
+            del faults.classes[klass]
+            faults.to_steer.pop(klass, None)
 
-    def host_changed(self) -> None:
-        for own in self.by_user.values():
-            self.to_review.update(dict.fromkeys(own.values()))
+    def groups(self) -> list[StartFaults]:
+        return [faults for own in self.by_user.values() for faults in own.values()]
+
+    def review_job(self, job: Job) -> None:
+        faults = self.own[job].shared
+        faults.jobs[job] = faults.to_judge[job] = self.to_review[faults] = None
+
+    def review_all(self, faults: StartFaults) -> None:
+        faults.outdated, self.to_review[faults] = True, None
 
     def forget(self, job: Job) -> None:
         if own := self.own.pop(job, None):
-            own.shared.jobs.pop(job, None)
+            del own.shared.jobs[job]
+            own.shared.to_judge.pop(job, None)
         job.barred = ()

@@ -106,6 +106,16 @@ def verdict_of(leaf: Condition, progress: Progress | None, scope: RangeSet) -> V
     return Verdict(holds, holds, scope - holds)
 
 
+def settled(leaf: Condition, progress: Progress, positions: RangeSet) -> Condition:
+    """The test of a job that has finished, with its answer written down."""
+    holds = (
+        progress.verdict(leaf.test, positions).holds.bounds
+        if leaf.each
+        else [0, 1] * progress.truth(leaf.test).holds
+    )
+    return Condition(leaf.test, job=leaf.job, each=leaf.each, settled=holds)
+
+
 Known = Callable[[str], Progress | None]
 
 
@@ -225,6 +235,13 @@ class Watchlist:
 
     def known(self, id: str) -> Progress | None:
         return watched.progress if (watched := self.watched.get(id)) else None
+
+    def with_answers(self, node: Condition, job: Job) -> Condition:
+        """For a job that finishes and may be requeued after those that it waited for have been purged."""
+        if node.operands:
+            return Condition(node.test, [self.with_answers(operand, job) for operand in node.operands])
+        progress = self.known(node.job)
+        return settled(node, progress, job.positions()) if progress and progress.ended else node
 
     def add(self, root: Node, known: Known) -> None:
         """`known` is what the tree was built from. It replaces the job's last one."""
