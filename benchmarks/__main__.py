@@ -36,7 +36,7 @@ def show(figures: Figures, indent: str = "") -> None:
 parser = argparse.ArgumentParser(
     prog="scripts/bench",
     description="\n".join(f"{name:9} {run.__doc__}" for name, run in BENCHMARKS.items()),
-    epilog="docs/performance.md has the methods, the targets and the last figures.",
+    epilog="docs/reference/performance.md has the methods, the targets and the last figures.",
     formatter_class=argparse.RawDescriptionHelpFormatter,
 )
 parser.add_argument("name", choices=BENCHMARKS)

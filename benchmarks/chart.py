@@ -1,4 +1,4 @@
-"""Draws docs/performance.svg from the table of peers in docs/performance.md: `python -m benchmarks.chart`."""
+"""Draws the chart of docs/reference/performance.md from its table of peers: `python -m benchmarks.chart`."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from html import escape
 
 from benchmarks.stack import ROOT
 
-PAGE, CHART = ROOT / "docs/performance.md", ROOT / "docs/performance.svg"
+PAGE, CHART = ROOT / "docs/reference/performance.md", ROOT / "docs/reference/performance.svg"
 # The rows to draw, by how they begin.
 _PANELS = {
     "lock or suspend": "Suspend to standing still, ms (less is better)",

@@ -25,7 +25,7 @@ def test_every_route_and_parameter_is_described():
 
 
 def test_the_manual_lists_every_route():
-    manual = (ROOT / "docs/http-api.md").read_text()
+    manual = (ROOT / "docs/reference/http-api.md").read_text()
     for route in ROUTES:
         assert re.search(rf"({re.escape(route.path)}|`/{route.path.rpartition('/')[2]})`", manual), route.path
 

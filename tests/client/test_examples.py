@@ -1,4 +1,4 @@
-"""The examples of docs/python-client.md, against a real cluster."""
+"""The examples of docs/users/python-client.md, against a real cluster."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-PAGE = (Path(__file__).parents[2] / "docs/python-client.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/users/python-client.md").read_text()
 EXAMPLES = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 
 

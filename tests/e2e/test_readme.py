@@ -45,7 +45,7 @@ def test_the_first_screen(lab):
 
 def test_the_readmes_configuration_and_every_link_in_the_docs():
     assert load_text(re.search(r"```toml\n(.*?)```", README, re.DOTALL)[1]).config.queues["normal"].stop
-    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+    for page in (ROOT / "README.md", *(ROOT / "docs").rglob("*.md")):
         for path, _, anchor in (
             link.partition("#") for link in re.findall(r"\]\((?!http)([^) ]+)\)", page.read_text())
         ):
@@ -57,13 +57,15 @@ def test_the_readmes_configuration_and_every_link_in_the_docs():
                     page,
                     anchor,
                 )
-    assert {page.name for page in (ROOT / "docs").glob("*.md")} == set(
-        re.findall(r"docs/([\w-]+\.md)", README)
+    assert {page.name for page in (ROOT / "docs").rglob("*.md")} == set(
+        re.findall(r"docs/\w+/([\w-]+\.md)", README)
     )
 
 
 def test_the_docs_table_of_states_is_the_cores():
-    rows = re.findall(r"^\| `(\w+)` \|.*\| ([a-z, ]+) \|$", (ROOT / "docs/jobs.md").read_text(), re.MULTILINE)
+    rows = re.findall(
+        r"^\| `(\w+)` \|.*\| ([a-z, ]+) \|$", (ROOT / "docs/reference/jobs.md").read_text(), re.MULTILINE
+    )
     moves = {(shown_as(old), shown_as(new)) for old, row in TRANSITIONS.items() for new in row.values()}
     documented = {(state, target) for state, targets in rows for target in targets.split(", ")}
     assert {move for move in documented if move[0] in dict(moves)} == moves - {("pending", "pending")}

@@ -1,4 +1,4 @@
-"""A cluster under faults that come from a seed, with the promises of docs/reliability.md checked throughout."""
+"""A cluster under seeded faults, with the promises of docs/reference/reliability.md checked throughout."""
 
 import contextlib
 import itertools

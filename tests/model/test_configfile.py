@@ -12,7 +12,7 @@ from rmgr.model.configfile import parse_config, parse_cpus, redact, sets_only_st
 from rmgr.model.errors import Refusal
 from rmgr.policy.checks import check_config
 
-MANUAL = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs/reference/configuration.md").read_text()
 # The manual's heading, the struct, and a file in which a key of that struct can follow.
 TABLES = [
     ("`[cluster]`", schema.ClusterConfig, "[cluster]\n"),

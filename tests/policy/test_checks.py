@@ -137,7 +137,7 @@ def test_sound_configurations_pass_in_silence(text):
 
 
 def test_the_configurations_in_the_docs_and_the_installed_one_pass():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
     examples = [
         text for page in pages for text in re.findall("```toml\n(.*?)```", page.read_text(), re.DOTALL)
     ]
