@@ -15,6 +15,7 @@ from typing import NoReturn
 from rmgr import __version__
 from rmgr.model import views
 from rmgr.model.errors import Refusal
+from rmgr.model.features import FEATURES
 from rmgr.model.records import Machine
 from rmgr.model.requests import LockHostsRequest, UnlockHostsRequest
 from rmgr.system import daemon
@@ -48,8 +49,6 @@ _RELAY_SECONDS = 3.0
 _TAKE_OVER_SECONDS, _STANDBY_RETRY_SECONDS = 5.0, 0.4
 # Until the master has said how long it may be silent.
 _FIRST_SILENCE_SECONDS = 30.0
-# What a master must not ask of an older agent.
-FEATURES = ("trial",)
 log = logging.getLogger(__name__)
 
 
@@ -257,7 +256,7 @@ class Agent:
             tuple(usable_cpus()),
             gpus,
             only_user,
-            FEATURES,
+            tuple(FEATURES),
         )
         reports = self._runner.table.everything(time.monotonic())
         link.send(

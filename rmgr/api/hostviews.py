@@ -70,6 +70,7 @@ def host_view(state: State, host: Host) -> views.Host:
         jobs=[*host.jobs, *(id for id in host.strays or () if id not in host.jobs)],
         stopping=list(still_moving(host)),
         agent_version=host.machine.version or None,
+        features=list(host.machine.features),
     )
 
 

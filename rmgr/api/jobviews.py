@@ -120,6 +120,14 @@ def _request_view(record: JobRecord) -> views.Request:
         notes=dict(record.notes),
         order=list(needs.order),
         mem_limit=needs.mem_limit,
+        requires=list(needs.requires),
+        stdin=launch.stdin,
+        append=launch.append,
+        umask=launch.umask,
+        ulimits=dict(launch.ulimits),
+        group=launch.group,
+        suspend_signal=launch.suspend_signal,
+        kill_signal=launch.kill_signal,
     )
 
 

@@ -24,6 +24,7 @@ from rmgr.master.agents.links import AgentConnection, AgentLinks
 from rmgr.master.agents.receiver import Receiver
 from rmgr.master.listeners import Listeners
 from rmgr.master.master import Master, Options
+from rmgr.master.termport import TermPort
 from rmgr.model.errors import Refusal
 from rmgr.model.hostnames import Selector
 from rmgr.policy import syntax
@@ -71,18 +72,22 @@ async def serving(options: Options, bind: Callable[[int | None], Listeners]) -> 
         assert runner.server
         new_http = Connections(master, runner.server).new
         tls = master.certificates.context
-        board = AgentLinks(
-            master.serving, master.authority.certificate, new_http, master.dropped, master.admit, master.read
+        links = AgentLinks(
+            lambda: TermPort(master.serving(), master.read),
+            master.authority.certificate,
+            new_http,
+            master.dropped,
+            master.admit,
         )
         master.acceptors = [
             Acceptor(listeners.http, new_http, tls if master.uses_tls else None, master.dropped),
-            Acceptor(listeners.agents, partial(AgentConnection, board), tls, master.dropped),
+            Acceptor(listeners.agents, partial(AgentConnection, links), tls, master.dropped),
         ]
         local = daemon.listen_locally(options.directory)
         servers: list[asyncio.Server | Receiver | Acceptor] = [
             *master.acceptors,
             await loop.create_unix_server(new_http, sock=local, backlog=socket.SOMAXCONN),
-            Receiver(listeners.datagrams, board),
+            Receiver(listeners.datagrams, links),
         ]
         stack.callback(_remove_socket, options.directory)
         for server in servers:

@@ -1,4 +1,4 @@
-"""One spell of leading: a core loaded from the store, and the commits that follow it.
+"""A term as leader: a core loaded from the store, and the commits that follow it.
 
 No reply and no order leaves before the change behind it is on disk. Whatever is applied during one
 commit goes into the next. After a failed commit, or a fault in the core, the term is over: its state is
@@ -11,41 +11,32 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Hashable, Iterable
 from functools import partial
-from typing import Concatenate, ParamSpec, Protocol, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
 from rmgr.core.cluster import Cluster
 from rmgr.core.ops import liveness
 from rmgr.core.state.effects import Effects, LinkWork
 from rmgr.core.state.facts import State
 from rmgr.core.state.hosts import Host
+from rmgr.master.agents.port import Link
 from rmgr.master.events import EventLog
 from rmgr.master.leadership import Lease
 from rmgr.master.timings import COMMITS
+from rmgr.model.clock import Now
 from rmgr.model.errors import Refusal
 from rmgr.store.batch import Batch, encode_effects
 from rmgr.store.database import StoreError
 from rmgr.system.daemon import Throttle, system_now
 from rmgr.wire.datagrams import Signer
-from rmgr.wire.messages import Forget, Message, Ping, Question, Reply
+from rmgr.wire.messages import Forget, Ping
 
 P = ParamSpec("P")
 R = TypeVar("R")
 _LINKS_PER_TURN = 50
 log = logging.getLogger(__name__)
-
-
-class Link(Protocol):
-    def send(self, messages: Iterable[Message]) -> None: ...
-
-    def send_with_next(self, messages: Iterable[Message]) -> None: ...
-
-    def close(self) -> None: ...
-
-    async def ask(self, question: Question, seconds: float) -> Reply: ...
 
 
 class Session(Signer):
@@ -58,7 +49,12 @@ class Session(Signer):
 
 class Term:
     def __init__(
-        self, cluster: Cluster, commit: Callable[[Batch], Awaitable[None]], lease: Lease | None = None
+        self,
+        cluster: Cluster,
+        commit: Callable[[Batch], Awaitable[None]],
+        lease: Lease | None = None,
+        clock: Callable[[], Now] = system_now,
+        loop: asyncio.AbstractEventLoop | None = None,
     ) -> None:
         self.cluster = cluster
         self.state = cluster.state
@@ -72,7 +68,8 @@ class Term:
         self.over = asyncio.Event()
         self.requeuing = asyncio.Lock()
         self._commit = commit
-        self._loop = asyncio.get_running_loop()
+        self._clock = clock
+        self._loop = loop or asyncio.get_running_loop()
         self._link_work: deque[LinkWork] = deque()
         self._flush_due = False
         self._commit_began = 0.0
@@ -82,7 +79,7 @@ class Term:
         self._watchers: dict[Hashable, set[asyncio.Future[None]]] = {}
         self._timer: tuple[float, asyncio.TimerHandle] | None = None
         self._warnings = Throttle()
-        self._round_timer = self._schedule_round(time.monotonic())
+        self._round_timer = self._schedule_round(self._clock().mono)
         self._kick()
 
     @property
@@ -99,7 +96,7 @@ class Term:
         if self.failure:
             raise self.unavailable()
         try:
-            return self.cluster.apply(system_now(), operation, *args, **kwargs)
+            return self.cluster.apply(self._clock(), operation, *args, **kwargs)
         except Refusal:
             raise
         except Exception as error:
@@ -117,7 +114,7 @@ class Term:
         """For reading. Await `committed` before telling anyone what was read."""
         if self.failure:
             raise self.unavailable()
-        self.state.now = system_now()
+        self.state.now = self._clock()
         return self.state
 
     async def committed(self) -> None:
@@ -183,7 +180,7 @@ class Term:
         cluster = self.state.compiled.cluster
         patience = cluster.inactivity_limit * cluster.exchange_interval
         # While a commit hangs no order can leave, and agents that hear nothing protect their owners themselves.
-        stuck = self._committing is not None and time.monotonic() - self._commit_began > patience
+        stuck = self._committing is not None and self._clock().mono - self._commit_began > patience
         for _ in range(min(len(self._link_work), _LINKS_PER_TURN)):
             number, message = self._link_work.popleft()
             if stuck and isinstance(message, Ping):
@@ -195,11 +192,11 @@ class Term:
 
     def _schedule_round(self, last: float) -> asyncio.TimerHandle:
         due = last + self.state.compiled.cluster.exchange_interval
-        return self._loop.call_later(due - time.monotonic(), self._round, due)
+        return self._loop.call_later(due - self._clock().mono, self._round, due)
 
     def _round(self, due: float) -> None:
         # Rounds that were slept through are not made up for.
-        now = time.monotonic()
+        now = self._clock().mono
         with contextlib.suppress(Refusal):
             self.apply(liveness.run_round, now - due)
             self._round_timer = self._schedule_round(now)
@@ -215,13 +212,13 @@ class Term:
         if self.failure:
             return
         self._committing, self._next_commit = self._next_commit, []
-        self._commit_began = time.monotonic()
+        self._commit_began = self._clock().mono
         try:
-            effects = self.cluster.settle(system_now())
+            effects = self.cluster.settle(self._clock())
             self._work_links()
             if effects.needs_commit():
-                commit = asyncio.ensure_future(self._commit(encode_effects(effects)))
-                self._commit_began = time.monotonic()
+                commit = asyncio.ensure_future(self._commit(encode_effects(effects)), loop=self._loop)
+                self._commit_began = self._clock().mono
                 commit.add_done_callback(partial(self._after_commit, effects))
             else:
                 self._act(effects)
@@ -230,7 +227,7 @@ class Term:
 
     def _after_commit(self, effects: Effects, commit: asyncio.Future[None]) -> None:
         try:
-            took = time.monotonic() - self._commit_began
+            took = self._clock().mono - self._commit_began
             commit.result()
             if not self.failure:
                 self._act(effects)
@@ -272,7 +269,7 @@ class Term:
             return
         if self._timer:
             self._timer[1].cancel()
-        self._timer = due, self._loop.call_later(min(due - time.monotonic(), 3600) + 0.001, self._on_timer)
+        self._timer = due, self._loop.call_later(min(due - self._clock().mono, 3600) + 0.001, self._on_timer)
 
     def _on_timer(self) -> None:
         self._timer = None

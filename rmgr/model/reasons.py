@@ -90,6 +90,7 @@ _WORDS = {
     "host_other_user": "the agent on {host} is not root and runs only the jobs of {detail}",
     "host_not_in_queue": "{host} is not one of the queue's hosts",
     "host_where": "{host} does not satisfy --where {detail}",
+    "host_lacks": "the agent on {host} is too old to {detail}; upgrade it",
     "host_no_mode": "{host} does not offer mode {detail}",
     "host_failed_job": "it could not start on {host}: {detail}",
     "host_failed_alike": "it cannot start on {host}: {detail}",

@@ -57,6 +57,8 @@ class Needs(Struct, frozen=True, omit_defaults=True, cache_hash=True):
     order: tuple[str, ...] = ()
     # None: what it books. 0: none of its own.
     mem_limit: int | None = None
+    # The features that its hosts' agents must have.
+    requires: tuple[str, ...] = ()
 
     def mem_for(self, slots: int) -> int:
         """The whole job's memory at that size; 0 where it asked for none."""

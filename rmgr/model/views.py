@@ -87,6 +87,8 @@ class Host(Struct):
     # Jobs here that were told to stop, which their agents have not yet confirmed.
     stopping: list[str]
     agent_version: str | None
+    # What its agent can do that one of an earlier release cannot.
+    features: list[str] = field(default_factory=list)
 
 
 class HostLoad(Struct):
@@ -151,6 +153,15 @@ class Request(Struct):
     order: list[str] = field(default_factory=list)
     # None: `mem` is the limit. 0: it has none of its own.
     mem_limit: int | None = None
+    # The features that its hosts must have.
+    requires: list[str] = field(default_factory=list)
+    stdin: str | None = None
+    append: bool = False
+    umask: int = 0o022
+    ulimits: dict[str, int | None] = field(default_factory=dict)
+    group: str | None = None
+    suspend_signal: int | None = None
+    kill_signal: int | None = None
 
 
 class Job(Struct):

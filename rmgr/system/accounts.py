@@ -50,6 +50,18 @@ class Account(NamedTuple):
     # The name of each of `group_ids`, where it has one.
     group_names: tuple[str | None, ...] = ()
 
+    def in_group(self, group: str | None) -> Account | None:
+        """With that as its primary group, if it may choose it. Root may choose any."""
+        # A process that is not root cannot change its children's group, so they have its own.
+        if group is None or os.geteuid():
+            return self
+        for gid, name in zip(self.group_ids, self.group_names, strict=False):
+            if group in (name, str(gid)):
+                return self._replace(gid=gid)
+        with contextlib.suppress(KeyError, ValueError):
+            return None if self.uid else self._replace(gid=grp.getgrnam(group).gr_gid)
+        return None
+
 
 class _Socket(Protocol):
     def getsockopt(self, level: int, option: int, size: int, /) -> bytes: ...

@@ -1,9 +1,12 @@
 import pytest
+from msgspec.structs import replace
 
 from rmgr.core.ops import actions
 from rmgr.core.ops.urgent import start_urgent
 from rmgr.core.scheduler import place
 from rmgr.core.scheduler.explain import brief_reason
+from rmgr.model.features import FEATURES
+from rmgr.model.reasons import word
 from tests.core.harness import ADA, ADMIN, BOB, G, Lab, refused, toml
 
 TIERS = {"normal": {}, "mid": {"priority": 5}, "high": {"priority": 9, "preempts": ["normal"]}}
@@ -287,3 +290,16 @@ def test_a_balancing_queue_reserves_against_fading_load_but_not_against_other_pe
     lab = Lab(toml(queues={"normal": {"load_balance": True}}))
     lab.load(r1m=0.5, ut_other=ut_other)
     assert lab.states(lab.submit(slots=3), *lab.submit_many(2)) == f"pending running {state}"
+
+
+@pytest.mark.parametrize(
+    "asked", [{"ulimits": {"stack": None}}, {"group": "lab"}, {"env_base64": [b"A=\xff"]}]
+)
+def test_an_agent_gets_no_job_that_needs_what_it_lacks(asked):
+    lab = Lab(features=())
+    job, plain = lab.submit(**asked), lab.submit(ulimits={"nofile": 4096})
+    assert lab.states(job, plain) == "pending running"
+    assert "the agent on a is too old to " in word(lab.why(job))
+    lab.agents["a"].machine = replace(lab.agents["a"].machine, features=tuple(FEATURES))
+    lab.connect("a")
+    assert lab.states(job) == "running"

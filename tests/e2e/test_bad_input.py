@@ -12,8 +12,8 @@ from pathlib import Path
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from rmgr.master.acceptor import MAX_STRANGERS
-from rmgr.master.agents.links import MAX_STRANGERS_BYTES
+from rmgr.master.acceptor import MAX_UNAUTHENTICATED
+from rmgr.master.agents.links import MAX_UNAUTHENTICATED_BYTES
 from rmgr.model.records import Machine
 from rmgr.model.requests import JobRequest
 from rmgr.system.daemon import allow_many_files
@@ -86,7 +86,7 @@ def test_floods_and_silent_clients_cost_bounded_memory_and_no_heartbeat(lab):
         for port in (lab.port, lab.port + 1) * 100:
             slow = held.enter_context(socket.create_connection(("127.0.0.1", port)))
             slow.sendall(b"GET /v1/ho" if port == lab.port else b"")
-        for _ in range(3 * MAX_STRANGERS_BYTES // MAX_FIRST_FRAME_BYTES):
+        for _ in range(3 * MAX_UNAUTHENTICATED_BYTES // MAX_FIRST_FRAME_BYTES):
             with contextlib.suppress(ssl.SSLError, ConnectionError):
                 held.enter_context(connect(lab)).sendall(
                     MAX_FIRST_FRAME_BYTES.to_bytes(4) + bytes(MAX_FIRST_FRAME_BYTES - 1)
@@ -95,7 +95,7 @@ def test_floods_and_silent_clients_cost_bounded_memory_and_no_heartbeat(lab):
             udp.sendto(bytes(300), ("127.0.0.1", lab.port + 1))
         lab.wait(lab.submit("true", array="1-200"))
         assert dropped(lab)["connection_crowded"] > 0 < dropped(lab)["datagram_unsigned"]
-        assert resident_bytes(lab.master) - before < 2.5 * MAX_STRANGERS_BYTES
+        assert resident_bytes(lab.master) - before < 2.5 * MAX_UNAUTHENTICATED_BYTES
     assert [event["type"] for event in lab.events("a")] == ["host.joined", "host.ok"]
 
 
@@ -112,10 +112,10 @@ def test_connections_that_never_speak_are_bounded_in_number_and_time(lab):
     assert is_served()
     before = len(list(files.iterdir()))
     with contextlib.ExitStack() as held:
-        for port in (lab.port, lab.port + 1) * (MAX_STRANGERS + 500):
+        for port in (lab.port, lab.port + 1) * (MAX_UNAUTHENTICATED + 500):
             held.enter_context(socket.create_connection(("127.0.0.1", port)))
         assert lab.api("GET", "/v1/cluster", token=token)["hosts"]["ok"] == 1
-        assert len(list(files.iterdir())) < before + 2 * MAX_STRANGERS + 100
+        assert len(list(files.iterdir())) < before + 2 * MAX_UNAUTHENTICATED + 100
         eventually(lambda: lab.wait_for_ticks(4) or len(list(files.iterdir())) <= before + 2)
         assert is_served()
     assert [event["type"] for event in lab.events("a")] == ["host.joined", "host.ok"]

@@ -5,9 +5,10 @@ import pytest
 from rmgr.core.jobs import dependencies
 from rmgr.core.ops import liveness, modify
 from rmgr.core.scheduler import prospects
+from rmgr.master.term import Term
 from rmgr_agent.jobs.table import AttemptTable
 from tests.faults.host import Host
-from tests.faults.master import Master
+from tests.faults.master import CheckedCluster
 from tests.faults.world import BrokenPromise, simulate
 
 SEEDS = 200
@@ -27,15 +28,22 @@ def test_a_seed_replays():
 
 
 def acknowledge_before_the_commit(patch):
-    patch.setattr(Master, "acknowledge_later", lambda self, acknowledge: acknowledge())
+    async def at_once(self):
+        pass
+
+    patch.setattr(Term, "committed", at_once)
 
 
 def send_orders_before_the_commit(patch):
-    def send_at_once(self, effects):
-        for number, messages in effects.messages.items():
-            self.send(number, messages)
+    settle = CheckedCluster.settle
 
-    patch.setattr(Master, "before_commit", send_at_once)
+    def send_at_once(self, now):
+        effects, links = settle(self, now), self.world.master.term.links
+        for number in effects.messages.keys() & links.keys():
+            links[number].send(effects.messages[number])
+        return effects
+
+    patch.setattr(CheckedCluster, "settle", send_at_once)
 
 
 def obey_late_orders(patch):

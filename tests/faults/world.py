@@ -11,7 +11,7 @@ from functools import cache, partial
 import msgspec
 
 from rmgr.core.jobs import lookup
-from rmgr.core.ops import actions, configure, liveness, locks, membership, modify, requeue, submission, tokens
+from rmgr.core.ops import actions, configure, locks, membership, modify, requeue, submission, tokens
 from rmgr.core.ops.access import Caller
 from rmgr.core.state.config import CompiledConfig
 from rmgr.core.state.job import Job
@@ -195,14 +195,12 @@ class World:
         whole_second = int(self.time + seconds) != int(self.time)
         self.time += seconds
         for master in self.replaced:
-            master.alive = master.alive and self.time < master.serves_until
+            if master.alive and self.time >= master.serves_until:
+                master.kill()
         for host in self.hosts:
             host.run(seconds)
             if whole_second and host.table and host.session:
                 self.datagrams.append((host, *host.session, host.vector()))
-        # One that has been replaced knows by its lease that it must not ping.
-        if self.master in self._masters() and self.time - self.master.last_round >= 1:
-            self.master.run_round()
 
     def _check_blame(self, before):
         for host in self.hosts:
@@ -238,8 +236,8 @@ class World:
         self.chance.shuffle(self.datagrams)
         for _ in range(round(len(self.datagrams) * share) if self.time >= self.stalled_until else 0):
             host, master, number, vector = self.datagrams.pop()
-            if master.alive and host.name not in self.partitioned and number == master.sessions[host.name]:
-                master.apply(liveness.take_vector, master.state.hosts[host.name], vector)
+            if master.alive and host.name not in self.partitioned:
+                master.receive_datagram(number, vector)
 
     def _deliver_on(self, link, share):
         host, master = link.host, link.master
@@ -259,7 +257,7 @@ class World:
                 self.old_orders.append((host, message))
             with self._agent(host):
                 host.take(message)
-        if not link.agent_end_open and master in self._masters():
+        if not (link.agent_end_open and link.master_end_open) and master in self._masters():
             master.notice_break(link)
         if not (link.master_end_open and master.alive) and self.chance.random() < share:
             if host.link is link:
@@ -279,7 +277,7 @@ class World:
             for _ in range(2):
                 self.run_hosts()
                 self.deliver()
-                for _ in range(3):
+                for _ in range(4):
                     self.run_masters()
 
     # Users.
@@ -410,8 +408,8 @@ class World:
         self.store_is_full = True
         self._quietly(self.chance.choice((2, 30)))
         self.store_is_full = False
-        if not self.master.alive:
-            # Its hosts had no master to be in reach of.
+        # A term that has ended, or is about to hear that it has, loads the store again.
+        if self.master.was_refused:
             self.restart_master()
 
     def unmount_or_mount(self):
@@ -440,7 +438,8 @@ class World:
                     host.take(order)
 
     def restart_master(self):
-        self.master.alive, self.stalled_until = False, 0.0
+        self.master.kill()
+        self.stalled_until = 0.0
         self.master = Master(self)
         self.check_store()
 
@@ -518,7 +517,7 @@ class World:
     def heal(self):
         self.partitioned, self.stalled_until, self.crash_rate, self.slots = set(), 0.0, 0.0, 3
         for master in self.replaced:
-            master.alive = False
+            master.kill()
         for host in self.hosts:
             host.disk_is_full = host.lacks_directory = False
         self.start_agents()
@@ -560,5 +559,7 @@ def simulate(seed, steps=600):
             error.add_note(f"replay it with: scripts/soak --first {seed} --seeds 1")
             raise
         finally:
+            for master in (world.master, *world.replaced):
+                master.kill()
             world.store.close()
     return world

@@ -89,12 +89,8 @@ class Runner:
         return account
 
     def _in_group(self, account: Account, group: str | None) -> Account:
-        # An agent that is not root cannot change it, and its jobs have its own.
-        if group is None or os.geteuid():
-            return account
-        for gid, name in zip(account.group_ids, account.group_names, strict=False):
-            if group in (name, str(gid)):
-                return account._replace(gid=gid)
+        if member := account.in_group(group):
+            return member
         raise Refusal("forbidden", f"{account.name} is not in the group {group} on {self.services.host}")
 
     # From the master.

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import grp
 import os
 import subprocess
 from typing import Any
@@ -52,14 +51,10 @@ async def run_trial(trial: Trial, accounts: Accounts) -> TrialReport:
 
 
 async def _check(launch: TrialLaunch, account: Account) -> str | None:
-    identity: dict[str, Any] = {}
-    if os.geteuid() == 0:
-        gid = account.gid
-        if launch.group is not None:
-            if launch.group not in account.groups:
-                return f"{account.name} is not a member of the group {launch.group}"
-            gid = (await asyncio.to_thread(grp.getgrnam, launch.group)).gr_gid
-        identity = {"user": account.uid, "group": gid, "extra_groups": account.group_ids}
+    member = account.in_group(launch.group)
+    if member is None:
+        return f"{account.name} is not in the group {launch.group}"
+    identity: dict[str, Any] = {"user": member.uid, "group": member.gid, "extra_groups": member.group_ids}
     cwd = launch.cwd or account.home
     words = ["/bin/sh", "-c", _SCRIPT, "rmgr-trial", cwd, launch.program, launch.stdin or os.devnull]
     for directory, is_new in launch.output_directories:
@@ -72,7 +67,7 @@ async def _check(launch: TrialLaunch, account: Account) -> str | None:
         cwd="/",
         env={"JOB_PATH": DEFAULT_PATH if launch.path is None else launch.path},
         start_new_session=True,
-        **identity,
+        **({} if os.geteuid() else identity),
     )
     try:
         output, _ = await asyncio.to_thread(process.communicate, timeout=TRIAL_SECONDS)

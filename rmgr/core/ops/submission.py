@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from posixpath import basename
 
 import msgspec
+from msgspec.structs import replace
 
 from rmgr.core.jobs import dependencies, lifecycle, orders, quotas
 from rmgr.core.ops import access, admission
@@ -16,6 +17,7 @@ from rmgr.core.state.queues import Queue
 from rmgr.model import limits
 from rmgr.model.conditions import parse_condition
 from rmgr.model.errors import Refusal, invalid, quoted
+from rmgr.model.features import required_by
 from rmgr.model.patterns import check_pattern
 from rmgr.model.ranges import ArrayIndices
 from rmgr.model.records import ArrayRecord, JobRecord, Launch, Needs
@@ -55,13 +57,14 @@ def submit(
 
     env_blob, script_blob = (None if data is None else Blob(data) for data in (env, script))
     rerunnable = queue.config.rerunnable if request.rerunnable is None else request.rerunnable
+    launch = _launch(request, env_blob, script_blob)
     record = JobRecord(
         number=state.next_number,
         name=request.name or ("script" if script_blob else basename(request.command[0])[:64] or "job"),
         user=caller.user,
         queue=queue.name,
-        needs=needs,
-        launch=_launch(request, env_blob, script_blob),
+        needs=replace(needs, requires=requires) if (requires := required_by(launch)) else needs,
+        launch=launch,
         submitted_at=state.now.wall,
         array=ArrayRecord(request.array or "", array.limit, [0, size]) if array else None,
         pes=pes,

@@ -11,17 +11,21 @@ from rmgr.core.state.classes import Cap, JobClass
 from rmgr.core.state.facts import State
 from rmgr.core.state.hosts import Host
 from rmgr.core.state.job import Job, Pool
+from rmgr.model.features import FEATURES
 from rmgr.model.reasons import Reason
 from rmgr.model.records import Needs, Part
 from rmgr.policy.controlled import refusal
 
 
 def lasting_obstacle(klass: JobClass, host: Host) -> Reason | None:
-    """What only a new configuration could change."""
+    """What only a new configuration or an upgrade could change."""
     if klass.queue.name not in host.profile.queues:
         return Reason("host_not_in_queue", host.name)
     if host.machine.only_user not in (None, klass.user):
         return Reason("host_other_user", host.name, detail=host.machine.only_user)
+    for feature in klass.needs.requires:
+        if feature not in host.machine.features:
+            return Reason("host_lacks", host.name, feature, detail=FEATURES.get(feature, feature))
     if klass.needs.mode and klass.needs.mode not in host.profile.modes:
         return Reason("host_no_mode", host.name, detail=klass.needs.mode)
     if klass.where and not klass.where_reads_load and not klass.where.evaluate({}, host.controlled.facts):

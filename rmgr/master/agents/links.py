@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import logging
 import os
 import secrets
@@ -15,12 +14,8 @@ from typing import cast
 import msgspec
 
 from rmgr import __version__
-from rmgr.core.jobs import falsestarts
-from rmgr.core.ops import liveness, membership, modes, reports, tokens
-from rmgr.core.state.hosts import Host
+from rmgr.master.agents.port import News, Port
 from rmgr.master.agents.relay import Relayed, RelayedTransport
-from rmgr.master.recall import Read, adopt_strays
-from rmgr.master.term import Session, Term
 from rmgr.model.errors import STATUS_BY_CODE, Refusal
 from rmgr.system.daemon import Throttle
 from rmgr.wire import messages as wire
@@ -34,7 +29,7 @@ from rmgr.wire.framing import (
 )
 
 # What connections that have shown no key may hold between them. Past it the oldest are closed.
-MAX_STRANGERS_BYTES = 64 * 2**20
+MAX_UNAUTHENTICATED_BYTES = 64 * 2**20
 MAX_UNSENT_BYTES = 256 * 2**20
 
 _decoder: msgspec.msgpack.Decoder[wire.FromAgent] = msgspec.msgpack.Decoder(wire.FromAgent)
@@ -61,23 +56,21 @@ class AgentLinks:
 
     def __init__(
         self,
-        serving: Callable[[], Term],
+        serving: Callable[[], Port],
         ca_pem: str,
         new_http: Callable[[], asyncio.Protocol],
         dropped: Counter[str],
         admit: Callable[[object], None],
-        read: Read,
     ) -> None:
         self.serving = serving
         self.ca_pem = ca_pem
         self.new_http = new_http
         self.dropped = dropped
         self.admit = admit
-        self.read = read
         self.unauthenticated: dict[AgentConnection, int] = {}
         self.unauthenticated_bytes = 0
-        # Links whose agent has been asked for its load, and so sends it by TCP until told otherwise.
-        self.by_tcp: set[int] = set()
+        # By session: links whose agent has been asked for its load, and so sends it by TCP until told otherwise.
+        self.by_tcp: dict[int, AgentConnection] = {}
         # Connections of `rmgr doctor`, by the datagram that each is to send. No datagram is answered by UDP.
         self.checks: dict[bytes, AgentConnection] = {}
         self.log_throttle = Throttle()
@@ -88,13 +81,13 @@ class AgentLinks:
             log.warning("dropped a %s from %s: %s", what, peer, cause)
 
     def count_unauthenticated(self, connection: AgentConnection, size: int | None) -> None:
-        """None: it is a stranger no more."""
+        """None: it has shown its key, or has gone."""
         self.unauthenticated_bytes += (size or 0) - self.unauthenticated.get(connection, 0)
         if size is None:
             self.unauthenticated.pop(connection, None)
             return
         self.unauthenticated[connection] = size
-        while self.unauthenticated_bytes > MAX_STRANGERS_BYTES:
+        while self.unauthenticated_bytes > MAX_UNAUTHENTICATED_BYTES:
             self.dropped["connection_crowded"] += 1
             next(iter(self.unauthenticated)).close()
 
@@ -102,10 +95,11 @@ class AgentLinks:
 class AgentConnection(asyncio.BufferedProtocol):
     _transport: asyncio.Transport
 
-    def __init__(self, board: AgentLinks) -> None:
-        self._board = board
+    def __init__(self, links: AgentLinks) -> None:
+        self._links = links
         self._reader = FrameReader(_decoder, MAX_FIRST_FRAME_BYTES)
-        self._link: tuple[Term, Host, int] | None = None
+        # With its host's name and its session's number.
+        self._link: tuple[Port, str, int] | None = None
         self._http: asyncio.Protocol | None = None
         self._joining: asyncio.Task[None] | None = None
         self._questions: dict[int, asyncio.Future[wire.Reply]] = {}
@@ -116,27 +110,24 @@ class AgentConnection(asyncio.BufferedProtocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._peer = (transport.get_extra_info("peername") or ("?",))[0]
-        self._board.count_unauthenticated(self, 0)
+        self._links.count_unauthenticated(self, 0)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._authenticated()
         # The TLS layer keeps our methods, and the master seldom looks for cycles.
         self._transport = _CLOSED
-        self._board.checks.pop(self._nonce, None)
+        self._links.checks.pop(self._nonce, None)
         if self._http:
             self._http.connection_lost(exc)
             self._http = None
         if self._link:
-            term, host, number = self._link
+            port, name, number = self._link
             self._link = None
-            del term.links[number]
-            self._board.by_tcp.discard(number)
+            self._links.by_tcp.pop(number, None)
             for answer in self._questions.values():
                 if not answer.done():
-                    answer.set_exception(Refusal("host_unavailable", f"the link to {host.name} broke"))
-            if host.link == number and not term.failure:
-                with contextlib.suppress(Refusal):
-                    term.apply(liveness.close_link, host)
+                    answer.set_exception(Refusal("host_unavailable", f"the link to {name} broke"))
+            port.link_closed(number)
 
     def pause_writing(self) -> None:
         if self._http:
@@ -162,13 +153,13 @@ class AgentConnection(asyncio.BufferedProtocol):
                 self._take(message) if self._link else self._greet(message)
             except (MalformedFrame, OversizedFrame) as error:
                 oversized = isinstance(error, OversizedFrame)
-                self._board.drop("frame", "oversized" if oversized else "malformed", self._peer)
+                self._links.drop("frame", "oversized" if oversized else "malformed", self._peer)
                 if oversized or not self._link:
                     self.close()
             except Refusal as refusal:
                 self._refuse(refusal)
-        if self in self._board.unauthenticated:
-            self._board.count_unauthenticated(self, self._reader.buffered())
+        if self in self._links.unauthenticated:
+            self._links.count_unauthenticated(self, self._reader.buffered())
 
     def send(self, messages: Iterable[wire.Message]) -> None:
         if not self._transport.is_closing():
@@ -186,7 +177,7 @@ class AgentConnection(asyncio.BufferedProtocol):
 
     async def ask(self, question: wire.Question, seconds: float) -> wire.Reply:
         assert self._link
-        name = self._link[1].name
+        name = self._link[1]
         self._asked = question.number = self._asked + 1
         answer: asyncio.Future[wire.Reply] = asyncio.get_running_loop().create_future()
         self._questions[question.number] = answer
@@ -206,11 +197,11 @@ class AgentConnection(asyncio.BufferedProtocol):
         return reply
 
     def _authenticated(self) -> None:
-        self._board.count_unauthenticated(self, None)
-        self._board.admit(self)
+        self._links.count_unauthenticated(self, None)
+        self._links.admit(self)
 
     def _refuse(self, refusal: Refusal) -> None:
-        if refusal.status < 500 and self._board.log_throttle.allows(refusal.message):
+        if refusal.status < 500 and self._links.log_throttle.allows(refusal.message):
             log.warning("refused an agent at %s: %s", self._peer, refusal.message)
         self.send([wire.Refused(refusal.code, refusal.message)])
         self._transport.close()
@@ -218,37 +209,36 @@ class AgentConnection(asyncio.BufferedProtocol):
     def _greet(self, message: wire.FromAgent) -> None:
         greetings = wire.GetCa, wire.Check, wire.Join, wire.Relay, wire.Knock, wire.Hello
         if self._joining or self._nonce or not isinstance(message, greetings):
-            self._board.drop("frame", "unsigned", self._peer)
+            self._links.drop("frame", "unsigned", self._peer)
             self.close()
         elif isinstance(message, wire.GetCa):
-            self.send([wire.Ca(self._board.ca_pem)])
+            self.send([wire.Ca(self._links.ca_pem)])
             self._transport.close()
         elif isinstance(message, wire.Check):
             self._check(message)
         elif isinstance(message, wire.Join):
-            self._joining = asyncio.create_task(self._join(self._board.serving(), message))
+            self._joining = asyncio.create_task(self._join(self._links.serving(), message))
         else:
-            term = self._board.serving()
-            host = membership.authenticate(term.state, message.name, message.key)
+            port = self._links.serving()
+            name, key_digest = port.authenticate(message.name, message.key)
             if isinstance(message, wire.Relay):
-                self._relay(host, message.user)
+                self._relay(Relayed(name, key_digest, message.user))
             elif isinstance(message, wire.Hello):
-                self._hello(term, host, message)
+                self._hello(port, name, message)
             else:
                 self._reader.limit = MAX_FRAME_BYTES
 
     def _check(self, request: wire.Check) -> None:
-        """It stays a stranger, and so is closed in time."""
+        """It stays unauthenticated, and so is closed in time."""
         self._nonce = os.urandom(16)
-        self._board.checks[self._nonce] = self
+        self._links.checks[self._nonce] = self
         answer = wire.Checked(
             __version__, wire.WIRE_VERSION, wire.OLDEST_WIRE_VERSION, time.time(), self._nonce
         )
         try:
-            state = self._board.serving().state
+            port = self._links.serving()
             if request.secret is not None:
-                token = tokens.look_up(state, request.secret)
-                answer.token_is_good = token is not None and token.role == "join"
+                answer.token_is_good = port.is_join_token(request.secret)
         except Refusal as refusal:
             answer.not_serving = refusal.message
         self.send([answer])
@@ -257,63 +247,39 @@ class AgentConnection(asyncio.BufferedProtocol):
         self.send([wire.DatagramsArrive()])
         self._transport.close()
 
-    async def _join(self, term: Term, request: wire.Join) -> None:
+    async def _join(self, port: Port, request: wire.Join) -> None:
         try:
-            term.apply(membership.join, request)
-            await term.committed()
+            await port.join(request)
         except Refusal as refusal:
             self._refuse(refusal)
         else:
             self.send([wire.Joined()])
             self._transport.close()
 
-    def _relay(self, host: Host, user: str) -> None:
+    def _relay(self, relayed: Relayed) -> None:
         self._authenticated()
         self.send([wire.Joined()])
-        self._http = self._board.new_http()
-        self._http.connection_made(
-            RelayedTransport(self._transport, Relayed(host.name, host.record.key_digest, user))
-        )
+        self._http = self._links.new_http()
+        self._http.connection_made(RelayedTransport(self._transport, relayed))
 
-    def _hello(self, term: Term, host: Host, hello: wire.Hello) -> None:
+    def _hello(self, port: Port, name: str, hello: wire.Hello) -> None:
         wire.check_version(hello.wire_version, "the agent", "the master")
         self._authenticated()
         self._reader.limit = MAX_FRAME_BYTES
         # Random, so that a datagram from before a restart names no session.
         number, key = secrets.randbits(62), os.urandom(32)
-        term.sessions.pop(host.session or 0, None)
-        term.sessions[number] = Session(number, key, host)
-        term.links[number] = self
-        self._link = term, host, number
-        self.send([wire.Session(wire.WIRE_VERSION, term.state.epoch, number, key)])
-        term.apply(liveness.open_link, host, number, hello)
-        if host.strays:
-            self._adopting = asyncio.create_task(self._adopt(term, host))
-
-    async def _adopt(self, term: Term, host: Host) -> None:
-        try:
-            await adopt_strays(term, host, self._board.read)
-        except Refusal as refusal:
-            log.warning("cannot take over the jobs of %s yet: %s", host.name, refusal.message)
-            # Its agent links again, and names them again.
-            self.close()
+        self._link = port, name, number
+        port.open_link(self, number, key, hello)
 
     def _take(self, message: wire.FromAgent) -> None:
         assert self._link
-        term, host, number = self._link
-        if host.link != number:
-            self.close()
-        elif isinstance(message, wire.Report):
-            term.apply(reports.take_report, host, message)
-        elif isinstance(message, wire.Vector):
-            self._board.by_tcp.add(number)
-            term.apply(liveness.take_vector, host, message)
-        elif isinstance(message, wire.ModeReport):
-            term.apply(modes.take_report, host, message)
-        elif isinstance(message, wire.TrialReport):
-            term.apply(falsestarts.take_trial_report, host, message)
+        port, _, number = self._link
+        if isinstance(message, News):
+            if isinstance(message, wire.Vector):
+                self._links.by_tcp[number] = self
+            port.take(number, message)
         elif isinstance(message, wire.Reply):
             if (answer := self._questions.get(message.number)) and not answer.done():
                 answer.set_result(message)
         else:
-            self._board.drop("frame", "replayed", self._peer)
+            self._links.drop("frame", "replayed", self._peer)

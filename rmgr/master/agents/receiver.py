@@ -8,10 +8,8 @@ import socket
 import time
 from collections.abc import Iterator
 
-from rmgr.core.ops import liveness
-from rmgr.core.state.hosts import Host
 from rmgr.master.agents.links import AgentLinks
-from rmgr.master.term import Term
+from rmgr.master.agents.port import Port
 from rmgr.model.errors import Refusal
 from rmgr.wire.datagrams import MAX_DATAGRAM_BYTES, Dropped, unseal
 from rmgr.wire.messages import DatagramsArrive, Vector
@@ -24,9 +22,9 @@ _MANY_HOSTS, _GATHER_SECONDS = 2000, 0.005
 
 
 class Receiver:
-    def __init__(self, listener: socket.socket, board: AgentLinks) -> None:
+    def __init__(self, listener: socket.socket, links: AgentLinks) -> None:
         self._socket = listener
-        self._board = board
+        self._links = links
         self._loop = asyncio.get_running_loop()
         self._read_at = 0.0
         listener.setblocking(False)
@@ -41,7 +39,7 @@ class Receiver:
             self._loop.add_reader(self._socket, self._read)
 
     def _read(self) -> None:
-        checks, receive, arrived = self._board.checks, self._socket.recvfrom, []
+        checks, receive, arrived = self._links.checks, self._socket.recvfrom, []
         away = time.monotonic() - self._read_at
         most = min(_LEAST_PER_TURN + int(away / 2 / _SECONDS_EACH), _MOST_PER_TURN)
         with contextlib.suppress(OSError):
@@ -53,27 +51,23 @@ class Receiver:
                 else:
                     arrived.append(datagram)
         with contextlib.suppress(Refusal):
-            term = self._board.serving()
-            term.apply(liveness.take_vectors, self._open(term, arrived))
-            if len(term.sessions) >= _MANY_HOSTS and len(arrived) < most:
+            port = self._links.serving()
+            for number in port.take_vectors(self._open(port, arrived)):
+                self._links.drop("datagram", "unsigned", f"session {number}")
+            if len(port.signers) >= _MANY_HOSTS and len(arrived) < most:
                 self._loop.remove_reader(self._socket)
                 self._loop.call_later(_GATHER_SECONDS, self._listen)
         self._read_at = time.monotonic()
 
-    def _open(
-        self, term: Term, arrived: list[tuple[bytes, tuple[str, int]]]
-    ) -> Iterator[tuple[Host, Vector]]:
+    def _open(self, port: Port, arrived: list[tuple[bytes, tuple[str, int]]]) -> Iterator[tuple[int, Vector]]:
         """One at a time, so that each is decoded into memory that the last has just freed."""
-        board = self._board
+        links, signers = self._links, port.signers
         for data, peer in arrived:
             try:
-                session, vector = unseal(data, term.sessions)
-                if session.host.session != session.number:
-                    raise Dropped("unsigned")
+                session, vector = unseal(data, signers)
             except Dropped as dropped:
-                board.drop("datagram", dropped.args[0], peer[0])
+                links.drop("datagram", dropped.args[0], peer[0])
                 continue
-            yield session.host, vector
-            if board.by_tcp and session.number in board.by_tcp and (link := term.links.get(session.number)):
-                board.by_tcp.discard(session.number)
+            yield session.number, vector
+            if links.by_tcp and (link := links.by_tcp.pop(session.number, None)):
                 link.send([DatagramsArrive()])
