@@ -11,7 +11,7 @@ from benchmarks.stack import ROOT
 PAGE, CHART = ROOT / "docs/reference/performance.md", ROOT / "docs/reference/performance.svg"
 # The rows to draw, by how they begin.
 _PANELS = {
-    "lock or suspend": "Suspend to standing still, ms (less is better)",
+    "lock or suspend": "Time to suspend a job, ms (less is better)",
     "submit to": "Submit to start, ms (less is better)",
     "an array": "Jobs a second (more is better)",
 }

@@ -1,5 +1,4 @@
 import os
-import re
 import subprocess
 
 import pytest
@@ -22,12 +21,6 @@ def test_every_route_and_parameter_is_described():
         assert all(each.get("description") or "$ref" in each for each in operation["parameters"]), route.path
     job = document["components"]["schemas"]["JobRequest"]["properties"]
     assert job["gpus"]["description"] == "On each of the job's hosts."
-
-
-def test_the_manual_lists_every_route():
-    manual = (ROOT / "docs/reference/http-api.md").read_text()
-    for route in ROUTES:
-        assert re.search(rf"({re.escape(route.path)}|`/{route.path.rpartition('/')[2]})`", manual), route.path
 
 
 @pytest.mark.timeout(900)

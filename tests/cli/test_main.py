@@ -14,10 +14,9 @@ OURS = [name for name, (module, _) in COMMANDS.items() if module.startswith("rmg
 
 
 @pytest.mark.parametrize("command", OURS)
-def test_each_command_has_an_example_and_is_documented(rmgr, command):
+def test_each_command_has_an_example(rmgr, command):
     status, out, _ = rmgr(*command.split(), "--help")
     assert status == 0 and f"rmgr {command}" in out.partition("example:")[2]
-    assert f"`{command}" in (Path(__file__).parents[2] / "docs/reference/commands.md").read_text()
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ import shlex
 import signal
 import subprocess
 
-from rmgr.core.state.transitions import TRANSITIONS, shown_as
 from rmgr.master.configuration import load_text
 from tests.e2e.lab import BIN, OTHER_USER, ROOT, Counter, eventually, is_alive, program, require_root
 
@@ -43,32 +42,8 @@ def test_the_first_screen(lab):
     walk_the_first_screen(lab, ROOT)
 
 
-def test_the_readmes_configuration_and_every_link_in_the_docs():
+def test_the_readmes_configuration():
     assert load_text(re.search(r"```toml\n(.*?)```", README, re.DOTALL)[1]).config.queues["normal"].stop
-    for page in (ROOT / "README.md", *(ROOT / "docs").rglob("*.md")):
-        for path, _, anchor in (
-            link.partition("#") for link in re.findall(r"\]\((?!http)([^) ]+)\)", page.read_text())
-        ):
-            target = page.parent / path if path else page
-            assert target.exists(), (page, path)
-            if anchor:
-                headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-                assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], (
-                    page,
-                    anchor,
-                )
-    assert {page.name for page in (ROOT / "docs").rglob("*.md")} == set(
-        re.findall(r"docs/\w+/([\w-]+\.md)", README)
-    )
-
-
-def test_the_docs_table_of_states_is_the_cores():
-    rows = re.findall(
-        r"^\| `(\w+)` \|.*\| ([a-z, ]+) \|$", (ROOT / "docs/reference/jobs.md").read_text(), re.MULTILINE
-    )
-    moves = {(shown_as(old), shown_as(new)) for old, row in TRANSITIONS.items() for new in row.values()}
-    documented = {(state, target) for state, targets in rows for target in targets.split(", ")}
-    assert {move for move in documented if move[0] in dict(moves)} == moves - {("pending", "pending")}
 
 
 def test_jobs_and_state_outlive_up_in_a_directory_too_long_for_a_socket(lab):

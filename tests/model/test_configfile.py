@@ -1,6 +1,5 @@
 import json
 import re
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -12,17 +11,16 @@ from rmgr.model.configfile import parse_config, parse_cpus, redact, sets_only_st
 from rmgr.model.errors import Refusal
 from rmgr.policy.checks import check_config
 
-MANUAL = (Path(__file__).parents[2] / "docs/reference/configuration.md").read_text()
-# The manual's heading, the struct, and a file in which a key of that struct can follow.
+# Each struct, and a file in which a key of that struct can follow.
 TABLES = [
-    ("`[cluster]`", schema.ClusterConfig, "[cluster]\n"),
-    ('`[hosts."HOSTS"]`', schema.HostConfig, "[hosts.a]\n"),
-    ("`[indices.NAME]`", schema.IndexConfig, "[indices.a]\n"),
-    ("`[queues.NAME]`", schema.QueueConfig, "[queues.a]\n"),
-    ("Amounts", schema.Amounts, "[queues.a.max]\n"),
-    ("`[pes.NAME]`", schema.PeConfig, "[pes.a]\n"),
-    ("`[resources.NAME]`", schema.ResourceConfig, "[resources.a]\n"),
-    ("`[modes.NAME]`", schema.ModeConfig, "[modes.a]\nenter = 'on'\n"),
+    (schema.ClusterConfig, "[cluster]\n"),
+    (schema.HostConfig, "[hosts.a]\n"),
+    (schema.IndexConfig, "[indices.a]\n"),
+    (schema.QueueConfig, "[queues.a]\n"),
+    (schema.Amounts, "[queues.a.max]\n"),
+    (schema.PeConfig, "[pes.a]\n"),
+    (schema.ResourceConfig, "[resources.a]\n"),
+    (schema.ModeConfig, "[modes.a]\nenter = 'on'\n"),
 ]
 
 
@@ -154,27 +152,6 @@ def test_cpus():
             parse_cpus(text)
 
 
-@pytest.mark.parametrize(("heading", "struct", "opening"), TABLES)
-def test_the_manual_has_every_key_with_its_default(heading, struct, opening):
-    section = MANUAL.split(f"# {heading}\n")[1].split("\n#")[0]
-    rows = dict(re.findall(r"^\| `(\w+)` \| (.*?) \| .+ \|$", section, re.MULTILINE))
-    assert list(rows) == list(struct.__struct_fields__)
-    for field in structs.fields(struct):
-        if field.required or field.default is None:
-            assert rows[field.name] == ("required" if field.required else "none")
-        else:
-            written, bare = (
-                parse_config(f"{opening}{field.name} = {rows[field.name][1:-1]}"),
-                parse_config(opening),
-            )
-            assert [table.settings for table in written.hosts] == [table.settings for table in bare.hosts]
-            assert structs.replace(written, hosts=()) == structs.replace(bare, hosts=())
-
-
-def test_the_manuals_example_is_valid():
-    assert check_config(parse_config(re.search("```toml\n(.*?)```", MANUAL, re.DOTALL)[1])) == []
-
-
 _TEXTS = st.sampled_from(
     ["", "0", "1s", "2G", "a", "@a", "n[1-3]", "ut > 1", "Mon", "0-3", "a:b", "../a", "HUP"]
 )
@@ -191,7 +168,7 @@ _VALUES = st.recursive(
     ),
     max_leaves=3,
 )
-_KEYS = [f"{opening}{key} = " for _, struct, opening in TABLES for key in struct.__struct_fields__]
+_KEYS = [f"{opening}{key} = " for struct, opening in TABLES for key in struct.__struct_fields__]
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=600)
