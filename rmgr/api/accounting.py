@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import re
 from dataclasses import astuple
+from typing import Annotated
+
+from msgspec import Meta
 
 from rmgr.api.call import Call, Paging, bad_cursor, comma_list
 from rmgr.api.jobviews import attempt_view
@@ -20,14 +23,10 @@ routes = Routes()
 
 
 class _Period(Paging):
-    # Only this user's.
-    user: str | None = None
-    # Only this queue's.
-    queue: str | None = None
-    # Only those that ended at or after this.
-    since: Instant | None = None
-    # Only those that ended before this.
-    until: Instant | None = None
+    user: Annotated[str | None, Meta(description="Only this user's.")] = None
+    queue: Annotated[str | None, Meta(description="Only this queue's.")] = None
+    since: Annotated[Instant | None, Meta(description="Only those that ended at or after this.")] = None
+    until: Annotated[Instant | None, Meta(description="Only those that ended before this.")] = None
 
     def filter(self) -> AttemptFilter:
         since, until = (None if moment is None else moment.timestamp() for moment in (self.since, self.until))
@@ -35,15 +34,12 @@ class _Period(Paging):
 
 
 class AttemptsQuery(_Period):
-    # Only this job's.
-    job: str | None = None
+    job: Annotated[str | None, Meta(description="Only this job's.")] = None
 
 
 class UsageQuery(_Period):
-    # Any of user, queue, host, name, day, week and month.
-    by: str = "user"
-    # Only what ran on this host.
-    host: str | None = None
+    by: Annotated[str, Meta(description="Any of user, queue, host, name, day, week and month.")] = "user"
+    host: Annotated[str | None, Meta(description="Only what ran on this host.")] = None
 
 
 @routes.add("GET", "/v1/attempts")

@@ -45,10 +45,15 @@ class Query(Struct, forbid_unknown_fields=True):
 
 
 class Paging(Query):
-    # The most items to give. More than 1,000 is read as 1,000, and a page of large items ends at 4 MiB.
-    limit: Annotated[int, Meta(ge=1)] = MAX_PAGE
-    # The `next` of the page before.
-    cursor: str | None = None
+    limit: Annotated[
+        int,
+        Meta(
+            ge=1,
+            description="The most items to give. More than 1,000 is read as 1,000, and a page of large items ends"
+            " at 4 MiB.",
+        ),
+    ] = MAX_PAGE
+    cursor: Annotated[str | None, Meta(description="The `next` of the page before.")] = None
 
     @property
     def size(self) -> int:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import re
+from typing import Annotated
 
 import msgspec
 from aiohttp import web
+from msgspec import Meta
 
 from rmgr.api.call import Call, Query
 from rmgr.api.credentials import identify
@@ -25,10 +27,11 @@ _KEEP_ALIVE_SECONDS = 15.0
 
 
 class EventsQuery(Query):
-    # An event's id, or a listing's `event_id`. The header Last-Event-ID overrides it.
-    after: str | None = None
-    # False ends the stream after the events that are kept.
-    follow: bool = True
+    after: Annotated[
+        str | None,
+        Meta(description="An event's id, or a listing's `event_id`. The header Last-Event-ID overrides it."),
+    ] = None
+    follow: Annotated[bool, Meta(description="False ends the stream after the events that are kept.")] = True
 
 
 def _frame(log: EventLog, number: int, happening: Event) -> bytes:

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import math
+from typing import Annotated
+
+from msgspec import Meta
 
 from rmgr.api.call import Call, Query, comma_list
 from rmgr.api.jobviews import reason_view
@@ -19,8 +22,7 @@ _MAX_SPANS_SHOWN = 1000
 
 
 class HistoryQuery(Query):
-    # Only these indices, separated by commas.
-    indices: str | None = None
+    indices: Annotated[str | None, Meta(description="Only these indices, separated by commas.")] = None
 
 
 def _rounded(value: float) -> float | None:

@@ -6,9 +6,9 @@ from bisect import bisect_right
 from collections.abc import Callable
 from functools import partial
 from itertools import islice
-from typing import Any, TypeVar, cast, get_args
+from typing import Annotated, Any, TypeVar, cast, get_args
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from rmgr.api.call import Call, Paging, Query, Wait, bad_cursor, comma_list
 from rmgr.api.hostviews import host_view, load_view, mode_view, still_moving
@@ -33,46 +33,52 @@ _MOST_UNASKED_SECONDS = 25.0
 
 
 class HostsQuery(Paging):
-    # Names, ranges, globs and groups, like `node[01-16],@gpu`.
-    hosts: str | None = None
-    # An expression over load indices and facts, like `mem > 4G && it > 10m`.
-    where: str | None = None
-    # Any of unavail, unreach, locked, closed, busy and ok.
-    status: str | None = None
-    # `name`, `status` or an index; a leading `-` reverses. Unknown values go last.
-    sort: str = "name"
-    # Only these fields of each item.
-    fields: str | None = None
+    hosts: Annotated[
+        str | None, Meta(description="Names, ranges, globs and groups, like `node[01-16],@gpu`.")
+    ] = None
+    where: Annotated[
+        str | None,
+        Meta(description="An expression over load indices and facts, like `mem > 4G && it > 10m`."),
+    ] = None
+    status: Annotated[
+        str | None, Meta(description="Any of unavail, unreach, locked, closed, busy and ok.")
+    ] = None
+    sort: Annotated[
+        str, Meta(description="`name`, `status` or an index; a leading `-` reverses. Unknown values go last.")
+    ] = "name"
+    fields: Annotated[str | None, Meta(description="Only these fields of each item.")] = None
 
 
 class LoadQuery(HostsQuery):
-    # Only these indices.
-    indices: str | None = None
+    indices: Annotated[str | None, Meta(description="Only these indices.")] = None
 
 
 class WaitQuery(Query):
-    # The most seconds for which to hold the reply.
-    wait: Wait = 0.0
+    wait: Annotated[Wait, Meta(description="The most seconds for which to hold the reply.")] = 0.0
 
 
 class ConfirmQuery(Query):
-    # The most seconds to wait for the agents to confirm.
-    wait: Wait = _CONFIRM_SECONDS
+    wait: Annotated[Wait, Meta(description="The most seconds to wait for the agents to confirm.")] = (
+        _CONFIRM_SECONDS
+    )
 
 
 class LockQuery(Query):
-    # The most seconds to wait for the agents to confirm. Default: 5 more than the jobs' `kill_grace`, up to 25.
-    wait: Wait | None = None
+    wait: Annotated[
+        Wait | None,
+        Meta(
+            description="The most seconds to wait for the agents to confirm. Default: 5 more than the jobs' "
+            "`kill_grace`, up to 25."
+        ),
+    ] = None
 
 
 class UnlockQuery(Query):
-    # Lift everyone's locks, not only the caller's.
-    all: bool = False
+    all: Annotated[bool, Meta(description="Lift everyone's locks, not only the caller's.")] = False
 
 
 class NamesQuery(Query):
-    # Indices and facts.
-    names: str
+    names: Annotated[str, Meta(description="Indices and facts.")]
 
 
 async def _in_order(call: Call, hosts: list[Host], sort: str) -> list[Host]:

@@ -31,33 +31,33 @@ routes = Routes()
 
 
 class JobsQuery(Paging):
-    # Only this user's.
-    user: str | None = None
-    # Only this queue's.
-    queue: str | None = None
-    # Any of pending, running, suspended, unknown, done, failed and cancelled.
-    state: str | None = None
-    # Only those of this name, in which `*` and `?` are wildcards.
-    name: str | None = None
-    # Only those on this host, elements of arrays included.
-    host: str | None = None
-    # Finished jobs too.
-    all: bool = False
-    # Finished jobs too, but only those that ended at or after this.
-    since: requests.Instant | None = None
-    # The started elements of arrays too.
-    elements: bool = False
-    # Only the started elements of this array.
-    array: str | None = None
-    # Only among this many of the latest submissions.
-    last: Annotated[int, Meta(ge=1)] | None = None
+    user: Annotated[str | None, Meta(description="Only this user's.")] = None
+    queue: Annotated[str | None, Meta(description="Only this queue's.")] = None
+    state: Annotated[
+        str | None,
+        Meta(description="Any of pending, running, suspended, unknown, done, failed and cancelled."),
+    ] = None
+    name: Annotated[
+        str | None, Meta(description="Only those of this name, in which `*` and `?` are wildcards.")
+    ] = None
+    host: Annotated[str | None, Meta(description="Only those on this host, elements of arrays included.")] = (
+        None
+    )
+    all: Annotated[bool, Meta(description="Finished jobs too.")] = False
+    since: Annotated[
+        requests.Instant | None,
+        Meta(description="Finished jobs too, but only those that ended at or after this."),
+    ] = None
+    elements: Annotated[bool, Meta(description="The started elements of arrays too.")] = False
+    array: Annotated[str | None, Meta(description="Only the started elements of this array.")] = None
+    last: Annotated[
+        Annotated[int, Meta(ge=1)] | None, Meta(description="Only among this many of the latest submissions.")
+    ] = None
 
 
 class JobQuery(Query):
-    # The most seconds for which to hold the reply.
-    wait: Wait = 0.0
-    # What `wait` waits for.
-    until: Literal["finished", "started"] = "finished"
+    wait: Annotated[Wait, Meta(description="The most seconds for which to hold the reply.")] = 0.0
+    until: Annotated[Literal["finished", "started"], Meta(description="What `wait` waits for.")] = "finished"
 
 
 @routes.add("POST", "/v1/jobs", status=201)

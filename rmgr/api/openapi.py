@@ -1,13 +1,11 @@
-"""The OpenAPI description, made from the routes' annotations, their docstrings and the comments on fields."""
+"""The OpenAPI description, made from the routes' annotations and docstrings, and the fields' `Meta`."""
 
 from __future__ import annotations
 
 import inspect
 import re
-import sys
 from collections.abc import Sequence
-from functools import cache
-from typing import Any, get_args
+from typing import Any
 
 import msgspec
 
@@ -52,48 +50,8 @@ _IDEMPOTENCY_KEY = {
 }
 
 
-@cache
-def _comments(module: str) -> dict[str, dict[str, str]]:
-    """By class and field: the comment above the field."""
-    try:
-        source = inspect.getsource(sys.modules[module])
-    except OSError:
-        return {}
-    return {
-        name: {
-            field: " ".join(comment.replace("    # ", "").replace("None", "null").split())
-            for comment, field in re.findall(r"((?:^    # .*\n)+)    (\w+):", body, re.MULTILINE)
-        }
-        for name, body in re.findall(r"^class (\w+).*\n((?:(?: .*)?\n)*)", source, re.MULTILINE)
-    }
-
-
-def _describe_fields(kind: type, schema: Json) -> None:
-    for base in reversed(kind.__mro__):
-        if base.__module__.startswith("rmgr."):
-            for field, comment in _comments(base.__module__).get(base.__name__, {}).items():
-                schema["properties"][field]["description"] = comment
-
-
-def _classes(found: dict[str, type], node: object) -> None:
-    """Gathers the structs below a node of msgspec.inspect, by their names as schemas."""
-    if isinstance(node, msgspec.inspect.StructType):
-        name = node.cls.__name__ + "".join(f"_{argument.__name__}_" for argument in get_args(node.cls))
-        if name in found:
-            return
-        found[name] = getattr(node.cls, "__origin__", node.cls)
-    if isinstance(node, msgspec.Struct):
-        node = msgspec.structs.astuple(node)
-    for child in node if isinstance(node, tuple) else ():
-        _classes(found, child)
-
-
 def _schemas(kinds: list[Any]) -> tuple[dict[Any, Json], dict[str, Json]]:
     references, schemas = msgspec.json.schema_components(kinds, ref_template=_SCHEMAS + "{name}")
-    classes: dict[str, type] = {}
-    _classes(classes, msgspec.inspect.multi_type_info(kinds))
-    for name, kind in classes.items():
-        _describe_fields(kind, schemas[name])
     schemas["Problem"]["properties"]["code"]["examples"] = list(STATUS_BY_CODE)
     return dict(zip(kinds, references, strict=True)), schemas
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Annotated
+
 from aiohttp import web
+from msgspec import Meta
 
 from rmgr.api import credentials
 from rmgr.api.call import Call
@@ -20,8 +23,7 @@ USED_LINKS = web.AppKey("used_links", dict[bytes, int])
 
 
 class SessionRequest(requests.Body):
-    # What follows `#sign-in=` in the link.
-    code: requests.Text
+    code: Annotated[requests.Text, Meta(description="What follows `#sign-in=` in the link.")]
 
 
 @routes.add("POST", "/v1/dashboard/links", status=201)

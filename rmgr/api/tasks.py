@@ -26,17 +26,17 @@ MAIN_TASK = "main"
 
 
 class LogsQuery(Query):
-    # Which of the job's files.
-    stream: Literal["stdout", "stderr"] = "stdout"
-    # In bytes; a negative one counts from the end.
-    offset: Annotated[int, Meta(ge=-(2**62), le=2**62)] = 0
+    stream: Annotated[Literal["stdout", "stderr"], Meta(description="Which of the job's files.")] = "stdout"
+    offset: Annotated[
+        int, Meta(ge=-(2**62), le=2**62, description="In bytes; a negative one counts from the end.")
+    ] = 0
 
 
 class OutputQuery(Query):
-    # The `sequence` of the piece before, which this releases.
-    after: Annotated[int, Meta(ge=0, le=2**62)] = 0
-    # The most seconds to wait for output.
-    wait: Wait = 0.0
+    after: Annotated[
+        int, Meta(ge=0, le=2**62, description="The `sequence` of the piece before, which this releases.")
+    ] = 0
+    wait: Annotated[Wait, Meta(description="The most seconds to wait for output.")] = 0.0
 
 
 def _garbled(host: Host) -> Refusal:

@@ -34,8 +34,13 @@ class Body(Struct, forbid_unknown_fields=True, omit_defaults=True):
 
 class HostLimit(Body):
     name: Name
-    # The most that the job takes there, and the most tasks that `launch --oversubscribe` starts there.
-    slots: Slots | None = None
+    slots: Annotated[
+        Slots | None,
+        Meta(
+            description="The most that the job takes there, and the most tasks that `launch --oversubscribe` "
+            "starts there."
+        ),
+    ] = None
     max_slots: Slots | None = None
 
 
@@ -45,32 +50,53 @@ class Terminal(Body):
 
 
 class JobRequest(Body):
-    # The program and its arguments; with a script, the script's arguments.
-    command: list[str] = field(default_factory=list)
+    command: Annotated[
+        list[str], Meta(description="The program and its arguments; with a script, the script's arguments.")
+    ] = field(default_factory=list)
     script: str | None = None
-    # For a script that is not UTF-8.
-    script_base64: bytes | None = None
+    script_base64: Annotated[bytes | None, Meta(description="For a script that is not UTF-8.")] = None
     name: Name | None = None
     queue: Name | None = None
     slots: Slots | None = None
-    # With `slots`, a range: the job gets the most that can be had. 9999999 leaves it open.
-    max_slots: Slots | None = None
-    # Exactly this many on each host, whatever the parallel environment's rule.
-    slots_per_host: Slots | None = None
+    max_slots: Annotated[
+        Slots | None,
+        Meta(
+            description="With `slots`, a range: the job gets the most that can be had. 9999999 leaves it open."
+        ),
+    ] = None
+    slots_per_host: Annotated[
+        Slots | None,
+        Meta(description="Exactly this many on each host, whatever the parallel environment's rule."),
+    ] = None
     pe: Name | None = None
     mem: Bytes | None = None
     mem_per_slot: Bytes | None = None
-    # What the whole job is killed above. None: the memory that it books. 0: only the queue's `max.mem`.
-    mem_limit: MemLimit | None = None
+    mem_limit: Annotated[
+        MemLimit | None,
+        Meta(
+            description="What the whole job is killed above. null: the memory that it books. 0: only the queue's "
+            "`max.mem`."
+        ),
+    ] = None
     time: Seconds | None = None
-    # On each of the job's hosts.
-    gpus: Quantity | None = None
+    gpus: Annotated[Quantity | None, Meta(description="On each of the job's hosts.")] = None
     use: Annotated[dict[Name, Quantity], Meta(max_length=64)] = field(default_factory=dict)
     where: Text | None = None
-    # Indices, or `slots` for free slots, by which the best hosts are taken first. A leading `-` reverses one.
-    order: HostOrder = field(default_factory=list)
-    # A string may be a range, a glob or a group. Once a name repeats, each mention is one slot.
-    hosts: Annotated[list[Selector | HostLimit], Meta(max_length=MAX_HOSTS)] = field(default_factory=list)
+    order: Annotated[
+        HostOrder,
+        Meta(
+            description="Indices, or `slots` for free slots, by which the best hosts are taken first. A leading "
+            "`-` reverses one."
+        ),
+    ] = field(default_factory=list)
+    hosts: Annotated[
+        list[Selector | HostLimit],
+        Meta(
+            max_length=MAX_HOSTS,
+            description="A string may be a range, a glob or a group. Once a name repeats, each mention is one "
+            "slot.",
+        ),
+    ] = field(default_factory=list)
     exclusive: bool = False
     mode: Name | None = None
     array: Annotated[str, Meta(max_length=2**16)] | None = None
@@ -78,34 +104,43 @@ class JobRequest(Body):
     begin: Instant | None = None
     hold: bool = False
     priority: Priority = 0
-    # None: as the queue says.
-    rerunnable: bool | None = None
+    rerunnable: Annotated[bool | None, Meta(description="null: as the queue says.")] = None
     retries: Annotated[int, Meta(ge=0, le=1000)] = 0
-    # None: the user's home.
-    cwd: Text | None = None
+    cwd: Annotated[Text | None, Meta(description="null: the user's home.")] = None
     env: dict[str, str] | None = None
-    # More variables, each as NAME=VALUE, for those that are not UTF-8.
-    env_base64: list[bytes] = field(default_factory=list)
-    # More variables, whose values are patterns filled in where the job starts.
-    env_patterns: Annotated[dict[Name, Text], Meta(max_length=64)] = field(default_factory=dict)
+    env_base64: Annotated[
+        list[bytes], Meta(description="More variables, each as NAME=VALUE, for those that are not UTF-8.")
+    ] = field(default_factory=list)
+    env_patterns: Annotated[
+        dict[Name, Text],
+        Meta(
+            max_length=64,
+            description="More variables, whose values are patterns filled in where the job starts.",
+        ),
+    ] = field(default_factory=dict)
     umask: Annotated[int, Meta(ge=0, le=0o777)] = 0o022
-    # Soft limits, as far as the host's hard limits allow. null is unlimited.
-    ulimits: dict[Ulimit, Annotated[int, Meta(ge=0, le=2**63 - 1)] | None] = field(default_factory=dict)
-    # The job's primary group, one of the user's. None: the account's own.
-    group: Name | None = None
+    ulimits: Annotated[
+        dict[Ulimit, Annotated[int, Meta(ge=0, le=2**63 - 1)] | None],
+        Meta(description="Soft limits, as far as the host's hard limits allow. null is unlimited."),
+    ] = field(default_factory=dict)
+    group: Annotated[
+        Name | None, Meta(description="The job's primary group, one of the user's. null: the account's own.")
+    ] = None
     stdin: Text | None = None
-    # None: rmgr-%j.out, and for stderr wherever stdout goes.
-    stdout: Text | None = None
+    stdout: Annotated[
+        Text | None, Meta(description="null: rmgr-%j.out, and for stderr wherever stdout goes.")
+    ] = None
     stderr: Text | None = None
     append: bool = False
-    # Input, and output that has no file, go through the job's task `main`.
-    attach: bool = False
+    attach: Annotated[
+        bool, Meta(description="Input, and output that has no file, go through the job's task `main`.")
+    ] = False
     terminal: Terminal | None = None
     suspend_signal: SignalNumber | None = None
-    # Sent in place of SIGTERM.
-    kill_signal: SignalNumber | None = None
-    # Kept with the job and never acted on.
-    notes: Annotated[dict[Name, Text], Meta(max_length=64)] = field(default_factory=dict)
+    kill_signal: Annotated[SignalNumber | None, Meta(description="Sent in place of SIGTERM.")] = None
+    notes: Annotated[
+        dict[Name, Text], Meta(max_length=64, description="Kept with the job and never acted on.")
+    ] = field(default_factory=dict)
 
 
 class JobChanges(Body):
@@ -121,8 +156,7 @@ class JobChanges(Body):
     time: Seconds | None = None
     gpus: Quantity | None = None
     order: HostOrder | None = None
-    # For these two, "" removes it.
-    where: Text | None = None
+    where: Annotated[Text | None, Meta(description='For these two, "" removes it.')] = None
     depend: Annotated[str, Meta(max_length=2**16)] | None = None
     begin: Instant | None = None
     priority: Priority | None = None
@@ -131,15 +165,22 @@ class JobChanges(Body):
 
 
 class KillRequest(Body):
-    # Only send this signal to the job's processes.
-    signal: SignalNumber | None = None
+    signal: Annotated[
+        SignalNumber | None, Meta(description="Only send this signal to the job's processes.")
+    ] = None
 
 
 class RequeueRequest(Body):
-    # Only what failed, in these jobs and in their user's jobs that depend on them, and what that cancelled.
-    failed: bool = False
-    # Drop the dependency, so that a job runs although that cannot hold.
-    ignore_dependency: bool = False
+    failed: Annotated[
+        bool,
+        Meta(
+            description="Only what failed, in these jobs and in their user's jobs that depend on them, and what "
+            "that cancelled."
+        ),
+    ] = False
+    ignore_dependency: Annotated[
+        bool, Meta(description="Drop the dependency, so that a job runs although that cannot hold.")
+    ] = False
 
 
 class RequeueJobsRequest(RequeueRequest, kw_only=True):
@@ -154,16 +195,19 @@ class StartRequest(Body):
 class TaskRequest(Body):
     host: Name
     command: list[str]
-    # Added to the job's environment.
-    env: dict[str, str] = field(default_factory=dict)
+    env: Annotated[dict[str, str], Meta(description="Added to the job's environment.")] = field(
+        default_factory=dict
+    )
     cwd: Text | None = None
-    # Start it even where the job's tasks already fill its slots.
-    oversubscribe: bool = False
+    oversubscribe: Annotated[
+        bool, Meta(description="Start it even where the job's tasks already fill its slots.")
+    ] = False
 
 
 class TaskInput(Body):
-    # Counts from 1; a piece that was already taken is ignored.
-    sequence: Annotated[int, Meta(ge=1, le=2**62)]
+    sequence: Annotated[
+        int, Meta(ge=1, le=2**62, description="Counts from 1; a piece that was already taken is ignored.")
+    ]
     data: Annotated[bytes, Meta(max_length=MAX_CHUNK_BYTES)] = b""
     eof: bool = False
 
@@ -185,8 +229,13 @@ class CloseRequest(Body):
 
 
 class HostsRequest(Body):
-    # None: the caller's own host, which is the relaying agent's, or else those whose boot id is `boot_id`.
-    hosts: Selector | None = None
+    hosts: Annotated[
+        Selector | None,
+        Meta(
+            description="null: the caller's own host, which is the relaying agent's, or else those whose boot id "
+            "is `boot_id`."
+        ),
+    ] = None
     boot_id: Name | None = None
 
 

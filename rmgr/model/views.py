@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from datetime import datetime
-from typing import Any, Generic, Literal, TypeVar
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
 from rmgr.model.indices import Fact
 from rmgr.model.requests import HostLimit
@@ -20,10 +20,13 @@ ModeState = Literal["off", "entering", "on", "leaving"]
 class Page(Struct, Generic[T]):
     items: list[T]
     next: str | None
-    # Events after this one are not yet in the listing.
-    event_id: str
-    # Of usage and attempts: the records that were left out because they cannot be read.
-    damaged: int = 0
+    event_id: Annotated[str, Meta(description="Events after this one are not yet in the listing.")]
+    damaged: Annotated[
+        int,
+        Meta(
+            description="Of usage and attempts: the records that were left out because they cannot be read."
+        ),
+    ] = 0
 
 
 class Problem(Struct):
@@ -68,43 +71,48 @@ class Host(Struct):
     inactivity: int
     locks: list[Lock]
     closed: Closure | None
-    # Why it takes no job.
-    reasons: list[Reason]
+    reasons: Annotated[list[Reason], Meta(description="Why it takes no job.")]
     slots: Use
     mem: Use
     gpus: Use
     resources: dict[str, Use]
-    # Every index, null where unknown; empty while the host is unavail.
-    load: dict[str, float | None]
+    load: Annotated[
+        dict[str, float | None],
+        Meta(description="Every index, null where unknown; empty while the host is unavail."),
+    ]
     facts: dict[str, Fact]
     labels: list[str]
     owners: list[str]
-    # The host's own thresholds, and the strictest stop thresholds of any queue there.
-    sched: dict[str, float]
+    sched: Annotated[
+        dict[str, float],
+        Meta(description="The host's own thresholds, and the strictest stop thresholds of any queue there."),
+    ]
     stop: dict[str, float]
     queue_stop: dict[str, float]
     jobs: list[str]
-    # Jobs here that were told to stop, which their agents have not yet confirmed.
-    stopping: list[str]
+    stopping: Annotated[
+        list[str],
+        Meta(description="Jobs here that were told to stop, which their agents have not yet confirmed."),
+    ]
     agent_version: str | None
-    # What its agent can do that one of an earlier release cannot.
-    features: list[str] = field(default_factory=list)
+    features: Annotated[
+        list[str], Meta(description="What its agent can do that one of an earlier release cannot.")
+    ] = field(default_factory=list)
 
 
 class HostLoad(Struct):
     name: str
     status: HostStatus
     load: dict[str, float | None]
-    # Indices whose probe has stopped printing.
-    stale: list[str]
+    stale: Annotated[list[str], Meta(description="Indices whose probe has stopped printing.")]
 
 
 class HostsResult(Struct):
     items: list[Host]
-    # Hosts that have not confirmed that their jobs stand still.
-    unconfirmed: list[str]
-    # The agent acted alone, with no master in reach.
-    offline: bool = False
+    unconfirmed: Annotated[
+        list[str], Meta(description="Hosts that have not confirmed that their jobs stand still.")
+    ]
+    offline: Annotated[bool, Meta(description="The agent acted alone, with no master in reach.")] = False
 
 
 class Answer(Struct):
@@ -151,10 +159,12 @@ class Request(Struct):
     attach: bool
     notes: dict[str, str]
     order: list[str] = field(default_factory=list)
-    # None: `mem` is the limit. 0: it has none of its own.
-    mem_limit: int | None = None
-    # The features that its hosts must have.
-    requires: list[str] = field(default_factory=list)
+    mem_limit: Annotated[
+        int | None, Meta(description="null: `mem` is the limit. 0: it has none of its own.")
+    ] = None
+    requires: Annotated[list[str], Meta(description="The features that its hosts must have.")] = field(
+        default_factory=list
+    )
     stdin: str | None = None
     append: bool = False
     umask: int = 0o022
@@ -173,8 +183,7 @@ class Job(Struct):
     finished: bool
     held: bool
     urgent: bool
-    # Why it is suspended, waits, or ended.
-    reasons: list[Reason]
+    reasons: Annotated[list[Reason], Meta(description="Why it is suspended, waits, or ended.")]
     request: Request
     hosts: list[Allocation]
     attempt: int
@@ -188,10 +197,12 @@ class Job(Struct):
     suspended_seconds: float
     cpu_seconds: float
     peak_mem: int
-    # An array's elements by state; null for any other job.
-    counts: dict[str, int] | None
-    # For an array: its elements that have not been started, as ranges.
-    unstarted: str | None
+    counts: Annotated[
+        dict[str, int] | None, Meta(description="An array's elements by state; null for any other job.")
+    ]
+    unstarted: Annotated[
+        str | None, Meta(description="For an array: its elements that have not been started, as ranges.")
+    ]
 
 
 class NotRequeued(Struct):
@@ -201,13 +212,21 @@ class NotRequeued(Struct):
 
 
 class Requeued(Struct):
-    # The first 1,000 of the jobs that run again, as a whole or in part; and how many those are.
-    items: list[Job]
+    items: Annotated[
+        list[Job],
+        Meta(
+            description="The first 1,000 of the jobs that run again, as a whole or in part; and how many those "
+            "are."
+        ),
+    ]
     count: int
-    # Of the jobs that were named, those of which nothing is repeated.
-    refused: list[NotRequeued]
-    # Jobs that were cancelled by their dependency on these, and stay so.
-    still_cancelled: list[str]
+    refused: Annotated[
+        list[NotRequeued],
+        Meta(description="Of the jobs that were named, those of which nothing is repeated."),
+    ]
+    still_cancelled: Annotated[
+        list[str], Meta(description="Jobs that were cancelled by their dependency on these, and stay so.")
+    ]
 
 
 class HostTest(Struct):
@@ -221,18 +240,20 @@ class Why(Struct):
     state: JobState
     summary: str
     reasons: list[Reason]
-    # What must happen for a suspended job to resume.
-    resumes_when: list[Reason]
-    # For a pending job: how many hosts fail each test, with the one that comes nearest.
-    host_tests: list[HostTest]
+    resumes_when: Annotated[list[Reason], Meta(description="What must happen for a suspended job to resume.")]
+    host_tests: Annotated[
+        list[HostTest],
+        Meta(
+            description="For a pending job: how many hosts fail each test, with the one that comes nearest."
+        ),
+    ]
     expected_start: datetime | None
 
 
 class Attempt(Struct):
     job: str
     attempt: int
-    # Set where a parallel environment accounts for each task.
-    task: str | None
+    task: Annotated[str | None, Meta(description="Set where a parallel environment accounts for each task.")]
     name: str
     user: str
     queue: str
@@ -253,20 +274,24 @@ class Attempt(Struct):
 
 
 class Usage(Struct):
-    # The values of what was grouped by: user, queue, host, name, day, week or month.
-    group: dict[str, str]
-    # With those that failed or were cancelled.
-    attempts: int
+    group: Annotated[
+        dict[str, str],
+        Meta(description="The values of what was grouped by: user, queue, host, name, day, week or month."),
+    ]
+    attempts: Annotated[int, Meta(description="With those that failed or were cancelled.")]
     failed: int
     slot_seconds: float
     cpu_seconds: float
     run_seconds: float
     suspended_seconds: float
     peak_mem: int
-    # Killed, or ended or requeued by a person or by the queue's policy.
-    cancelled: int = 0
-    # Times that a host could not start the command. These are not among the attempts.
-    unstarted: int = 0
+    cancelled: Annotated[
+        int, Meta(description="Killed, or ended or requeued by a person or by the queue's policy.")
+    ] = 0
+    unstarted: Annotated[
+        int,
+        Meta(description="Times that a host could not start the command. These are not among the attempts."),
+    ] = 0
 
 
 class Environment(Struct):
@@ -280,22 +305,22 @@ class Task(Struct):
 
 
 class TaskOutput(Struct):
-    # Ask for what comes after this; equal to `after` where nothing came in time.
-    sequence: int
+    sequence: Annotated[
+        int, Meta(description="Ask for what comes after this; equal to `after` where nothing came in time.")
+    ]
     stdout: bytes
     stderr: bytes
-    # The task has ended and all its output has been given.
-    finished: bool
+    finished: Annotated[bool, Meta(description="The task has ended and all its output has been given.")]
     exit_code: int | None
     signal: int | None
     error: str | None
 
 
 class InputTaken(Struct):
-    # False: the task has not yet read enough; send the same piece again.
-    taken: bool
-    # The task no longer reads its input.
-    closed: bool
+    taken: Annotated[
+        bool, Meta(description="False: the task has not yet read enough; send the same piece again.")
+    ]
+    closed: Annotated[bool, Meta(description="The task no longer reads its input.")]
 
 
 class Queue(Struct):
@@ -305,20 +330,26 @@ class Queue(Struct):
     default: bool
     enabled: bool
     paused: bool
-    # Whether its windows let jobs start now.
-    open: bool
+    open: Annotated[bool, Meta(description="Whether its windows let jobs start now.")]
     counts: dict[str, int]
     slots: int
     mem: int
     hosts: int
     hosts_in_reach: int
     idle_since: datetime | None
-    # Null where it has no jobs, or one with no time limit, or one that is suspended or unknown.
-    empty_by: datetime | None
+    empty_by: Annotated[
+        datetime | None,
+        Meta(
+            description="Null where it has no jobs, or one with no time limit, or one that is suspended or "
+            "unknown."
+        ),
+    ]
     max_running: int | None
     max_running_per_user: int | None
-    # min, max, default and total, each with slots, mem, time and gpus.
-    limits: dict[str, dict[str, float | None]]
+    limits: Annotated[
+        dict[str, dict[str, float | None]],
+        Meta(description="min, max, default and total, each with slots, mem, time and gpus."),
+    ]
 
 
 class Pe(Struct):
@@ -350,8 +381,9 @@ class IndexInfo(Struct):
     worse: str
     built_in: bool
     shared: bool
-    # For a shared index: its one value and the host that supplies it.
-    value: float | None
+    value: Annotated[
+        float | None, Meta(description="For a shared index: its one value and the host that supplies it.")
+    ]
     reporter: str | None
 
 
@@ -374,73 +406,66 @@ class Cluster(Struct):
     slots: Use
     resources: dict[str, Use]
     indices: list[IndexInfo]
-    # Datagrams and frames that were dropped, by cause.
-    dropped: dict[str, int]
+    dropped: Annotated[dict[str, int], Meta(description="Datagrams and frames that were dropped, by cause.")]
     you: Identity
-    # Whether bsub counts rusage[mem] for each slot.
-    lsf_reserve_per_slot: bool = False
+    lsf_reserve_per_slot: Annotated[
+        bool, Meta(description="Whether bsub counts rusage[mem] for each slot.")
+    ] = False
 
 
 class Token(Struct):
     id: str
-    # A join token has the role "join" and no user.
-    user: str | None
+    user: Annotated[str | None, Meta(description='A join token has the role "join" and no user.')]
     role: str
     host: str | None
     by: str
     created_at: datetime
     expires_at: datetime | None
-    # The secret, only in the reply that creates it.
-    token: str | None = None
+    token: Annotated[str | None, Meta(description="The secret, only in the reply that creates it.")] = None
     warning: str | None = None
 
 
 class Configuration(Struct):
-    # The file's text, less any password.
-    text: str
-    # Every setting with its default filled in.
-    settings: dict[str, Any]
+    text: Annotated[str, Meta(description="The file's text, less any password.")]
+    settings: Annotated[dict[str, Any], Meta(description="Every setting with its default filled in.")]
     path: str | None
     warnings: list[str]
 
 
 class Event(Struct):
     id: str
-    # Like `job.suspended` or `host.unavail`.
-    type: str
+    type: Annotated[str, Meta(description="Like `job.suspended` or `host.unavail`.")]
     at: datetime
-    # The job's id, or the host's or queue's name.
-    subject: str
-    # A user's name, or `rmgr`.
-    by: str
+    subject: Annotated[str, Meta(description="The job's id, or the host's or queue's name.")]
+    by: Annotated[str, Meta(description="A user's name, or `rmgr`.")]
     text: str
 
 
 class Threshold(Struct):
     index: str
-    # Jobs start and resume within `sched`, and are suspended at `stop`.
-    kind: Literal["sched", "stop"]
+    kind: Annotated[
+        Literal["sched", "stop"],
+        Meta(description="Jobs start and resume within `sched`, and are suspended at `stop`."),
+    ]
     value: float
-    # Null for the host's own.
-    queue: str | None
+    queue: Annotated[str | None, Meta(description="Null for the host's own.")]
 
 
 class Suspension(Struct):
     job: str
     since: datetime
-    # Null while it lasts.
-    until: datetime | None
-    # Why it began.
-    reasons: list[Reason]
+    until: Annotated[datetime | None, Meta(description="Null while it lasts.")]
+    reasons: Annotated[list[Reason], Meta(description="Why it began.")]
 
 
 class HostHistory(Struct):
     name: str
-    # Between samples. It grows with the cluster.
-    step: float
+    step: Annotated[float, Meta(description="Between samples. It grows with the cluster.")]
     times: list[datetime]
-    # For each index, its value at each of `times`; null where it was unknown.
-    load: dict[str, list[float | None]]
+    load: Annotated[
+        dict[str, list[float | None]],
+        Meta(description="For each index, its value at each of `times`; null where it was unknown."),
+    ]
     thresholds: list[Threshold]
     suspensions: list[Suspension]
 

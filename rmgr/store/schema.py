@@ -1,4 +1,4 @@
-"""The tables, as the migrations that build them. A format's version is the number of migrations run."""
+"""The tables, as the migrations that build them. The first makes the oldest format that was released."""
 
 from __future__ import annotations
 
@@ -27,8 +27,6 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
             queue TEXT NOT NULL, ended_at DOUBLE PRECISION NOT NULL, body {bytes} NOT NULL)""",
         "CREATE INDEX attempts_by_end ON attempts (ended_at, id)",
         "CREATE INDEX attempts_by_job ON attempts (number, element)",
-    ),
-    (
         "CREATE TABLE lease (holder TEXT NOT NULL, url TEXT NOT NULL, beat BIGINT NOT NULL)",
         "INSERT INTO lease VALUES ('', '', 0)",
         "CREATE TABLE masters (agents TEXT PRIMARY KEY, url TEXT NOT NULL, seen_at DOUBLE PRECISION NOT NULL)",
@@ -37,7 +35,8 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
     # has, and how a job ended is kept once, as an "outcome", and not in each job that waits for it.
     (),
 )
-FORMAT_VERSION = len(MIGRATIONS)
+OLDEST_FORMAT = 2
+FORMAT_VERSION = OLDEST_FORMAT + len(MIGRATIONS) - 1
 TABLE_NAMES = frozenset(
     sql.split()[2] for statements in MIGRATIONS for sql in statements if sql.startswith("CREATE TABLE")
 )
@@ -56,6 +55,8 @@ def stored_format(database: Database, connection: Connection, must_exist: bool) 
         raise UnusableStore(
             f"{database.name} has store format {version}, and this rmgr reads up to {FORMAT_VERSION}; upgrade it"
         )
+    if 0 < version < OLDEST_FORMAT:
+        raise UnusableStore(f"{database.name} has store format {version}, which no release of rmgr wrote")
     return version
 
 
@@ -72,7 +73,7 @@ def migrate(database: Database, connection: Connection, must_exist: bool) -> Non
 
 
 def run_migrations(database: Database, connection: Connection, version: int) -> None:
-    for statements in MIGRATIONS[version:]:
+    for statements in MIGRATIONS[version - OLDEST_FORMAT + 1 if version else 0 :]:
         for statement in statements:
             connection.execute(statement.format(**database.types))
     connection.execute("UPDATE format SET version = ?", (FORMAT_VERSION,))

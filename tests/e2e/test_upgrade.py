@@ -13,7 +13,7 @@ import pytest
 from rmgr.master.identity import Authority, server_context
 from rmgr.model.errors import Refusal
 from rmgr.store.backup import BACKUP_VERSION
-from rmgr.store.schema import FORMAT_VERSION
+from rmgr.store.schema import FORMAT_VERSION, OLDEST_FORMAT
 from rmgr.store.sqlite import Sqlite
 from rmgr.store.store import Store
 from rmgr.wire import messages as wire
@@ -56,7 +56,7 @@ def check_sample_cluster(lab):
     )
 
 
-@versions(FORMAT_VERSION)
+@versions(FORMAT_VERSION, OLDEST_FORMAT)
 def test_a_master_starts_on_a_store_of_each_version(lab, version):
     (lab.root / "master").mkdir()
     shutil.copy(SAMPLES / f"store-{version}.db", lab.root / "master/state.db")
