@@ -9,7 +9,7 @@ from typing import get_args
 
 from rmgr.api.call import Call
 from rmgr.core.jobs import dependencies, falsestarts, pending
-from rmgr.core.ops import modes
+from rmgr.core.ops import modes, requeue
 from rmgr.core.scheduler.explain import HostTest, brief_reason, explain, learn_fit
 from rmgr.core.state.classes import JobClass
 from rmgr.core.state.facts import State
@@ -198,7 +198,8 @@ async def why_view(call: Call, job: Job) -> views.Why:
     tests: list[HostTest] = []
     start = None
     if controlled:
-        needed = [*_lifted_by(state, job), *jobcontrol.what_must_happen(controlled, state.now)]
+        if not record.ending:
+            needed = [*_lifted_by(state, job), *jobcontrol.what_must_happen(controlled, state.now)]
         if record.yielded:
             reasons.append(Reason("yielded"))
         if record.urgent_by:
@@ -228,6 +229,8 @@ async def why_view(call: Call, job: Job) -> views.Why:
             job in state.start_faults.own and record.requeued.code in falsestarts.CAUSES
         ):
             reasons.append(Reason("requeued", detail=word(record.requeued)))
+    if record.finished and record.result and (hint := requeue.advice(record.result.reason)):
+        reasons.append(hint)
     return views.Why(
         id=job.id,
         state=record.state,

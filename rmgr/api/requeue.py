@@ -113,7 +113,9 @@ class _Requeue:
         self.refused[id] = refusal
 
     def _nothing_to_repeat(self, job: Job) -> Refusal:
-        if self.request.failed:
+        if job.record.adopted:
+            cause = "its script and environment were lost in a restore; submit it again"
+        elif self.request.failed:
             cause = (
                 "none of its elements has failed" if job.array else f"it is {job.record.state}, not failed"
             )

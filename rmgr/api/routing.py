@@ -138,6 +138,8 @@ def _read_query(request: web.Request, kind: type[msgspec.Struct]) -> msgspec.Str
 
 def _time_fields(kind: type[msgspec.Struct]) -> list[str]:
     def is_time(of: inspect.Type) -> bool:
+        if isinstance(of, inspect.Metadata):
+            return is_time(of.type)
         return isinstance(of, inspect.DateTimeType) or any(map(is_time, getattr(of, "types", ())))
 
     described = inspect.type_info(kind)

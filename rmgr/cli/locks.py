@@ -114,7 +114,7 @@ def _outwait_graces(hosts: list[Json]) -> bool:
     if not graces:
         # They may have exited just now.
         again = (connection.get(path_of("hosts", host["name"])) for host in hosts if host["stopping"])
-        return not any(host["stopping"] for host in again)
+        return bool(stopping) and not any(host["stopping"] for host in again)
     sys.stdout.flush()
     warn(f"waiting up to {format_duration(max(graces.values()))} for jobs to exit: {' '.join(graces)}")
     deadline = time.monotonic() + max(graces.values()) + _KILL_SECONDS

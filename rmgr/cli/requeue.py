@@ -39,8 +39,8 @@ def run(argv: list[str]) -> int:
             id, detail = refused["id"], printable(refused["detail"])
             warn(detail if id in detail else f"job {id}: {detail}")
             status = 1
-        if left := result["still_cancelled"]:
-            warn(_still_cancelled(left, some, body["failed"]))
+        if result["count"] and (left := result["still_cancelled"]):
+            warn(_still_cancelled(left, [job["id"] for job in result["items"]], body["failed"]))
     if as_json and jobs:
         show_json(jobs)
     return status
@@ -49,7 +49,7 @@ def run(argv: list[str]) -> int:
 def _still_cancelled(left: list[str], named: list[str], failed: bool) -> str:
     listed = " ".join(left[:_MOST_NAMED]) + (" ..." if len(left) > _MOST_NAMED else "")
     advice = (
-        f"they wait for other jobs too; see rmgr why {left[0]}"
+        f"another job that they depend on has failed too; see rmgr why {left[0]}"
         if failed
         else f"rmgr requeue --failed {named[0]} brings them back"
     )

@@ -55,7 +55,7 @@ _WORDS = {
     "ending": "being ended{colon_detail}; {host} has not confirmed",
     "finishing": "running its post-execution step on {host}",
     # Pending
-    "held": "held by {by}",
+    "held": "held by {by}{colon_detail}",
     "begin": "not before {detail}",
     "dependency": "waits for {detail}",
     "array_limit": "the array may run {threshold} elements at once",
@@ -69,6 +69,7 @@ _WORDS = {
     "behind": "job {by} is ahead of it, and backfill is off",
     "queued": "waiting for its turn",
     "entering_mode": "waits for {host} to enter mode {detail}",
+    "requeue_hint": "rmgr requeue --failed {by} repeats what failed from there on",
     "requeued": "requeued: {detail}",
     "trying_hosts": "looking for a host that can start it; it could not start {detail}",
     "in_doubt": "a restore lost the result of job {detail}; releasing this job takes that to have succeeded",
@@ -136,7 +137,7 @@ def word(reason: Reason) -> str:
         by=reason.by,
         detail=reason.detail,
         on_host=f" on {reason.host}" if reason.host else "",
-        after_job=f", since job {reason.by} has ended otherwise" if reason.by else "",
+        after_job=f", since job {reason.by} {reason.index}" if reason.by else "",
         colon_detail=f": {reason.detail}" if reason.detail else "",
         comma_detail=f", {reason.detail}" if reason.detail else "",
     )

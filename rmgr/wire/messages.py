@@ -283,6 +283,8 @@ class Start(Struct, omit_defaults=True):
     suspend_signal: int | None = None
     # No earlier attempt has run the command, so its output starts empty whatever this one's number.
     first_run: bool = False
+    # On a host that only runs tasks: the part is refused if the job's directory cannot be entered there.
+    check_directory: bool = False
 
 
 class Order(Message):

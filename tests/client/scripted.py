@@ -75,6 +75,8 @@ def view(kind, **fields):
 
 
 def _blank(info):
+    if isinstance(info, msgspec.inspect.Metadata):
+        return _blank(info.type)
     name = type(info).__name__
     if name == "StructType":
         return {field.name: _blank(field.type) for field in info.fields}

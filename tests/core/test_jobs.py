@@ -314,7 +314,7 @@ def test_a_requeued_element_whose_dependency_can_never_hold_does_not_wait_for_ev
     lab.submit(array="1-2")
     array = lab.submit(array="1-2", depend="done(1[*])")
     lab.finish("1.1", code=1)
-    with refused("conflict", "still cannot hold"):
+    with refused("conflict", "since job 1 has an element that did not succeed"):
         lab.act(requeue.revive, array, [], RangeSet.of(0))
     assert lab.outcome("2.1") == ("cancelled", "dependency_never")
 

@@ -15,7 +15,7 @@ def test_a_dependency_that_never_held_still_applies():
     first = lab.submit()
     second = lab.submit(depend=f"done({first})")
     lab.finish(first, code=1)
-    assert word(lab.record(second).result.reason).endswith("done(1), since job 1 has ended otherwise")
+    assert word(lab.record(second).result.reason).endswith("done(1), since job 1 has failed")
     with refused("conflict", "rmgr requeue --failed 1"):
         lab.requeue(second)
     lab.requeue(first), lab.requeue(second)
@@ -208,3 +208,13 @@ def test_requeueing_a_page_of_elements_costs_by_the_page(monkeypatch):
         lab.do(requeue.revive, ADA, lab.job(array), page)
         per_page.append(calls[0])
     assert per_page[-1] < 2 * per_page[0], per_page
+
+
+def test_the_job_at_which_a_pipeline_broke_is_named_all_the_way_down():
+    lab = Lab()
+    first = lab.submit()
+    chain = [lab.submit(depend=f"done({number})") for number in (1, 2, 3)]
+    lab.finish(first, code=1)
+    assert word(lab.record(chain[-1]).result.reason).endswith("done(3), since job 1 has failed")
+    with refused("conflict", "rmgr requeue --failed 1 repeats"):
+        lab.requeue(chain[-1])

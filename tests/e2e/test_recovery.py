@@ -115,7 +115,7 @@ def test_a_name_in_a_dependency_counts_a_namesake_that_has_just_failed(lab, othe
         counter.finish()
         lab.wait(other)
     dependent = lab.wait(lab.submit("true", depend="done(prep)"))
-    assert f"since job {failed} has ended otherwise" in dependent["reasons"][0]["text"]
+    assert f"since job {failed} has" in dependent["reasons"][0]["text"]
 
 
 def test_logs_are_those_of_the_name_that_the_job_started_with(lab):
@@ -141,3 +141,10 @@ def test_lock_with_evict_waits_for_the_grace_and_shows_the_job_running_meanwhile
     assert lab.api("POST", "/v1/hosts/-/lock?wait=0", {"hosts": "a"})["unconfirmed"] == ["a"]
     counter.finish()
     assert evicting.wait(60) == 0 and lab.job(job)["state"] == "pending"
+
+
+def test_a_parallel_job_keeps_off_a_host_on_which_its_tasks_could_not_start(lab, half_mounted):
+    lab.add_agent("spare")
+    wide = {"pe": "mpi", "slots": 4, "hosts": ["good", "bad", "spare"], "env": {"PATH": lab.env["PATH"]}}
+    job = lab.wait(lab.submit("rmgr launch -- true", cwd=str(half_mounted), **wide))
+    assert (job["state"], [host["name"] for host in job["hosts"]]) == ("done", ["good", "spare"])

@@ -132,7 +132,7 @@ def test_a_job_takes_its_submitters_group_only_where_its_user_is_in_it(lab):
     assert output_of(lab, "id -G", token, group=joined.gr_name).split() == [str(joined.gr_gid), str(own)]
     job = lab.wait(lab.submit("true", token, group=other.gr_name))
     assert job["end_reason"] == "cannot_start"
-    assert f"{OTHER_USER} is not in the group {other.gr_name} on a" in job["reasons"][0]["text"]
+    assert f"on a: {OTHER_USER} is not in the group {other.gr_name}" in job["reasons"][0]["text"]
 
 
 def test_a_variable_that_is_not_utf8_arrives_whole(lab):

@@ -151,6 +151,9 @@ def test_a_job_that_its_user_held_is_an_admins_to_release(store, take):
     go_back_to(backup, lab, store)
     with refused("forbidden", "held by rmgr restore"):
         lab.act(actions.release, job)
+    lab.act(actions.kill, job)
+    with refused("forbidden", "may have run since the restored backup"):
+        lab.requeue(job)
 
 
 def test_a_job_whose_parents_result_was_lost_stays_held_until_an_admin_decides(store, take):

@@ -17,12 +17,13 @@ from rmgr.model.errors import Refusal
 from rmgr.model.reasons import Reason
 from rmgr.model.records import Launch, Result, split_job_id
 from rmgr.system.accounts import Account, Accounts, own_name
-from rmgr.wire.messages import Forget, Order, Report, SendSignal, Start
+from rmgr.wire.messages import Forget, Order, Report, SendSignal, Start, TrialLaunch
 from rmgr_agent.jobs.attempt import Attempt
 from rmgr_agent.jobs.executor import HostServices, LocalExecutor
 from rmgr_agent.jobs.progress import MAIN, Progress, attempt_name, host_fault
 from rmgr_agent.jobs.table import AttemptTable
 from rmgr_agent.jobs.tasks import Tasks
+from rmgr_agent.jobs.trial import try_launch
 from rmgr_agent.jobs.troubles import Troubles
 from rmgr_agent.keeper import processes
 from rmgr_agent.keeper.channel import Line
@@ -91,7 +92,7 @@ class Runner:
     def _in_group(self, account: Account, group: str | None) -> Account:
         if member := account.in_group(group):
             return member
-        raise Refusal("forbidden", f"{account.name} is not in the group {group} on {self.services.host}")
+        raise Refusal("forbidden", f"{account.name} is not in the group {group}")
 
     # From the master.
 
@@ -150,7 +151,8 @@ class Runner:
         except OSError as error:
             self._give_up(attempt, host_fault(f"cannot write to {self.services.spool.directory}", error))
             return attempt
-        if order.want != "gone" and (account := self._accounts.remembered(order.start.user)):
+        quick = order.want != "gone" and not order.start.check_directory
+        if quick and (account := self._accounts.remembered(order.start.user)):
             self._prepare(attempt, account)
         else:
             self._begin_preparing(attempt)
@@ -196,7 +198,10 @@ class Runner:
 
     async def _look_up_and_prepare(self, attempt: Attempt, patiently: bool) -> None:
         try:
-            account = await self._troubles.look_up(attempt.start.user, patiently)
+            start, missing = attempt.start, None
+            account = await self._troubles.look_up(start.user, patiently)
+            if account and start.check_directory and not (patiently or attempt.progress.ending):
+                missing = await try_launch(TrialLaunch(start.user, "/bin/sh", start.launch.cwd), account)
         except OSError as error:
             if attempt.progress.result:
                 return
@@ -207,7 +212,11 @@ class Runner:
         else:
             if attempt.progress.result:
                 return
-            self._prepare(attempt, account)
+            if missing:
+                attempt.executor.clean_up()
+                self._give_up(attempt, Result(Reason("cannot_start", detail=missing), unstarted=True))
+            else:
+                self._prepare(attempt, account)
         self._step(attempt)
 
     def _prepare(self, attempt: Attempt, account: Account | None) -> None:

@@ -46,11 +46,12 @@ async def run_trial(trial: Trial, accounts: Accounts) -> TrialReport:
     with contextlib.suppress(OSError, ValueError):
         async with _at_once:
             account = await accounts.get(launch.user)
-            error = await _check(launch, account) if account else f"there is no user {launch.user}"
+            error = await try_launch(launch, account) if account else f"there is no user {launch.user}"
     return TrialReport(trial.number, error and error[:1000])
 
 
-async def _check(launch: TrialLaunch, account: Account) -> str | None:
+async def try_launch(launch: TrialLaunch, account: Account) -> str | None:
+    """What is wrong, if anything."""
     member = account.in_group(launch.group)
     if member is None:
         return f"{account.name} is not in the group {launch.group}"

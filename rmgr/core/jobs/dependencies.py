@@ -10,6 +10,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache, partial
 
+from msgspec.structs import replace
+
 from rmgr.core.jobs import lifecycle, lookup, pending
 from rmgr.core.state.facts import State
 from rmgr.core.state.job import Job
@@ -23,6 +25,7 @@ from rmgr.model.records import RESTORE_HOLDER, Condition, Result
 # By each id or name in a dependency: the jobs that it means and that may no longer be in memory.
 Recalled = Mapping[str, Sequence[Job]]
 
+_ENDED = {"done": "has succeeded", "failed": "has failed", "cancelled": "was cancelled"}
 # A step is one count moved, a microsecond or two. Looking at a job again takes many.
 _STEPS_PER_TURN = 4000
 _STEPS_PER_JOB = 40
@@ -153,12 +156,18 @@ def ruled_out(state: State, job: Job, condition: Condition | None) -> RangeSet:
     return Node(condition, job, known).verdict(job.positions(), known).never
 
 
-def culprit(state: State, condition: Condition, scope: RangeSet) -> str | None:
-    """A job that has ended so that a test of it will never hold there."""
+def why_never(state: State, job: Job, condition: Condition, scope: RangeSet, recalled: Recalled) -> Reason:
+    """It names the job at which the trouble began, `by`, and says in `index` how that ended."""
+    reason = Reason("dependency_never", detail=job.record.depend)
     for leaf in leaves(condition):
         if leaf.job and verdict_of(leaf, _progress(state, leaf.job), scope).never:
-            return leaf.job
-    return None
+            named = next((each.record for each in _targets(state, "", leaf.job, recalled)), None)
+            cause = named and named.result and named.result.reason
+            if cause and cause.code == "dependency_never" and cause.by:
+                return replace(cause, host=None, detail=job.record.depend)
+            ended = _ENDED.get(named.state, "has an element that did not succeed") if named else "has ended"
+            return replace(reason, by=leaf.job, index=ended)
+    return reason
 
 
 def watch(state: State, job: Job, known: Known | None = None) -> None:
@@ -179,7 +188,9 @@ def follow(state: State, job: Job, scope: RangeSet) -> int:
         holds, _, never = gate.verdict(scope, state.watchlist.known)
         job.ready.remove(scope)
         job.ready.update(holds)
-    reason = _why_never(state, job, never) if never else Reason("dependency_never")
+    reason = Reason("dependency_never")
+    if never and record.condition:
+        reason = why_never(state, job, record.condition, never, {})
     members = [job]
     if array := job.array:
         few = len(scope) < len(array.elements)
@@ -197,12 +208,6 @@ def follow(state: State, job: Job, scope: RangeSet) -> int:
         else:
             pending.reconsider(state, member)
     return 1 + len(members)
-
-
-def _why_never(state: State, job: Job, never: RangeSet) -> Reason:
-    record = job.record
-    assert record.condition
-    return Reason("dependency_never", by=culprit(state, record.condition, never), detail=record.depend)
 
 
 def is_current(state: State, job: Job) -> bool:

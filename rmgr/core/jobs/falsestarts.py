@@ -83,7 +83,11 @@ def avoid_for_retry(state: State, job: Job, failure: Reason) -> None:
     """The job ran and failed. Its next attempt prefers another host, and waits a little for one."""
     record = job.record
     host = failure.host or record.parts[0].host
-    record.failed_on = (*(name for name in record.failed_on if name != host), host)[-_REMEMBERED_FAILURES:]
+    # The fault may lie with any host of a parallel job.
+    latest = [*(part.host for part in record.parts[:_REMEMBERED_FAILURES] if part.host != host), host]
+    record.failed_on = (*(name for name in record.failed_on if name not in latest), *latest)[
+        -_REMEMBERED_FAILURES:
+    ]
     job.barred = tuple(Reason("host_retry", name) for name in record.failed_on)
     state.changes.retries.append(job)
     until = state.now.mono + state.compiled.cluster.control_interval

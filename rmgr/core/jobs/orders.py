@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rmgr.core.jobs import ledger
+from rmgr.core.jobs import falsestarts, ledger
 from rmgr.core.state.facts import State
 from rmgr.core.state.hosts import Host
 from rmgr.core.state.job import Job
@@ -98,6 +98,8 @@ def start_of(state: State, host: Host, job: Job, part: Part) -> Start:
         start.pre_command, start.post_command = queue.pre_command, queue.post_command
         start.suspend_command, start.resume_command = queue.suspend_command, queue.resume_command
         start.command_timeout = queue.command_timeout
+    else:
+        start.check_directory = pe.control_slaves and falsestarts.has_trials(state, job)
     return start
 
 

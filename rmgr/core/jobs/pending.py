@@ -9,6 +9,7 @@ from rmgr.core.state.facts import State
 from rmgr.core.state.job import Job
 from rmgr.model.clock import format_instant
 from rmgr.model.reasons import Reason
+from rmgr.model.records import RESTORE_HOLDER
 
 
 def is_waiting(job: Job) -> bool:
@@ -30,7 +31,8 @@ def own_obstacles(state: State, job: Job) -> list[Reason]:
     record = job.record
     reasons = list(record.reasons)
     if record.held_by:
-        reasons.append(Reason("held", by=record.held_by))
+        doubt = "it may have run since the backup" if record.held_by == RESTORE_HOLDER else None
+        reasons.append(Reason("held", by=record.held_by, detail=doubt))
     if record.begin is not None and state.now.mono < job.begins_at:
         reasons.append(Reason("begin", detail=format_instant(record.begin)))
     owner = job.parent or job

@@ -157,8 +157,9 @@ def _usable_pes(
                 Refusal("over_limit", f"pes.{name}.slots is {pe.slots}, and the job asks for {needs.slots}")
             )
         elif isinstance(each, int) and most // each * each < needs.slots:
+            who = "the job" if needs.slots_per_host else name
             refusals.append(
-                invalid(f"{name} takes {each} slots on each host, so ask for a multiple of {each}")
+                invalid(f"{who} takes {each} slots on each host, so ask for a multiple of {each}")
             )
         elif refusal := _out_of_bounds(queue, needs, each):
             refusals.append(refusal)

@@ -12,6 +12,7 @@ from rmgr.core.state.effects import LinkWork
 from rmgr.core.state.facts import State
 from rmgr.core.state.hosts import Host, Reach
 from rmgr.model.reasons import Reason
+from rmgr.model.records import RESTORE_HOLDER
 from rmgr.policy.controlled import refusal
 from rmgr.wire.messages import AskLoad, Hello, Vector, Welcome
 
@@ -166,6 +167,8 @@ def open_link(state: State, host: Host, link: int, hello: Hello) -> None:
         missing = stage in ("running", "suspended") or (stage == "sent" and rebooted)
         if missing and (job.id, job.record.attempt) not in reported:
             detail = "it has rebooted" if rebooted else "its agent has no record of the job"
+            if job.record.held_by == RESTORE_HOLDER:
+                detail = "it ended after the backup that was restored, and may have succeeded"
             attempts.lose_part(state, job, host, Reason("host_lost", host.name, detail=detail))
     modes.resend(state, host, rebooted)
     _follow_reach(state, host, announce=was in ("unavail", "unreach") or before is None)

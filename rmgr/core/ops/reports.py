@@ -96,7 +96,10 @@ def _take_end(state: State, host: Host, job: Job, part: Part, report: Report) ->
         host.unready, host.admits = result.reason.detail, None
         state.host_changed(host)
     elif result.reason.code == "host_fault" and not host.record.closed:
-        locks.set_closed(state, host, SYSTEM, f"no job can start here: {result.reason.detail}")
+        why = (
+            f"no job could start here: {result.reason.detail}; once that is mended, run rmgr open {host.name}"
+        )
+        locks.set_closed(state, host, SYSTEM, why)
     for task in report.tasks:
         usage = attempts.attempt_record(state, job, task.result, state.now.wall - report.ended_ago)
         usage.task, usage.hosts, usage.slots = task.task, {host.name: 1}, 0

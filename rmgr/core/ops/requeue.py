@@ -10,8 +10,8 @@ from rmgr.core.state.facts import State
 from rmgr.core.state.job import Job
 from rmgr.model.errors import Refusal
 from rmgr.model.ranges import RangeSet
-from rmgr.model.reasons import Reason
-from rmgr.model.records import Condition, Ending, JobRecord
+from rmgr.model.reasons import Reason, word
+from rmgr.model.records import RESTORE_HOLDER, Condition, Ending, JobRecord
 
 
 def requeue_placed(state: State, caller: Caller, job: Job) -> int:
@@ -76,7 +76,16 @@ def revive(
     never = RangeSet() if waived else dependencies.ruled_out(state, job, condition)
     members = [m for m in members if not (m.position in never and m.record.awaits_dependency)]
     if not (count := len(members) + len(dropped := dropped - never)):
-        raise _still_cannot_hold(state, job, condition, never)
+        raise _still_cannot_hold(state, job, condition, never, recalled or {})
+    for member in (*members, *([job] if dropped else ())) if caller.role != "admin" else ():
+        ended = member.record.result
+        if member.record.held_by == RESTORE_HOLDER and (
+            not ended or ended.reason.code in ("killed", "host_lost")
+        ):
+            message = (
+                f"job {member.id} may have run since the restored backup, so only an admin can requeue it"
+            )
+            raise Refusal("forbidden", message)
     pes = {member: _check_still_valid(state, caller, member, count) for member in (job, *members)}
     quotas.check_return(state, job, len(members) if job.array else 0)
 
@@ -129,15 +138,24 @@ def put_back(
         dependencies.watch(state, job)
 
 
-def _still_cannot_hold(state: State, job: Job, condition: Condition | None, never: RangeSet) -> Refusal:
+def _still_cannot_hold(
+    state: State, job: Job, condition: Condition | None, never: RangeSet, recalled: Recalled
+) -> Refusal:
     assert condition
-    culprit = dependencies.culprit(state, condition, never)
-    cause = f" after job {culprit}; rmgr requeue --failed {culprit} repeats from there" if culprit else ""
-    return Refusal(
-        "conflict",
-        f"job {job.id} waits for {job.record.depend}, which still cannot hold{cause}. "
-        "With --ignore-dependency it runs all the same",
+    reason = dependencies.why_never(state, job, condition, never, recalled)
+    ways = [f"{word(hint)}, and"] if (hint := advice(reason)) else []
+    way_on = " ".join([*ways, "--ignore-dependency runs this job all the same"])
+    return Refusal("conflict", f"job {job.id} is not requeued: {word(reason)}; {way_on}")
+
+
+def advice(ended: Reason) -> Reason | None:
+    """For a job that was cancelled because one before it failed."""
+    mendable = (
+        ended.code == "dependency_never"
+        and ended.by
+        and ended.index not in ("has succeeded", "was cancelled")
     )
+    return Reason("requeue_hint", by=ended.by) if mendable else None
 
 
 def _check_still_valid(state: State, caller: Caller, job: Job, count: int) -> tuple[str, ...]:

@@ -97,18 +97,27 @@ class Finder:
             hosts = self._best(klass, shortlist.with_free_slots(), shortlist.window(), holds)
             found = self._place(klass, hosts, len(hosts), holds)
             # Where it is too long for its front to be all, a failure there proves nothing unless it is up to date.
-            if found or holds or shortlist.is_exact():
+            if found or shortlist.is_exact():
                 return found
-            shortlist.sift_again()
+            if not holds:
+                shortlist.sift_again()
+            # A hold refuses most of these, in every pass, so only the front is brought up to date.
+            elif not shortlist.drop_full(self._front(shortlist.with_free_slots(), shortlist.window(), holds)):
+                return None
+            elif self.looks <= 0:
+                raise OutOfLooks
+
+    def _front(self, hosts: Iterable[Host], count: int, holds: Sequence[BackfillHold]) -> list[Host]:
+        for hold in holds:
+            self.looks -= len(hold.spare) // 32
+            hosts = filter(hold.leaves_room_on, hosts)
+        return list(islice(hosts, count))
 
     def _best(
         self, klass: JobClass, hosts: Iterable[Host], count: int, holds: Sequence[BackfillHold]
     ) -> list[Host]:
         """Skipping, copying and sorting a host each cost a fraction of a look."""
-        for hold in holds:
-            self.looks -= len(hold.spare) // 32
-            hosts = filter(hold.leaves_room_on, hosts)
-        some = [host for host in islice(hosts, count) if host.rank is not None]
+        some = [host for host in self._front(hosts, count, holds) if host.rank is not None]
         self.looks -= len(some) // 8
         if klass.is_choosy or klass.picks or klass.queue.config.load_balance:
             self.looks -= len(some) // 2

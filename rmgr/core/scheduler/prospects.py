@@ -98,7 +98,7 @@ class _Review:
         outlook = "none" if own.surprises >= MAX_SURPRISES else self._outlook(klass, job, barred, own.since)
         if outlook == "good":
             own.awaits = None
-        elif outlook == "unknown":
+        elif outlook == "unknown" or not barred.isdisjoint(self.faults.trials):
             own.awaits = own.awaits or Reason("trying_hosts", detail=f"on {own.parts[0].host}")
         elif own.passing:
             own.awaits = job.barred[-1]
@@ -189,7 +189,10 @@ class _Review:
                 causes[host.name] = finding.reason.detail
             elif not host.in_reach and _most_slots(klass, host):
                 causes[host.name] = f"the host is {host.reach}"
-        causes |= {bar.host: bar.detail for bar in job.barred if bar.code == "host_failed_job"}
+        own_causes = {bar.host: bar.detail for bar in job.barred if bar.code == "host_failed_job"}
+        # A real start says more than a trial, so its words stand for all hosts whose trials agree.
+        better = {causes[host]: cause for host, cause in own_causes.items() if host in causes}
+        causes = {host: better.get(cause, cause) for host, cause in causes.items()} | own_causes
         reason = replace(own.result.reason, code="cannot_start")
         if len(causes) > 1:
             reason = Reason("cannot_start", "any host", detail=_describe(causes))

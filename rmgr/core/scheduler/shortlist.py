@@ -75,6 +75,12 @@ class Shortlist:
                 hosts.pop(host, None)
         return bool(free or lending)
 
+    def drop_full(self, hosts: list[Host]) -> bool:
+        """Whether any of them has no free room any more."""
+        for host in hosts:
+            self.look_at(host)
+        return any(host not in self._free for host in hosts)
+
     def _usable(self, host: Host, slots: int, stopping: int) -> int:
         klass = self._klass
         if klass.queue.config.load_balance:
