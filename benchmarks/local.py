@@ -34,7 +34,7 @@ def submit_delays(running: Stack, trials: int) -> list[float]:
 
 
 def react(options: Namespace) -> Figures:
-    """From a lock or a probe's line to a job standing still, and from a submission to its start (4 min)."""
+    """From a lock or a probe's line to a job's suspension, and from a submission to its start (4 min)."""
     trials = 2 if options.tiny else 31
     with tempfile.TemporaryDirectory() as scratch:
         os.mkfifo(fifo := f"{scratch}/heat")

@@ -20,7 +20,7 @@ from rmgr.wire.jointoken import JoinToken, fingerprint
 
 CONNECT_SECONDS = 10.0
 DECODER: msgspec.msgpack.Decoder[wire.FromMaster] = msgspec.msgpack.Decoder(wire.FromMaster)
-# What trying again may mend.
+# What trying again may fix.
 CONNECTION_ERRORS = (OSError, EOFError, msgspec.DecodeError)
 
 

@@ -46,7 +46,7 @@ class StateFile(Generic[T]):
         except FileNotFoundError:
             return None
         except (OSError, ValueError, msgspec.DecodeError) as error:
-            raise Refusal("conflict", f"{self.path} is damaged ({error}); mend it or move it away") from None
+            raise Refusal("conflict", f"{self.path} is damaged ({error}); fix it or move it away") from None
 
     def encode(self, content: T) -> bytes:
         return msgspec.json.encode({"format": SPOOL_VERSION, "content": content}) + b"\n"

@@ -30,7 +30,7 @@ def load_view(state: State, host: Host, only: Sequence[str]) -> views.HostLoad:
 
 
 def still_moving(host: Host) -> dict[str, list[str]]:
-    """The jobs here that are to stand still or end, each with the hosts that have not confirmed it."""
+    """The jobs here that are to be suspended or ended, each with the hosts that have not confirmed it."""
     return {
         id: [part.host for part in parts]
         for id, job in host.jobs.items()

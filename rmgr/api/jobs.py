@@ -142,7 +142,7 @@ async def get_job(call: Call, id: str, query: JobQuery) -> views.Job:
 
 @routes.add("GET", "/v1/jobs/{id}/why", dashboard=True)
 async def why(call: Call, id: str) -> views.Why:
-    """Why a job waits, stands still or ended."""
+    """Why a job waits, is suspended or ended."""
     await call.term.committed()
     job = await call.job(id)
     return await why_view(call, job)
@@ -187,7 +187,7 @@ async def kill(call: Call, id: str, query: WaitQuery, body: requests.KillRequest
 
 @routes.add("POST", "/v1/jobs/{id}/suspend", dashboard=True)
 async def suspend(call: Call, id: str, query: ConfirmQuery) -> views.Job:
-    """Make a job stand still."""
+    """Suspend a job."""
     await _act(call, id, actions.suspend)
     return await _wait_while(call, id, lambda job: _unconfirmed(call, job), query.wait)
 

@@ -18,7 +18,7 @@ _HOSTS_NAMED = 8
 # Command -> description, example.
 _HELP = {
     "kill": ("End jobs: SIGTERM, then SIGKILL after the queue's kill_grace.", "rmgr kill 41 42.7"),
-    "suspend": ("Make running jobs stand still until `rmgr resume`.", "rmgr suspend 41"),
+    "suspend": ("Suspend running jobs until `rmgr resume`.", "rmgr suspend 41"),
     "resume": ("Lift a suspend. A lock or the load may still keep a job suspended.", "rmgr resume 41"),
     "hold": ("Keep pending jobs from starting until `rmgr release`.", "rmgr hold 41"),
     "release": ("Let held jobs start.", "rmgr release 41"),

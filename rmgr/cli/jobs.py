@@ -135,7 +135,7 @@ def _row(job: Json) -> tuple[object, ...]:
 
 
 def _why(argv: list[str]) -> int:
-    parser = Parser("why", "Explain why a job waits, stands still or ended.", "rmgr why 41")
+    parser = Parser("why", "Explain why a job waits, is suspended or ended.", "rmgr why 41")
     parser.value("id", read=job_id, metavar="ID", help="a job, an array, or an element like 41.7")
     parser.json_switch()
     arguments = parser.read(argv)

@@ -75,7 +75,7 @@ def _lock_text(lock: Json) -> str:
 def _lock(argv: list[str]) -> int:
     parser = _parser(
         "lock",
-        "Suspend the jobs on hosts and start no more there. Returns once the jobs stand still.",
+        "Suspend the jobs on hosts and start no more there. Returns once the jobs are suspended.",
         "rmgr lock --for 2h --reason 'demo at 3'",
         "*",
     )
@@ -97,7 +97,7 @@ def _lock(argv: list[str]) -> int:
     if unconfirmed and not result.get("offline") and _outwait_graces(result["items"]):
         unconfirmed = []
     for name in unconfirmed:
-        warn(f"{name} has not confirmed that its jobs stand still; the lock stays")
+        warn(f"{name} has not confirmed that its jobs are suspended; the lock stays")
     return int(bool(unconfirmed))
 
 

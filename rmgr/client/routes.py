@@ -108,7 +108,7 @@ class HostRoutes:
         evict: bool = False,
         wait: float | None = None,
     ) -> Steps[views.HostsResult]:
-        """With no hosts, this machine. The jobs stand still unless the result has `unconfirmed` hosts."""
+        """With no hosts, this machine. The jobs are suspended unless the result has `unconfirmed` hosts."""
         return _on_hosts("lock", hosts, wait, reason=reason, seconds=seconds, hard=hard, evict=evict)
 
     @route

@@ -215,7 +215,7 @@ def _greeting(master: Master, names: list[str]) -> str:
         "  rmgr run -- hostname       # run a job here and now",
         "  rmgr submit -- sleep 60    # queue one",
         "  rmgr jobs",
-        "  rmgr lock                  # its jobs stand still until rmgr unlock",
+        "  rmgr lock                  # its jobs are suspended until rmgr unlock",
         "",
         "Ctrl-C stops the daemons. Jobs keep running, and the next rmgr up finds them.",
         "Logging out stops the daemons too, and on some machines ends the jobs. To outlast your login, run",

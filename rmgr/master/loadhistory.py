@@ -1,4 +1,4 @@
-"""The last hour of each host's load, and the spans in which its jobs stood still. In memory only.
+"""The last hour of each host's load, and the spans in which its jobs were suspended. In memory only.
 
 Load is sampled from the host table on a timer, so a vector costs nothing more. The step is the finest
 at which the whole cluster's hour fits in `BUDGET_BYTES`.

@@ -1,4 +1,4 @@
-"""Why a job waits, stands still or ended: data first, and worded here alone."""
+"""Why a job waits, is suspended or ended: data first, and worded here alone."""
 
 from __future__ import annotations
 

@@ -100,7 +100,7 @@ class Part(Struct, omit_defaults=True):
     mem: int = 0
     gpus: tuple[int, ...] = ()
     cpus: tuple[int, ...] = ()
-    # `booked` waits for a mode; `sent` is ordered; the rest are the agent's word.
+    # `booked` waits for a mode; `sent` is ordered; the agent reports the rest.
     stage: Literal["booked", "sent", "running", "suspended", "ended"] = "booked"
     cpu_seconds: float = 0.0
     peak_mem: int = 0

@@ -1,5 +1,5 @@
 """Putting a backup in a store. The cluster may have run on since it was made, so nothing in it is trusted
-to be current: no job starts again without an admin's word, and no epoch or job id is used twice.
+to be current: no job starts again until an admin says so, and no epoch or job id is used twice.
 """
 
 from __future__ import annotations

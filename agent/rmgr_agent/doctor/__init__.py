@@ -1,1 +1,1 @@
-"""`rmgr doctor`: whether jobs can run on this host, and what to mend."""
+"""`rmgr doctor`: whether jobs can run on this host, and what to fix."""

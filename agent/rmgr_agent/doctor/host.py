@@ -81,7 +81,7 @@ def _of_running_agent(agent: Condition) -> Iterator[Finding]:
     if agent.linked_to:
         yield Finding("agent", "ok", f"{agent.name} is linked to the master at {agent.linked_to}")
     else:
-        mend = "mend what is found below; journalctl -u rmgr-agent has the agent's own account"
+        mend = "fix what is found below; journalctl -u rmgr-agent has the agent's own account"
         yield Finding("agent", "error", f"{agent.name} has no link to a master", mend)
     if agent.unready and (agent.cgroup or agent.why_no_cgroup):
         mend = "the host takes jobs again by itself once that has passed"

@@ -17,7 +17,7 @@ from rmgr_agent.doctor.host import examine, find_directory
 def run(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="rmgr doctor",
-        description="Check this host, and say how to mend each finding. Exits 1 only if jobs cannot run here.",
+        description="Check this host, and say how to fix each finding. Exits 1 only if jobs cannot run here.",
         epilog="example: RMGR_JOIN=rmgr-join-... rmgr doctor",
     )
     add = parser.add_argument

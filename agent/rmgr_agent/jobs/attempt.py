@@ -1,4 +1,4 @@
-"""Bringing one attempt into the state that is wanted. It decides; its `Executor` touch the system.
+"""Bringing one attempt into the state that is wanted. It decides; its `Executor` touches the system.
 
 `step` looks only at what is known, never at how it came to be known, so an agent that has just started
 and read the journal carries on exactly where the last one stopped.
@@ -39,7 +39,7 @@ class Executor(Protocol):
         """False while there is no keeper to ask."""
 
     def freeze(self) -> bool:
-        """Whether every process has been seen to stand still. It is repeated until then."""
+        """Whether every process has been seen to be stopped. It is repeated until then."""
 
     def thaw(self) -> None: ...
 
@@ -238,7 +238,7 @@ class Attempt:
             if going_on:
                 self._run_steps(now)
             if frozen and progress.pause == "none":
-                # Its limits, which stood still, are running again.
+                # Its limits, which were paused, are running again.
                 self.wake_at = now
         if progress != self._recorded:
             self._recorded = replace(progress)

@@ -1,4 +1,4 @@
-"""An attempt's hands on a real system: its journal, its enclosure, its files and the keeper."""
+"""Carries out an attempt's actions on a real system: its journal, processes and files, and the keeper."""
 
 from __future__ import annotations
 

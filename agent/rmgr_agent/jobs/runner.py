@@ -1,4 +1,4 @@
-"""Runs the host's attempts: gives each its hands, its keeper's events and its timers, and recovers them at start."""
+"""Connects each attempt to its executor, keeper events and timers, and recovers attempts at start."""
 
 from __future__ import annotations
 

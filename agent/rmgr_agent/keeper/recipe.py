@@ -1,6 +1,6 @@
 """The steps that turn a fresh fork into a job's process.
 
-Root does nothing on a user's word: the child joins its cgroup, drops its groups, gid and uid, and only
+Nothing is done as root for a user: the child joins its cgroup, drops its groups, gid and uid, and only
 then takes the job's directory, files and environment.
 """
 

@@ -29,7 +29,7 @@ function locking(host, { cluster: { you }, act }) {
     return act(async () => {
       const body = { reason: reason.trim() || null, seconds: Number(seconds) || null };
       const { stopping } = await (await send("PUT", route, { body })).json();
-      return `${host.name} is locked${stopping.length ? ", but not all of its jobs are known to stand still yet" : ""}`;
+      return `${host.name} is locked${stopping.length ? ", but not all of its jobs are known to be suspended yet" : ""}`;
     });
   }
 

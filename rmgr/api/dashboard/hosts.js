@@ -64,7 +64,7 @@ export async function hostsPage(page) {
     if (hosts.length) [legend, map] = hostMap(hosts, index);
     else map = all ? empty("No host matches.") : empty("No host has joined yet. ", h("code", null, "rmgr join-token"), " prints a token for one.");
   } catch (error) {
-    // A mistyped filter must leave the controls there to mend it with.
+    // A mistyped filter must leave the controls there to fix it with.
     if (!(error instanceof Problem && [400, 404].includes(error.status))) throw error;
     map = h("p.problem", { role: "alert" }, error.message);
   }

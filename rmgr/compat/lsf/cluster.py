@@ -170,7 +170,7 @@ def lsadmin(call: Invocation) -> int:
         others = sorted({lock["by"] for host in result["items"] for lock in host["locks"]})
         say(f"Host is still locked by {', '.join(others)}" if others else "Host is unlocked")
     for name in result["unconfirmed"]:
-        complain(f"{name} has not confirmed that its jobs stand still; the lock stays")
+        complain(f"{name} has not confirmed that its jobs are suspended; the lock stays")
     return 255 if result["unconfirmed"] else 0
 
 

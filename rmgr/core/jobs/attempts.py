@@ -72,7 +72,7 @@ def take_back(state: State, job: Job, why: Reason) -> None:
 
 
 def follow_reasons(state: State, job: Job) -> None:
-    """After the subject's reasons have changed."""
+    """After the job's reasons to be suspended have changed."""
     record, controlled = job.record, job.controlled
     assert controlled
     before, record.reasons = record.reasons, controlled.reasons

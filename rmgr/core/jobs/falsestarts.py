@@ -177,7 +177,7 @@ def take_trial_report(state: State, host: Host, report: TrialReport) -> None:
 
 
 def _forgive(state: State, faults: StartFaults, name: str) -> None:
-    """The host has been mended, or may have been."""
+    """The host has been fixed, or may have been."""
     _clear(state, faults, name)
     for job in [job for job in faults.jobs if any(bar.host == name for bar in job.barred)]:
         job.barred = tuple(bar for bar in job.barred if bar.host != name)
@@ -186,7 +186,7 @@ def _forgive(state: State, faults: StartFaults, name: str) -> None:
 
 
 def follow_reach(state: State, host: Host) -> None:
-    """A host that comes back may have been mended, and one that has gone may have been a job's last hope."""
+    """A host that comes back may have been fixed, and one that has gone may have been a job's last hope."""
     for faults in state.start_faults.groups():
         if (finding := faults.findings.get(host.name)) and finding.proven:
             ask_for_trial(state, faults, host)

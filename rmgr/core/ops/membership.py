@@ -103,7 +103,7 @@ def configure(state: State, host: Host) -> None:
 
 
 def remove(state: State, caller: Caller, hosts: list[Host]) -> None:
-    """This is the admin's word that the hosts' jobs are dead."""
+    """This tells rmgr that the hosts' jobs are dead."""
     access.require(caller, "remove hosts")
     for host in hosts:
         if host.link is not None and host.jobs:

@@ -112,7 +112,7 @@ def _take_end(state: State, host: Host, job: Job, part: Part, report: Report) ->
 
 
 def _adopt(state: State, host: Host, job: Job, reasons: tuple[Reason, ...]) -> None:
-    """The agent's word on its own load replaces the master's. Locks and windows are worked out afresh."""
+    """The agent's verdict on its own load replaces the master's. Locks and windows are worked out afresh."""
 
     def is_local(reason: Reason) -> bool:
         return reason.code in LOAD_CODES and reason.host == host.name

@@ -1,8 +1,8 @@
-"""EASY backfill: the first blocked job of a queue is promised the earliest start that running jobs allow.
+"""EASY backfill: reserves the earliest start that running jobs allow for the first blocked job of a queue.
 
-A later job may use what is promised only if its time limit ends it before that start. Where the start
+A later job may use what is reserved only if its time limit ends it before that start. Where the start
 waits for a job with no limit, no later job may, so the wait is over once those now running have ended.
-Suspended and unknown jobs are not on the timeline, so nothing is promised that they hold.
+Suspended and unknown jobs are not on the timeline, so nothing that they hold is reserved.
 """
 
 from __future__ import annotations

@@ -130,7 +130,7 @@ class _Review:
             name, finding = host.name, faults.findings.get(host.name)
             self.looks -= 1
             disproven = has_trials and finding and finding.proven and finding.at >= since
-            # One that is being asked again may have been mended, which lifts the jobs' bars too.
+            # One that is being asked again may have been fixed, which lifts the jobs' bars too.
             asked_again = finding and finding.proven and name in faults.trials
             if (name in without or disproven) and not asked_again:
                 continue

@@ -145,7 +145,7 @@ class Host:
 
     @property
     def in_reach(self) -> bool:
-        """Its jobs' states are believed."""
+        """The reported states of its jobs can be relied on."""
         return self.reach in ("live", "reconnecting")
 
     def load_average(self) -> float:

@@ -101,7 +101,7 @@ class JobFaults:
 
     def __init__(self, shared: StartFaults, since: float, result: Result, parts: tuple[Part, ...]) -> None:
         self.shared = shared
-        # Findings from before this, on the wall clock, say nothing of it: its user may have mended the cause.
+        # Findings from before this, on the wall clock, say nothing of it: its user may have fixed the cause.
         self.since = since
         # Of its last attempt.
         self.result, self.parts = result, parts

@@ -32,7 +32,7 @@ JobEvent = Literal[
 TRANSITIONS: dict[Phase, dict[JobEvent, Phase]] = {
     # It fails here when no host can start it.
     "waiting": {"place": "starting", "fail": "failed", "cancel": "cancelled"},
-    # An agent's first word may be that the job has ended.
+    # An agent's first report may be that the job has ended.
     "starting": {
         "run": "running", "suspend": "suspended", "lose": "unknown",
         "put_back": "waiting", "succeed": "done", "fail": "failed", "cancel": "cancelled",
