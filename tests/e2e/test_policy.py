@@ -5,6 +5,7 @@ import pty
 import subprocess
 from datetime import UTC, datetime, timedelta
 
+import psutil
 import pytest
 
 from tests.e2e.lab import ROOT, Counter, Probe, eventually
@@ -69,10 +70,20 @@ def test_an_elim_supplies_a_shared_index_from_one_reporter_at_a_time(lab):
     eventually(lambda: lab.host("b")["load"]["licences"] == 4)
 
 
+@pytest.fixture
+def background():
+    """The share of the CPUs that is in use already. Thresholds are set above it."""
+    used = psutil.cpu_percent(interval=1) / 100
+    if (1 - used) * os.cpu_count() < 0.8:
+        pytest.skip("needs one idle CPU")
+    return used
+
+
 @pytest.mark.alone
-def test_a_cpu_hog_outside_rmgr_suspends_the_job_until_it_ends(lab, cgroup):
-    share = 1 / (os.cpu_count() or 1)
-    config = f"[queues.normal]\nsched = {{ut_other = {0.4 * share}}}\nstop = {{ut_other = {0.7 * share}}}"
+def test_a_cpu_hog_outside_rmgr_suspends_the_job_until_it_ends(lab, cgroup, background):
+    room = min(1 / os.cpu_count(), 1 - background)
+    sched, stop = background + 0.4 * room, background + 0.7 * room
+    config = f"[queues.normal]\nsched = {{ut_other = {sched}}}\nstop = {{ut_other = {stop}}}"
     lab.start(config, cgroup=cgroup)
     counter = Counter(lab)
     id = lab.submit(counter.loop)
@@ -88,8 +99,10 @@ def test_a_cpu_hog_outside_rmgr_suspends_the_job_until_it_ends(lab, cgroup):
 
 
 @pytest.mark.alone
-def test_jobs_that_load_every_cpu_do_not_suspend_themselves(lab, cgroup):
-    config = f'[hosts."*"]\nslots = {CPUS}\nstop = {{ut_other = 0.5, ut = 0.8}}'
+def test_jobs_that_load_every_cpu_do_not_suspend_themselves(lab, cgroup, background):
+    room = 1 - background
+    stop = f"ut_other = {background + 0.5 * room}, ut = {background + 0.8 * room}"
+    config = f'[hosts."*"]\nslots = {CPUS}\nstop = {{{stop}}}'
     lab.start(config, hosts=("a", "b"), cgroup=cgroup, exchange_interval='"500ms"')
     # On each of two agents of one machine: short-lived children on every CPU, for five seconds.
     burn = "timeout 5 sh -c 'while :; do /bin/true; done'"
