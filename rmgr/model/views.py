@@ -110,7 +110,7 @@ class HostLoad(Struct):
 class HostsResult(Struct):
     items: list[Host]
     unconfirmed: Annotated[
-        list[str], Meta(description="Hosts that have not confirmed that their jobs stand still.")
+        list[str], Meta(description="Hosts that have not confirmed that their jobs are suspended.")
     ]
     offline: Annotated[bool, Meta(description="The agent acted alone, with no master in reach.")] = False
 
