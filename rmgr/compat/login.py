@@ -44,6 +44,12 @@ def interpreter_of(script: bytes) -> str:
     return _Script(script).name
 
 
+def interpreter_path(script: bytes) -> str | None:
+    """None for one that is looked for on PATH."""
+    program = _Script(script).program
+    return program if program.startswith("/") else None
+
+
 def with_shell(script: bytes, shell: str) -> bytes:
     """In place of its own interpreter. Options such as -l and -e stay if they mean the same to both."""
     parsed = _Script(script)

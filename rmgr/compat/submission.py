@@ -8,7 +8,7 @@ import sys
 
 from rmgr.cli.origin import current_dir, environment, process_fields, script_field
 from rmgr.cli.paths import expand_directory
-from rmgr.compat import values
+from rmgr.compat import programs, values
 from rmgr.compat.invocation import Invocation, this_host
 from rmgr.compat.login import PATH_FIRST, PATH_LAST
 from rmgr.compat.options import split_list
@@ -68,6 +68,7 @@ class Submission:
         self.env: dict[str, str] = {}
         self.patterns: dict[str, str] = {}
         self.script: bytes | None = None
+        self.programs: list[str] = []
 
     def take(self, given: Given, read: Callable[[str, str], None]) -> None:
         """Has each option read, and names it in any refusal."""
@@ -124,6 +125,10 @@ class Submission:
             kept = {name: os.environ[name] for name in _SETTINGS if name in os.environ}
             self.env = {"PATH": path, **kept, **self.env}
 
+    def wrap_script(self, wrapped: bytes, script: bytes) -> None:
+        """`wrapped` is `script` with the #! line that the dialect gives it."""
+        self.script, self.programs = wrapped, programs.of_script(wrapped, script)
+
     def prepare_login(self, home: str) -> None:
         """What a job needs if it reads the login files. A PATH that it was given comes before theirs."""
         given = (own_environment() if self.inherit else {}) | self.env
@@ -143,6 +148,7 @@ class Submission:
         return {
             **self.fields,
             **(script_field(self.script) if self.script else {}),
+            **({"programs": self.programs} if self.programs else {}),
             "where": self.condition(),
             "notes": {"submit_host": this_host(), **self.notes},
             **process_fields({name: inherited[name] for name in inherited.keys() - self.withheld} | self.env),

@@ -90,6 +90,8 @@ class Launch(Struct, frozen=True, omit_defaults=True):
     group: str | None = None
     # NAME=VALUE, for the variables that are not UTF-8.
     env_bytes: tuple[bytes, ...] = ()
+    # Paths of programs that the command goes on to run.
+    programs: tuple[str, ...] = ()
 
 
 class Part(Struct, omit_defaults=True):

@@ -55,6 +55,13 @@ class JobRequest(Body):
     ] = field(default_factory=list)
     script: str | None = None
     script_base64: Annotated[bytes | None, Meta(description="For a script that is not UTF-8.")] = None
+    programs: Annotated[
+        list[Text],
+        Meta(
+            max_length=8,
+            description="Paths of programs that the command goes on to run. A host that lacks one cannot start the job.",
+        ),
+    ] = field(default_factory=list)
     name: Name | None = None
     queue: Name | None = None
     slots: Slots | None = None

@@ -209,6 +209,7 @@ class LocalExecutor:
             ]
         request = {
             "argv": commands.argv(step),
+            "programs": launch.programs if step == MAIN else (),
             "is_script": step == MAIN and commands.script is not None,
             "env": env,
             "cwd": commands.cwd,

@@ -12,6 +12,7 @@ import os
 import resource
 from _json import encode_basestring_ascii
 from os import access, dup2, execve, set_blocking
+from stat import S_ISDIR
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -110,21 +111,40 @@ def execute(
     raise failure
 
 
+def require(program: str, say_why: bool | str) -> None:
+    """Fails as `execute` would, for a program that a shell is going to run."""
+    try:
+        if S_ISDIR(os.stat(program).st_mode) or not access(program, os.X_OK):
+            raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+        name = _interpreter_of(program) if os.path.isfile(program) else None
+        if name and name.startswith("/") and not os.path.exists(name):
+            raise OSError(errno.ENOENT, _bad_interpreter(name))
+    except OSError as error:
+        if say_why:
+            _try_to_write(2, f"rmgr: {say_why}: {error.strerror}\n")
+        raise
+
+
 def _bad_interpreter(name: str, cause: str | None = None) -> str:
     hint = " (the file was saved with CRLF)" if name.endswith("\r") else ""
     which = f"cannot be run: {cause}" if cause else f"does not exist{hint}"
     return f"its #! line names {name!r}, which {which}"
 
 
-def _what_is_missing(path: str) -> str:
+def _interpreter_of(path: str) -> str | None:
     try:
         with open(path, "rb") as file:
             line = file.readline(4096)
     except OSError:
         line = b""
     if not line.startswith(b"#!"):
+        return None
+    return os.fsdecode(line[2:].replace(b"\t", b" ").strip(b" \n").partition(b" ")[0])
+
+
+def _what_is_missing(path: str) -> str:
+    if (name := _interpreter_of(path)) is None:
         return "the loader that it was built for does not exist"
-    name = os.fsdecode(line[2:].replace(b"\t", b" ").strip(b" \n").partition(b" ")[0])
     return _bad_interpreter(name, _what_is_missing(name) if os.path.exists(name) else None)
 
 
@@ -143,4 +163,5 @@ CALLS: tuple[Callable[..., object], ...] = (
     resource.setrlimit,
     execute,
     sign,
+    require,
 )

@@ -89,9 +89,15 @@ def steps(request: Line, streams: dict[int, int], journal: int) -> Iterator[Step
     directories = [""] if "/" in argv[0] else env.get("PATH", "").split(":")
     paths = [f"{directory}/{argv[0]}" if directory else argv[0] for directory in directories]
     script = request.get("is_script", False)
+
+    def say_why(what: str) -> bool | str:
+        return 2 not in streams and "say_why_on" in request and f"on {request['say_why_on']}, {what}"
+
+    for program in request.get("programs", ()):
+        what = f"cannot run {program}"
+        yield child.require, (program, say_why(what)), what
     what = f"cannot run {'the script' if script else argv[0]}"
-    say_why = 2 not in streams and "say_why_on" in request and f"on {request['say_why_on']}, {what}"
-    yield child.execute, (paths, argv, env, say_why, request.get("spare_tmpdir"), script), what
+    yield child.execute, (paths, argv, env, say_why(what), request.get("spare_tmpdir"), script), what
 
 
 def _limits(request: Line) -> Iterator[Step]:

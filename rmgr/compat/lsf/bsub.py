@@ -9,7 +9,7 @@ from rmgr.cli.origin import current_dir
 from rmgr.cli.output import say
 from rmgr.cli.script import check_command, check_directives, read_script, with_own_interpreter
 from rmgr.client.messages import path_of
-from rmgr.compat import values
+from rmgr.compat import programs, values
 from rmgr.compat.invocation import Invocation, complain, this_host
 from rmgr.compat.listing import memory_limit
 from rmgr.compat.login import as_login_command, as_login_script, interpreter_of, with_shell
@@ -74,6 +74,7 @@ def _translate(call: Invocation) -> LsfSubmission:
     if script is None:
         line = _command_line(words)
         job.fields["command"] = ["/bin/sh", "-c", line]
+        job.programs = programs.of_line(job.options.get("-L", "/bin/sh"), line, "-L" in job.options)
     else:
         # Every user can read a job's name and notes, so they take nothing from the script's text.
         line = _command_line(words) if words else "script"
@@ -128,7 +129,8 @@ def _use_login_shell(job: LsfSubmission, shell: str) -> None:
         job.fields["command"] = as_login_command(shell, job.fields["command"][-1])
     else:
         plain = interpreter_of(job.script) == "sh"
-        job.script = as_login_script(with_shell(job.script, shell) if plain else job.script, shell)
+        script = with_shell(job.script, shell) if plain else job.script
+        job.wrap_script(as_login_script(script, shell), script)
 
 
 def _add_variables(job: LsfSubmission, home: str) -> None:

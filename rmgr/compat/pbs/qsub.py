@@ -159,7 +159,8 @@ def _translate(call: Invocation) -> PbsSubmission:
             script = with_own_interpreter(script, path)
         own_shell = "-S" not in job.options and script.startswith(b"#!")
         shell = job.options.get("-S", shell)
-        job.script = as_login_script(script if own_shell else with_shell(script, shell), shell)
+        script = script if own_shell else with_shell(script, shell)
+        job.wrap_script(as_login_script(script, shell), script)
         job.fields["command"] = split_words(job.options.get("-F", ""))
         job.name_by_default(os.path.basename(words[0]) if words and words != ["-"] else "STDIN")
     if "limit" in job.options and "array" in job.fields:

@@ -8,7 +8,7 @@ import re
 from rmgr.cli.output import say
 from rmgr.cli.paths import expand_file
 from rmgr.cli.script import check_command, check_directives, read_script, with_own_interpreter
-from rmgr.compat import values
+from rmgr.compat import programs, values
 from rmgr.compat.invocation import Invocation
 from rmgr.compat.listing import elements, find_job, search, shell_status
 from rmgr.compat.login import as_login_command, as_login_script, interpreter_of, with_shell
@@ -253,6 +253,8 @@ def _translate(call: Invocation) -> SgeSubmission:
         logs_in = os.path.basename(shell) in _LOGIN_SHELLS
         command = as_login_command(shell, line) if logs_in else [shell, "-c", line]
         job.fields["command"] = command if job.switched["-shell"] else words
+        if job.switched["-shell"]:
+            job.programs = programs.of_line(shell, line, may_change_directory=True)
     else:
         path = words[0] if words else "-"
         script = read_script(path)
@@ -263,7 +265,9 @@ def _translate(call: Invocation) -> SgeSubmission:
             if "-S" in job.options
             else with_own_interpreter(script, path)
         )
-        job.script = as_login_script(script) if interpreter_of(script) in _LOGIN_SHELLS else script
+        job.wrap_script(
+            as_login_script(script) if interpreter_of(script) in _LOGIN_SHELLS else script, script
+        )
         job.fields["command"] = words[1:]
     program = (words[0].split() or ["job"])[0] if job.switched["-b"] else "".join(words[:1])
     job.name_by_default(os.path.basename(program) if program not in ("", "-") else "STDIN")

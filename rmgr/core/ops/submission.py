@@ -182,6 +182,9 @@ def _check_launch(request: JobRequest, has_script: bool) -> None:
     if not has_script and not (request.command and request.command[0]):
         raise invalid("a job needs a command or a script")
     check_strings(request.command, "the command", limits.MAX_COMMAND_BYTES)
+    check_strings(request.programs, "programs", limits.MAX_COMMAND_BYTES)
+    if any("/" not in program for program in request.programs):
+        raise invalid("each of programs must be a path with a / in it")
     paths = {"stdin": request.stdin, "stdout": request.stdout, "stderr": request.stderr}
     given = [text for text in (request.name, request.cwd, request.group, *paths.values()) if text]
     check_strings(given, "the job's name or one of its paths", limits.MAX_COMMAND_BYTES)
@@ -218,5 +221,6 @@ def _launch(request: JobRequest, env: Blob | None, script: Blob | None) -> Launc
         kill_signal=request.kill_signal,
         ulimits=tuple(sorted(request.ulimits.items())),
         group=request.group,
+        programs=tuple(request.programs),
         env_bytes=tuple(entry for entry in request.env_base64 if not entry.startswith(_SECRET_ENTRIES)),
     )

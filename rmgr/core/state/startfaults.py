@@ -29,7 +29,9 @@ _read_path = msgspec.msgpack.Decoder(_Path).decode
 def trial_launch(job: Job) -> TrialLaunch:
     """Paths with a pattern in them differ from job to job, and are left out."""
     launch = job.record.launch
-    if job.script:
+    if launch.programs:
+        program = launch.programs[-1]
+    elif job.script:
         first = job.script.data[:256].partition(b"\n")[0].decode(errors="replace")
         program = next(iter(first[2:].split()), "/bin/sh") if first.startswith("#!") else "/bin/sh"
     else:
