@@ -7,7 +7,7 @@ import re
 import sys
 
 from rmgr.cli.output import printable, terminal_columns
-from rmgr.model.errors import Refusal, check_typography, invalid, nearest, quoted
+from rmgr.model.errors import Refusal, check_quotes, check_typography, invalid, nearest, quoted
 from rmgr.model.units import parse_duration
 
 TYPE_CHECKING = False
@@ -17,6 +17,12 @@ if TYPE_CHECKING:
 
 # rmgr.model.config has the same number, but importing that costs more than a whole command.
 OPEN_SLOTS = 9_999_999
+_FREE_TEXT = ("--name", "--reason")
+# These are no slips of the finger, whatever they look like. Each has the option that does its work, if any.
+_OTHER_WORDS = {
+    **dict.fromkeys(("--cpu", "--cpus", "--ncpus", "--cores", "--ntasks", "--cpus-per-task"), "--slots"),
+    **dict.fromkeys(("--user", "--users"), "--user"),
+}
 
 
 class Parser(argparse.ArgumentParser):
@@ -31,12 +37,15 @@ class Parser(argparse.ArgumentParser):
             allow_abbrev=False,
         )
         self._command_words = len(command.split())
+        self._line: Sequence[str] = ()
 
     def value(self, *flags: str, read: Callable[[str], object] = str, **details: Any) -> None:
         """An argument whose text goes through `read`, which refuses with a Refusal."""
 
         def convert(text: str) -> object:
             try:
+                if flags[0].startswith("-"):
+                    check_quotes(text, self._line, is_text=flags[-1] in _FREE_TEXT)
                 return read(text)
             except Refusal as refusal:
                 raise argparse.ArgumentTypeError(refusal.message) from None
@@ -67,6 +76,7 @@ class Parser(argparse.ArgumentParser):
         return arguments
 
     def read_words(self, words: Sequence[str]) -> argparse.Namespace:
+        self._line = words
         arguments, rest = self.parse_known_args(words)
         try:
             # A pasted option is taken for a script, an id or a host, or is left over.
@@ -78,11 +88,16 @@ class Parser(argparse.ArgumentParser):
         for word in rest:
             if word.startswith("-") and word != "--":
                 option = word.partition("=")[0]
-                self.error(f"unknown option {quoted(option)}{nearest(option, self._option_string_actions)}")
+                self.error(f"unknown option {quoted(option)}{self._hint(option)}")
         if rest:
             # Ids or hosts on both sides of an option; this slower way also refuses what is left over.
             arguments = self.parse_intermixed_args(words)
         return arguments
+
+    def _hint(self, option: str) -> str:
+        if meant := _OTHER_WORDS.get(option):
+            return f"; did you mean {meant!r}?" if self.has_option(meant) else ""
+        return nearest(option, self._option_string_actions)
 
     def error(self, message: str) -> NoReturn:
         print(f"{self.prog}: {printable(message)}\nSee `{self.prog} --help`.", file=sys.stderr)
@@ -105,6 +120,8 @@ def job_ids(text: str) -> list[str]:
 
 
 def integer(text: str, least: int | None = None) -> int:
+    if re.fullmatch("[-+]?[0-9]{19,}", text.strip()):
+        raise invalid(f"{quoted(text)} is too large: it may have 18 digits")
     if not re.fullmatch("[-+]?[0-9]{1,18}", text.strip()) or (least is not None and int(text) < least):
         raise invalid(f"{quoted(text)} is not a whole number{'' if least is None else f' from {least} up'}")
     return int(text)

@@ -6,10 +6,11 @@ import sys
 from itertools import takewhile
 
 from rmgr.cli.arguments import Parser, job_id, words_of
+from rmgr.cli.filters import check_names
 from rmgr.cli.output import counted, local_time, say, show_json, show_table, warn, with_local_times
 from rmgr.client.messages import path_of
 from rmgr.client.transport import Connection
-from rmgr.model.errors import Refusal, quoted
+from rmgr.model.errors import Refusal
 from rmgr.model.units import format_duration
 
 TYPE_CHECKING = False
@@ -66,14 +67,8 @@ def _jobs(argv: list[str]) -> int:
     else:
         switches = {"all": arguments.all or None, "elements": arguments.elements or None}
         jobs, status = list(connection.items("/v1/jobs", **filters, **switches)), 0
-    if arguments.queue and not jobs:
-        # Refused for a misspelt name. Only now, since a queue's finished jobs outlive it.
-        connection.get(path_of("queues", arguments.queue))
-    if arguments.host and not jobs:
-        connection.get(path_of("hosts", arguments.host))
-    if arguments.user and not jobs and not _is_known(connection, arguments.user):
-        warn(f"there is no user {quoted(arguments.user)} here, and the cluster has no job of theirs")
-        status = 1
+    if not jobs:
+        check_names(connection, arguments.user, arguments.queue, arguments.host)
     if arguments.json:
         show_json(jobs)
     elif jobs or not sys.stdout.isatty():
@@ -87,17 +82,6 @@ def _jobs(argv: list[str]) -> int:
             else "No unfinished jobs; --all lists the finished."
         )
     return status
-
-
-def _is_known(connection: Connection, user: str) -> bool:
-    import pwd
-
-    try:
-        return bool(pwd.getpwnam(user))
-    except KeyError:
-        # A client that reaches its master by URL need not have the cluster's accounts.
-        remote = connection.masters.endpoints[0].directory is None
-        return remote or bool(connection.get("/v1/jobs", user=user, all=True, limit=1)["items"])
 
 
 def _passes(job: Json, arguments: Namespace) -> bool:
@@ -158,7 +142,8 @@ def _explanation(why: Json) -> Iterator[str]:
     if why["host_tests"]:
         yield "Hosts that cannot take it, with the nearest miss:"
         for test in why["host_tests"]:
-            yield f"  {test['hosts']} {'host' if test['hosts'] == 1 else 'hosts'}: {test['nearest']['text']}"
+            hosts = "1 host" if test["hosts"] == 1 else f"{test['hosts']} hosts, for example"
+            yield f"  {hosts}: {test['nearest']['text']}"
     if why["expected_start"]:
         yield f"Expected to start by {local_time(why['expected_start'], seconds=True)}"
 

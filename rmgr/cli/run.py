@@ -15,7 +15,7 @@ from rmgr.cli.caller import Caller
 from rmgr.cli.output import reasons_text, warn
 from rmgr.cli.submit import USAGE, connection_for, job_request, read_command_line
 from rmgr.cli.tasks import ENDING_SIGNALS, GONE, RemoteTask, impatient, supervise, write_all
-from rmgr.cli.wait import NOT_RUN, PendingReasons, exit_status, report_failure, ride_out_restarts
+from rmgr.cli.wait import NOT_RUN, PendingReasons, exit_status, never_ran, report_failure, ride_out_restarts
 from rmgr.cli.watchdog import Watchdog
 from rmgr.client.messages import path_of
 from rmgr.client.transport import Connection
@@ -93,7 +93,7 @@ class Session:
         attempt = 0
         while True:
             job = self._await_start(job, path)
-            if job["attempt"] > attempt + 1:
+            if job["attempt"] > attempt + 1 and self._missed_a_run(job, attempt):
                 warn(
                     f"job {job['id']} is on attempt {job['attempt']}; an earlier one ended before its output was read"
                 )
@@ -114,6 +114,14 @@ class Session:
         if job["state"] != "done" and job["end_reason"] != "exit" and not self._interrupted:
             report_failure(job)
         return exit_status(job)
+
+    def _missed_a_run(self, job: Json, followed: int) -> bool:
+        """An attempt whose command never started had no output."""
+        unstarted = set()
+        with suppress(Refusal):
+            ended = self._connection.items("/v1/attempts", job=job["id"])
+            unstarted = {each["attempt"] for each in ended if each["task"] is None and never_ran(each)}
+        return not unstarted.issuperset(range(followed + 1, job["attempt"]))
 
     def _await_start(self, job: Json, path: str) -> Json:
         reasons = PendingReasons()

@@ -13,9 +13,9 @@ from rmgr.model.textfile import clean_script, read_bytes
 # Marker -> the command that reads it.
 _READERS = {
     "#RMGR": "rmgr submit",
-    "#BSUB": "bsub (see rmgr compat install lsf)",
-    "#$": "Grid Engine's qsub (see rmgr compat install sge)",
-    "#PBS": "PBS's qsub (see rmgr compat install pbs)",
+    "#BSUB": "bsub",
+    "#$": "Grid Engine's qsub",
+    "#PBS": "PBS's qsub",
     "#SBATCH": "Slurm's sbatch",
     "#OAR": "OAR's oarsub",
     "#MSUB": "Moab's msub",
@@ -24,6 +24,7 @@ _READERS = {
     "#FLUX:": "flux batch",
     "#HQ": "hq submit",
 }
+_DIALECTS = {"#BSUB": "lsf", "#$": "sge", "#PBS": "pbs"}
 _COUNTED_ANYWHERE = ("#BSUB", "#$")
 _SHELL_SUFFIXES = (".bash", ".zsh", ".ksh", ".csh", ".tcsh")
 # Interpreter -> its files' suffixes, and how its scripts commonly begin.
@@ -82,11 +83,22 @@ def check_directives(script: bytes, own: str) -> None:
     if foreign and own not in in_force:
         raise invalid(
             f"the script's {foreign} lines are for {_READERS[foreign]}, and here it would run without what "
-            f"they ask for; submit it with that, or write its options in {own} lines"
+            f"they ask for; {_way_out(foreign, own)}"
         )
     # Tools send scripts with both kinds, and must get the reply alone.
     if foreign and os.isatty(1):
         warn(f"the script's {own} lines are read, and its {foreign} lines are not")
+
+
+def _way_out(foreign: str, own: str) -> str:
+    rewrite = f"write its options in {own} lines"
+    if dialect := _DIALECTS.get(foreign):
+        home = f"~/rmgr-{dialect}"
+        setup = f"rmgr compat install {dialect} {home} && . {home}/env.sh"
+        return f"{rewrite}, or submit it with that command, which this sets up: {setup}"
+    if foreign == "#RMGR":
+        return f"submit it with that, or {rewrite}"
+    return f"rmgr has no such command, so {rewrite}"
 
 
 def with_own_interpreter(script: bytes, path: str) -> bytes:

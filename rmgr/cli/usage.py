@@ -7,8 +7,10 @@ import math
 import sys
 from collections.abc import Iterable, Iterator
 from datetime import datetime
+from itertools import chain, islice
 
 from rmgr.cli.arguments import Parser, past_time, words_of
+from rmgr.cli.filters import check_names
 from rmgr.cli.output import printable, show_json, show_table, warn, write
 from rmgr.client.transport import Connection
 from rmgr.model.units import format_duration, format_size
@@ -45,11 +47,16 @@ def run(argv: list[str]) -> int:
         parser.error("give only one of --json, --csv and --swf")
     filters = {name: getattr(arguments, name) for name in ("user", "queue", "since", "until")}
     if arguments.swf:
-        attempts = _items("/v1/attempts", **filters)
-        for line in swf_lines(x for x in attempts if arguments.host in (None, *x["hosts"])):
+        attempts = (x for x in _items("/v1/attempts", **filters) if arguments.host in (None, *x["hosts"]))
+        first = list(islice(attempts, 1))
+        if not first:
+            check_names(Connection(), arguments.user, arguments.queue, arguments.host)
+        for line in swf_lines(chain(first, attempts)):
             write(line)
         return 0
     rows = list(_items("/v1/usage", by=arguments.by, host=arguments.host, **filters))
+    if not rows:
+        check_names(Connection(), arguments.user, arguments.queue, arguments.host)
     if arguments.json:
         show_json(rows)
     elif arguments.csv:

@@ -26,7 +26,7 @@ TIMED_OUT, NOT_RUN = 124, 125
 # How long a command that follows a job waits for a master to come back.
 OUTAGE_SECONDS = 3600.0
 _REFRESH_SECONDS, _JOBS_PER_REFRESH = 0.5, 50
-_MOMENT_SECONDS, _RECHECK_SECONDS = 1, 10
+_MOMENT_SECONDS, _RECHECK_SECONDS, _SLOW_START_SECONDS = 1, 10, 5
 # A master that is away or hung cannot hold --timeout up for longer than this.
 _OVERRUN_SECONDS = 2
 _NO_RESULT = ("cannot_start", "host_fault", "host_lost", "status_lost", "orphaned")
@@ -50,6 +50,7 @@ class PendingReasons:
     def __init__(self) -> None:
         self._silent_until = time.monotonic() + _MOMENT_SECONDS
         self._said: set[frozenset[str]] = set()
+        self._starting_since: dict[tuple[str, int], float] = {}
 
     @property
     def silent_seconds(self) -> float:
@@ -61,9 +62,17 @@ class PendingReasons:
 
     def tell(self, job: Json) -> None:
         codes = frozenset(reason["code"] for reason in job["reasons"])
-        if job["state"] == "pending" and not self.silent_seconds and codes not in self._said:
-            self._said.add(codes)
-            warn(printable(f"job {job['id']} waits: {reasons_text(job) or 'it has not started yet'}"))
+        if job["state"] != "pending" or self.silent_seconds or codes in self._said:
+            return
+        news = f"waits: {reasons_text(job) or 'it has not started yet'}"
+        if codes == {"starting"}:
+            # It has its hosts, so this is news only if the start is slow.
+            since = self._starting_since.setdefault((job["id"], job["attempt"]), time.monotonic())
+            if time.monotonic() - since < _SLOW_START_SECONDS:
+                return
+            news = f"is still {reasons_text(job)}"
+        self._said.add(codes)
+        warn(printable(f"job {job['id']} {news}"))
 
 
 def never_ran(job: Json) -> bool:
@@ -74,8 +83,8 @@ def exit_status(job: Json) -> int:
     """An array ends as its first element that did not succeed."""
     if job["state"] == "done":
         return 0
-    if job["counts"] and job["end_reason"] == "killed":
-        # Whether the kill found that element started, and how it took the signal, is chance.
+    if (job["counts"] or "." in job["id"]) and job["end_reason"] == "killed":
+        # Whether the kill found an element started, and how it took the signal, is chance.
         return 128 + signal.SIGTERM
     if job["end_reason"] in _NO_RESULT:
         return NOT_RUN
@@ -97,7 +106,8 @@ def run(argv: list[str]) -> int:
     parser = Parser(
         "wait",
         "Wait for jobs, and exit as the job did (128 + signal if killed; of several, the failure with\n"
-        "the lowest id), 124 on --timeout, and 125 if there is no master or the job never ran or was lost.",
+        "the lowest id), 124 on --timeout, and 125 if there is no master or the job never ran or was lost.\n"
+        "An array or an element that was killed gives 143, whether or not it had started.",
         "rmgr wait $(rmgr submit job.sh) --timeout 1h",
     )
     parser.job_ids()

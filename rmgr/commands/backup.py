@@ -8,7 +8,6 @@ import os
 import time
 
 from rmgr.master.configuration import load_file
-from rmgr.model.clock import format_instant
 from rmgr.model.errors import Refusal
 from rmgr.store.backup import BackupFile
 from rmgr.store.database import Database, StoreError, UnusableStore
@@ -47,7 +46,8 @@ def run(argv: list[str]) -> int:
         raise Refusal("conflict", f"{refusal}; stop every master first") from None
     except (StoreError, OSError) as error:
         raise Refusal("conflict", str(error)) from None
-    print(f"Restored the backup of {format_instant(backup.header.made_at)} into {database.name}.")
+    made_at = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(backup.header.made_at))
+    print(f"Restored the backup of {made_at} into {database.name}.")
     print(f"The epoch is now {restored.epoch}, and the next job id {restored.next_number}.")
     if restored.held:
         print(

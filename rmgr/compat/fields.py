@@ -27,6 +27,8 @@ def number(text: str) -> float:
 
 
 def whole(text: str, least: int = 0, most: int = 2**31) -> int:
+    if re.fullmatch(r"[-+]?[0-9]{19,}", text.strip()):
+        raise invalid(f"{quoted(text)} is too large: rmgr takes {least} to {most}")
     if not re.fullmatch(r"[-+]?[0-9]{1,18}", text.strip()):
         raise invalid(f"{quoted(text)} is not a whole number")
     if not least <= int(text) <= most:

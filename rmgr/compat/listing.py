@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
     from rmgr.client.messages import Json
     from rmgr.client.transport import Connection
+    from rmgr.compat.invocation import Invocation
 
 # Past this, an array's unstarted elements share a row, and a list of indices is refused.
 MAX_ELEMENTS = 100_000
@@ -49,6 +50,16 @@ def search(
         # The store's search may ignore letter case, and `qdel Run` must spare a job named run.
         jobs = [job for job in jobs if fnmatchcase(job["name"], name.replace("[", "[[]"))]
     return sorted(jobs, key=number_of)
+
+
+def check_users(call: Invocation, users: Iterable[str | None]) -> None:
+    """For a search that found nothing. Tools ask for their own user, by whatever name they have for it."""
+    from rmgr.cli.filters import check_names
+
+    own = (call.user, os.environ.get("USER"), os.environ.get("LOGNAME"), "$USER", "$user")
+    for user in users:
+        if user not in own:
+            check_names(call.connection, user)
 
 
 def recently(usual_seconds: float) -> str:

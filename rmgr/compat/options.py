@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from rmgr.model.errors import check_typography, invalid, quoted
+from rmgr.model.errors import check_quotes, check_typography, invalid, quoted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     Given = list[tuple[str, str]]
 
 _PIECE = r""""(?:[^"\\]|\\.)*"|'[^']*'"""
+
+_FREE_TEXT = ("-J", "-Jd", "-N", "-P", "-A", "-C")
 
 
 class Grammar:
@@ -86,7 +88,9 @@ class Grammar:
         count = self._counts[flag]
         if len(rest) < count:
             raise invalid(f"{flag} needs {'a value' if count == 1 else 'two values'}")
-        return flag, " ".join(rest.pop() for _ in range(count))
+        value = " ".join(rest.pop() for _ in range(count))
+        check_quotes(value, rest, is_text=flag in _FREE_TEXT)
+        return flag, value
 
 
 def unquoted(text: str) -> str:

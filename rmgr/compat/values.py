@@ -16,6 +16,8 @@ def not_a(what: str, text: str) -> Refusal:
 
 
 def whole(text: str, least: int | None = 1) -> int:
+    if re.fullmatch(r"[-+]?[0-9]{10,}(\.0*)?", text.strip()):
+        raise invalid(f"{quoted(text)} is too large: it may have 9 digits")
     if not re.fullmatch(r"[-+]?[0-9]{1,9}(\.0*)?", text.strip()):
         raise not_a("a whole number", text)
     number = int(float(text))

@@ -35,6 +35,7 @@ _LONG_DASHES = {
     "\u2212": "a minus sign",
 }
 _CURLY_QUOTES = ("\u2018", "\u201c", "\u201d", "\u201e")
+_CLOSING_QUOTES = "\u2019\u201c\u201d"
 
 
 class Refusal(Exception):
@@ -63,8 +64,14 @@ def nearest(word: str, known: Iterable[str]) -> str:
     typed = word[:100].lower().lstrip("-")
     for name in get_close_matches(typed, by_folded, n=5):
         shorter, longer = sorted((typed, name), key=len)
-        kept = sum(block.size for block in SequenceMatcher(None, typed, name).get_matching_blocks())
-        slips = len(longer) - kept
+        steps = SequenceMatcher(None, typed, name).get_opcodes()
+        slips = sum(max(b - a, d - c) for step, a, b, c, d in steps if step != "equal")
+        if sorted(typed) == sorted(name):
+            # Two letters that change places are one slip.
+            slips = (slips + 1) // 2
+        elif len(typed) == len(name) <= 4 and typed[0] != name[0]:
+            # A short word with another first letter is another word, as cpus is to gpus.
+            continue
         if slips <= min(2, len(longer) // 3) or (len(shorter) >= 3 and longer.startswith(shorter)):
             return f"; did you mean {by_folded[name]!r}?"
     return ""
@@ -80,9 +87,25 @@ def check_typography(words: Iterable[str]) -> None:
                 f"type a plain - or -- before {quoted(retyped)}"
             )
         if word.startswith(_CURLY_QUOTES):
-            raise invalid(
-                f"{quoted(word)} begins with a curly quote, as pasted text often does; type \" or '"
-            )
+            raise _curly(word)
+
+
+def check_quotes(value: str, line: Iterable[str], is_text: bool) -> None:
+    """Refuses an option's value in pasted quotes. Free text may hold them, unless the shell has split it there."""
+    if value.startswith(_CURLY_QUOTES) and not is_text:
+        raise _curly(value)
+    last = max(map(value.rfind, _CURLY_QUOTES))
+    is_open = last >= 0 and value[last - 1 : last] in ("", "=") and not _closes(value[last + 1 :])
+    if is_open and any(_closes(word[-1:]) for word in line):
+        raise _curly(value[last:])
+
+
+def _closes(text: str) -> bool:
+    return any(quote in text for quote in _CLOSING_QUOTES)
+
+
+def _curly(word: str) -> Refusal:
+    return invalid(f"{quoted(word)} begins with a curly quote, as pasted text often does; type \" or '")
 
 
 def quoted(text: object) -> str:

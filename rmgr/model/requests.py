@@ -59,7 +59,7 @@ class JobRequest(Body):
         list[Text],
         Meta(
             max_length=8,
-            description="Paths of programs that the command goes on to run. A host that lacks one cannot start the job.",
+            description="Paths of programs that the command will run. A host that lacks one cannot start the job.",
         ),
     ] = field(default_factory=list)
     name: Name | None = None

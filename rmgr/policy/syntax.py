@@ -53,6 +53,7 @@ _HINTS = {
     "|": "; write || or 'or'",
     '"': "; the quote is never closed",
     "'": "; the quote is never closed",
+    **dict.fromkeys("\u2018\u2019\u201c\u201d\u201e", "; it is a curly quote, so type \" or '"),
 }
 
 

@@ -41,6 +41,22 @@ def test_wait_exits_as_the_job_did_across_a_suspension_and_a_restart(rmgr, maste
     assert rmgr("wait", "1").status == status
 
 
+@pytest.mark.parametrize("ended", [{"started_at": None}, {"signal": 9}, {"exit_code": 3}])
+def test_a_killed_element_exits_143_however_far_it_had_got(rmgr, master, ended):
+    master.on("GET /v1/jobs/1.2", job("1.2", "cancelled", end_reason="killed", **ended))
+    assert rmgr("wait", "1.2").status == 143
+
+
+def test_a_job_that_is_starting_is_not_said_to_wait(rmgr, master, monkeypatch):
+    monkeypatch.setattr("rmgr.cli.wait._MOMENT_SECONDS", 0)
+    starting = job(reasons=[reason("starting", "starting on a")])
+    master.on(JOB, starting, job(state="done"))
+    assert rmgr("wait", "1") == (0, "", "")
+    monkeypatch.setattr("rmgr.cli.wait._SLOW_START_SECONDS", 0)
+    master.on(JOB, starting, job(state="done"))
+    assert rmgr("wait", "1").err == "rmgr: job 1 is still starting on a\n"
+
+
 def test_wait_gives_the_failure_with_the_lowest_id(rmgr, master):
     master.on("GET /v1/jobs/10", job("10", "failed", exit_code=3))
     master.on("GET /v1/jobs/9", job("9", "failed", counts={"failed": 2}, exit_code=4))

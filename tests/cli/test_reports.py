@@ -162,5 +162,6 @@ def test_jobs_refuses_an_unknown_queue_only_when_nothing_is_listed(rmgr, master)
     master.on("GET /v1/queues/night", view(views.Queue))
     assert rmgr("jobs", "--queue", "night", "--json") == (0, "[]\n", "")
     message = "there is no queue 'nihgt'; did you mean 'night'?"
+    master.on("GET /v1/usage", page([]))
     master.on("GET /v1/queues/nihgt", problem("not_found", message))
     assert rmgr("jobs", "--queue", "nihgt", "--json") == (1, "", f"rmgr: {message}\n")

@@ -49,10 +49,11 @@ def test_a_job_waits_for_a_host_that_can_start_it_and_fails_at_once_if_none_can(
 
 def test_rmgr_run_follows_its_job_to_the_host_that_can_start_it(lab, half_mounted):
     lab.rmgr("close", "good")
-    run = lab.spawn("run", "--cwd", half_mounted, "--", "cat", stdin=-1, stdout=-1, text=True)
+    run = lab.spawn("run", "--cwd", half_mounted, "--", "cat", stdin=-1, stdout=-1, stderr=-1, text=True)
     eventually(lambda: lab.api("GET", "/v1/attempts")["items"])
     lab.rmgr("open", "good")
-    assert (run.communicate("typed\n", timeout=60)[0], run.returncode) == ("typed\n", 0)
+    out, said = run.communicate("typed\n", timeout=60)
+    assert (out, run.returncode) == ("typed\n", 0) and "an earlier one" not in said
 
 
 def step(name, needs=None):

@@ -96,6 +96,7 @@ def test_names_are_the_declared_spellings():
     ("text", "column", "words"),
     [
         ("ut > 1 && meem < 1G", 11, "did you mean 'mem'"),
+        ("ut > \u201c1\u201d", 6, "curly quote"),
         ("defined(haet)", 9, "did you mean 'heat'"),
         ("arch == x86_64", 9, "quotes"),
         ("mem > 500", 7, "500M or 500G"),

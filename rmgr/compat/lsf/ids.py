@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from rmgr.compat.listing import element_ids, search
+from rmgr.compat.listing import check_users, element_ids, search
 from rmgr.model.errors import Refusal, invalid, quoted
 
 TYPE_CHECKING = False
@@ -54,7 +54,10 @@ def matching_jobs(
     users = [None if user == "all" else user]
     # A job that is asked for by name is found however long ago it ended.
     period = {"all": finished_too, "since": since if finished_too and "-J" not in options else None}
-    return search(call.connection, users, options.get("-J"), queue=options.get("-q"), **period)
+    jobs = search(call.connection, users, options.get("-J"), queue=options.get("-q"), **period)
+    if not jobs:
+        check_users(call, users)
+    return jobs
 
 
 def on_hosts(call: Invocation, jobs: list[Json], name: str) -> list[Json]:

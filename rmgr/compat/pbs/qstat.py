@@ -12,6 +12,7 @@ from rmgr.compat.columns import clock_text, local, one_word, row, show
 from rmgr.compat.invocation import Invocation, complain
 from rmgr.compat.listing import (
     as_tools_need,
+    check_users,
     elements,
     find_job,
     has_reason,
@@ -95,7 +96,10 @@ def _in_queue(call: Invocation, options: dict[str, str], destination: str) -> li
         call.connection.get(path_of("queues", queue))
     users = [name.partition("@")[0] or None for name in options.get("-u", "").split(",")]
     since = recently(_RECENT_SECONDS) if "-x" in options and "-N" not in options else None
-    return search(call.connection, dict.fromkeys(users), queue=queue, all="-x" in options, since=since)
+    jobs = search(call.connection, dict.fromkeys(users), queue=queue, all="-x" in options, since=since)
+    if not jobs:
+        check_users(call, users)
+    return jobs
 
 
 def _state(job: Json, history: bool) -> str:

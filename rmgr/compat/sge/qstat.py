@@ -8,6 +8,7 @@ from rmgr.compat.columns import local, one_word, show, xml_text
 from rmgr.compat.invocation import Invocation
 from rmgr.compat.listing import (
     as_tools_need,
+    check_users,
     elements,
     has_reason,
     index_of,
@@ -43,6 +44,8 @@ def qstat(call: Invocation) -> int:
         raise invalid(f"-s takes p, r, s, h, z or a, and -g takes t or d, not {quoted(letters + grouping)}")
     users, finished_too = users_in(call, options.get("-u")), "z" in letters
     wholes = search(call.connection, users, all=finished_too)
+    if not wholes:
+        check_users(call, users)
     if "-q" in options:
         from fnmatch import fnmatchcase
 

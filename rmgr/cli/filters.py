@@ -1,0 +1,44 @@
+"""The names by which a listing is narrowed. One that the cluster has never had is refused as misspelt."""
+
+from __future__ import annotations
+
+from rmgr.client.messages import path_of
+from rmgr.model.errors import Refusal, quoted
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from rmgr.client.transport import Connection
+
+
+def check_names(
+    connection: Connection, user: str | None = None, queue: str | None = None, host: str | None = None
+) -> None:
+    """For a listing that came out empty. History outlives a queue, a host and an account."""
+    for kind, name in (("queue", queue), ("host", host)):
+        try:
+            if name:
+                connection.get(path_of(f"{kind}s", name))
+        except Refusal as refusal:
+            if refusal.code != "not_found" or not _has_history(connection, {kind: name}):
+                raise
+    if user and not _may_exist(connection, user) and not _has_history(connection, {"user": user}):
+        raise Refusal(
+            "not_found", f"there is no user {quoted(user)} here, and the cluster has no job of theirs"
+        )
+
+
+def _may_exist(connection: Connection, user: str) -> bool:
+    import pwd
+
+    try:
+        return bool(pwd.getpwnam(user))
+    except KeyError:
+        # A client that reaches its master by URL need not have the cluster's accounts.
+        return connection.masters.endpoints[0].directory is None
+
+
+def _has_history(connection: Connection, named: dict[str, str | None]) -> bool:
+    return bool(
+        connection.get("/v1/jobs", **named, all=True, limit=1)["items"]
+        or connection.get("/v1/usage", **named, limit=1)["items"]
+    )
