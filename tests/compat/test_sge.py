@@ -63,7 +63,7 @@ def test_arrays_holds_and_deletion(site, lab):
     site.run("qdel 1.3; qrls arr")
     lab.wait("2")
     assert (lab.work / "sum.o2").read_text() == "1\n5\n"
-    assert re.findall(r"exit_status +(\d+)", site.out("qacct -j 1")) == ["0", "125", "0"]
+    assert re.findall(r"exit_status +(\d+)", site.out("qacct -j 1")) == ["0", "143", "0"]
     site.run("qdel 1; qdel arr")
     assert "does not exist" in site.run("qdel 99", status=1).stderr
 
