@@ -105,6 +105,10 @@ def test_a_job_that_has_been_evicted_stays_rerunnable():
     lab.lock(evict=True)
     with refused("conflict", "may already be started again"):
         change(lab, job, rerunnable=False)
+    lab.agents["a"].slow = True
+    lab.unlock()
+    with refused("conflict", "may already be started again"):
+        change(lab, job, rerunnable=False)
 
 
 @pytest.mark.parametrize("restart", [False, True])

@@ -95,7 +95,8 @@ def _check_applicable(job: Job, given: dict[str, Any]) -> None:
 
 def _may_start_again(job: Job) -> bool:
     record = job.record
-    put_back = not record.parts and record.attempt > record.unstarted_attempts
+    earlier_runs = record.attempt - bool(record.parts) - record.unstarted_attempts
+    put_back = earlier_runs > 0 and record.started_at is None
     return record.rerunnable and bool(record.retries or record.orphan_after or record.ending or put_back)
 
 
