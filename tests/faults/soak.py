@@ -1,6 +1,7 @@
 """Runs the fault simulator over many seeds."""
 
 import argparse
+import logging
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
@@ -8,6 +9,8 @@ from tests.faults.world import simulate
 
 
 def tally(seed):
+    # The masters' warnings about the faults would bury the result.
+    logging.disable(logging.WARNING)
     world = simulate(seed)
     return world.faults + Counter(jobs=len(world.history))
 

@@ -95,6 +95,7 @@ class World:
         self.parents = {}
         # How often a user has said that a job may run once more, and the hosts that have lacked its directory.
         self.requeues, self.spoilt = Counter(), set()
+        self._requeues_at_last_start = {}
         self.faults, self.troubled = Counter(), set()
         # By host, the number of the newest request to lock or unlock it.
         self._last_turn = {}
@@ -121,15 +122,13 @@ class World:
             return Process(job, attempt, name, self.chance.random(), 0, False)
         twins = [p for other in self.hosts for p in other.processes if (p.job, p.name) == (job, MAIN)]
         promise(not twins, f"two attempts of job {job} run at once")
-        self.starts[job] += 1
         self.starts[attempt] += 1
         promise(self.starts[attempt] == 1, f"attempt {attempt} started twice")
         record = self.stored().get(job)
         promise(record is not None, f"job {job} runs, and the store does not have it")
-        allowed = 1 + self.requeues[record.number]
-        promise(
-            record.rerunnable or self.starts[job] <= allowed, f"job {job} is not rerunnable and started twice"
-        )
+        is_allowed = self.requeues[record.number] > self._requeues_at_last_start.get(job, -1)
+        promise(record.rerunnable or is_allowed, f"job {job} is not rerunnable and started twice")
+        self._requeues_at_last_start[job] = self.requeues[record.number]
         if parent := self.parents.get(record.name):
             codes = [code for name, (*_, code) in self.exits.items() if name.startswith(f"{parent}-")]
             promise(0 in codes, f"job {job} runs, and job {parent} has never succeeded")
