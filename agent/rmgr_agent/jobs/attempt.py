@@ -3,8 +3,8 @@
 `step` looks only at what is known, never at how it came to be known, so an agent that has just started
 and read the journal carries on exactly where the last one stopped.
 
-On the job's first host the steps are pre, pe_start, main, pe_stop and post. On the others there are
-none: the attempt only holds the job's tasks until it is ordered gone.
+On the job's first host it goes through the table of `phases`. On the others there are no
+steps: the attempt only holds the job's tasks until it is ordered gone.
 """
 
 from __future__ import annotations
@@ -18,6 +18,8 @@ from msgspec.structs import replace
 from rmgr.model.reasons import Reason, word
 from rmgr.model.records import Result
 from rmgr.wire.messages import Order, Report, Start, TaskUsage
+from rmgr_agent.jobs import phases
+from rmgr_agent.jobs.phases import STEP_NAMES, UNDO_NAMES
 from rmgr_agent.jobs.progress import MAIN, TASK_PREFIX, Process, Progress, attempt_name
 from rmgr_agent.keeper.channel import Line
 
@@ -140,7 +142,7 @@ class Attempt:
 
     @property
     def finishing(self) -> bool:
-        return "pe_stop" in self.processes or "post" in self.processes
+        return not self.processes.keys().isdisjoint(UNDO_NAMES)
 
     def live_tasks(self) -> int:
         names = {*self.queued_tasks, *self.asked, *self.processes}
@@ -151,7 +153,7 @@ class Attempt:
 
     def _began_at(self) -> float | None:
         """On the job's other hosts, when its first task did."""
-        for name in ("pre", "pe_start", MAIN) if self.first_host else self.processes:
+        for name in STEP_NAMES if self.first_host else self.processes:
             if (step := self.processes.get(name)) and step.ran:
                 return step.began_at
         return None
@@ -174,7 +176,7 @@ class Attempt:
             return {"at": progress.kill_at or progress.ending_since + order.kill_grace}
         if progress.pause in ("freezing", "frozen"):
             return None
-        for name in ("pe_stop", "post"):
+        for name in UNDO_NAMES:
             if (step := self.processes.get(name)) and step.began_at and not step.ended:
                 return {"at": max(step.began_at, self._thawed_at) + CLEAN_UP_SECONDS}
         if order.time_limit is None or progress.ending or self._has_ended(MAIN):
@@ -276,7 +278,7 @@ class Attempt:
             if process.ended or process.began_at is None:
                 continue
             since = max(process.began_at, self._thawed_at)
-            allowed = CLEAN_UP_SECONDS if name in ("pe_stop", "post") else math.inf
+            allowed = CLEAN_UP_SECONDS if name in UNDO_NAMES else math.inf
             if name.startswith(("suspend", "resume")):
                 allowed = self.start.command_timeout
             if self._is_due(since + (allowed if process.running else min(allowed, START_SECONDS)), now):
@@ -381,38 +383,21 @@ class Attempt:
             self.queued_tasks = [name for name in self.queued_tasks if name not in self.processes]
         if not self.first_host and not progress.ending:
             return
-        for name, wanted in (
-            ("pre", start.pre_command),
-            ("pe_start", start.pe_start),
-            (MAIN, self.first_host),
-        ):
-            if wanted and not self._has_ended(name) and not progress.ending and not self._failed_step():
-                self._spawn(name)
-                return
-        ran = {name for name, process in self.processes.items() if process.ran}
-        pre_passed = "pre" in ran and self.processes["pre"].status == 0
+        if not progress.ending and (step := phases.next_step(start, self.processes)):
+            self._spawn(step)
+            return
         orphaned = progress.ending is not None and progress.ending.code == "orphaned"
-        for name, owed in (
-            ("pe_stop", start.pe_stop and not ran.isdisjoint(("pe_start", MAIN))),
-            ("post", start.post_command and (pre_passed or not ran.isdisjoint(("pe_start", MAIN)))),
-        ):
-            if owed and not orphaned and not self._has_ended(name):
-                # No lock stops these steps, so only what start_command began may still be there.
-                begun = name in self.asked or name in self.processes
-                if begun or (name == "pe_stop" and start.pe_start) or self._sweep(now):
-                    self._spawn(name)
-                return
+        for phase, name in phases.owed_undos(start, self.processes) if not orphaned else ():
+            # No lock stops these steps, so only what the phase itself began may still be there.
+            begun = name in self.asked or name in self.processes
+            if begun or (phase.leaves_processes and phase.step.command(start)) or self._sweep(now):
+                self._spawn(name)
+            return
         if self._sweep(now):
             self._conclude(now)
 
-    def _failed_step(self) -> Process | None:
-        for name in ("pre", "pe_start"):
-            if (step := self.processes.get(name)) and step.ended and step.status != 0:
-                return step
-        return None
-
     def _last_exit(self) -> float | None:
-        steps = (self.processes.get(name) for name in ("pre", "pe_start", MAIN, "pe_stop", "post"))
+        steps = (self.processes.get(name) for name in (*STEP_NAMES, *UNDO_NAMES))
         return max((step.ended_at for step in steps if step and step.ended_at), default=None)
 
     def _sweep(self, now: float) -> bool:
@@ -449,9 +434,11 @@ class Attempt:
         if progress.ending:
             unstarted = Result(progress.ending, unstarted=progress.ending.code != "status_lost")
             return replace(main.result(), reason=progress.ending) if main else unstarted
-        step = self._failed_step()
-        assert step
+        phase = phases.failed_phase(self.processes)
+        assert phase
+        step = self.processes[phase.step.name]
         if step.error is not None:
             return step.result()
-        what = "the queue's pre_command" if step.name == "pre" else "the parallel environment's start_command"
-        return Result(Reason("pre_command", detail=f"{what} {word(step.result().reason)}"), unstarted=True)
+        return Result(
+            Reason("pre_command", detail=f"{phase.title} {word(step.result().reason)}"), unstarted=True
+        )

@@ -19,6 +19,7 @@ from rmgr_agent.jobs.attempt import Attempt
 from rmgr_agent.jobs.commands import Commands
 from rmgr_agent.jobs.files import JobFiles
 from rmgr_agent.jobs.keeperlink import KeeperLink
+from rmgr_agent.jobs.phases import UNDO_NAMES
 from rmgr_agent.jobs.proctrack import Cgroup, Tree, owned_bytes, resident_bytes
 from rmgr_agent.jobs.progress import MAIN, Process, Progress, host_fault
 from rmgr_agent.jobs.spool import Spool
@@ -201,7 +202,7 @@ class LocalExecutor:
         attach = []
         if step != MAIN:
             paths["stdin"] = None
-            if step in ("pe_stop", "post"):
+            if step in UNDO_NAMES:
                 env = {**env, **_how_it_ended(attempt)}
         elif launch.attach:
             attach = [
