@@ -8,7 +8,8 @@ import time
 from prometheus_client import Histogram
 
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0)
-_IDLE_PROBE_SECONDS, _BUSY_PROBE_SECONDS = 0.1, 0.01
+_IDLE_PROBE_SECONDS, _JUDGING_SECONDS, _BUSY_PROBE_SECONDS = 0.5, 0.1, 0.01
+_BUSY_PROBES = 90
 _BUSY_SHARE = 0.05
 
 COMMITS = Histogram(
@@ -19,7 +20,7 @@ COMMITS = Histogram(
 )
 LOOP_LAG = Histogram(
     "rmgr_event_loop_lag_seconds",
-    "How late a timer runs, measured 100 times a second, or 10 while idle.",
+    "How late a timer runs, measured 90 times a second, or twice while idle.",
     buckets=_BUCKETS,
     registry=None,
 )
@@ -29,10 +30,16 @@ async def measure_loop_lag() -> None:
     """A hold of the loop shows as its length less what was left of the pause, so a busy loop gets short pauses."""
     pause = _IDLE_PROBE_SECONDS
     while True:
-        began, used = time.monotonic(), time.thread_time()
-        for _ in range(round(_IDLE_PROBE_SECONDS / pause)):
-            due = time.monotonic() + pause
-            await asyncio.sleep(pause)
-            LOOP_LAG.observe(max(time.monotonic() - due, 0.0))
-        busy = time.thread_time() - used > _BUSY_SHARE * (time.monotonic() - began)
-        pause = _BUSY_PROBE_SECONDS if busy else _IDLE_PROBE_SECONDS
+        # Judged in a long pause, or on a slow machine the short ones would themselves keep it busy for good.
+        used = time.thread_time()
+        await _probe(pause)
+        busy = time.thread_time() - used > _BUSY_SHARE * pause
+        for _ in range(_BUSY_PROBES * busy):
+            await _probe(_BUSY_PROBE_SECONDS)
+        pause = _JUDGING_SECONDS if busy else _IDLE_PROBE_SECONDS
+
+
+async def _probe(pause: float) -> None:
+    due = time.monotonic() + pause
+    await asyncio.sleep(pause)
+    LOOP_LAG.observe(max(time.monotonic() - due, 0.0))
