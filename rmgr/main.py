@@ -49,6 +49,9 @@ GROUPS: dict[str, dict[str, tuple[str, str]]] = {
         "owner": ("rmgr.cli.owner", "show what runs on your machine, what it uses, and your rules"),
         "close": ("rmgr.cli.locks", "start no more jobs on hosts"),
         "open": ("rmgr.cli.locks", "let closed hosts take jobs again"),
+        "reserve": ("rmgr.cli.reservations", "set hosts aside for some users, or for maintenance"),
+        "reservations": ("rmgr.cli.reservations", "list reservations"),
+        "unreserve": ("rmgr.cli.reservations", "end a reservation, or call it off"),
         "host remove": ("rmgr.cli.locks", "forget hosts and their keys"),
         "doctor": ("rmgr_agent.doctor.main", "check this host, and say how to fix what is wrong"),
         "mode list": ("rmgr.cli.hosts", "show the hosts' modes"),
@@ -65,6 +68,8 @@ GROUPS: dict[str, dict[str, tuple[str, str]]] = {
         "queue disable": ("rmgr.cli.queues", "make a queue refuse new jobs"),
         "queue pause": ("rmgr.cli.queues", "start no more jobs from a queue"),
         "queue unpause": ("rmgr.cli.queues", "let a paused queue start jobs again"),
+        "limits": ("rmgr.cli.limits", "show the limits on your jobs, and how much of each is in use"),
+        "projects": ("rmgr.cli.limits", "list projects, with their shares and what they hold"),
         "pes": ("rmgr.cli.queues", "list parallel environments"),
     },
     "Site": {

@@ -42,7 +42,7 @@ class HostsQuery(Paging):
         Meta(description="An expression over load indices and facts, like `mem > 4G && it > 10m`."),
     ] = None
     status: Annotated[
-        str | None, Meta(description="Any of unavail, unreach, locked, closed, busy and ok.")
+        str | None, Meta(description="Any of unavail, unreach, locked, closed, reserved, busy and ok.")
     ] = None
     sort: Annotated[
         str, Meta(description="`name`, `status` or an index; a leading `-` reverses. Unknown values go last.")

@@ -44,6 +44,7 @@ def still_moving(host: Host) -> dict[str, list[str]]:
 def host_view(state: State, host: Host) -> views.Host:
     record, profile, wall = host.record, host.profile, state.now.wall
     settings, closed = profile.settings, record.closed
+    reserved = [it.reason(host.name) for it in host.reservations if it.is_on(wall)]
     return views.Host(
         name=host.name,
         status=host.status(wall),
@@ -53,7 +54,7 @@ def host_view(state: State, host: Host) -> views.Host:
             for lock in record.locks
         ],
         closed=views.Closure(closed.by, closed.reason, instant(closed.since)) if closed else None,
-        reasons=[reason_view(reason) for reason in (*host.obstacles(), *host.refusals(wall))],
+        reasons=[reason_view(reason) for reason in (*host.obstacles(), *reserved, *host.refusals(wall))],
         slots=views.Use(host.slots_total, host.slots_used),
         mem=views.Use(host.mem_total, host.mem_used),
         gpus=views.Use(len(host.gpus), len(host.gpus_used)),

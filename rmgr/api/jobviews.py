@@ -11,14 +11,15 @@ from msgspec.structs import replace
 
 from rmgr.api.call import Call
 from rmgr.api.rows import Row, row_of
-from rmgr.core.jobs import dependencies, falsestarts, orders, pending
+from rmgr.core.jobs import attempts, dependencies, falsestarts, ledger, orders, pending
 from rmgr.core.ops import modes, requeue, saves
+from rmgr.core.scheduler import calendar
 from rmgr.core.scheduler.explain import HostTest, brief_reason, explain, learn_fit
 from rmgr.core.state.classes import JobClass
 from rmgr.core.state.facts import State
 from rmgr.core.state.job import Job
 from rmgr.model import views
-from rmgr.model.clock import instant
+from rmgr.model.clock import format_instant, instant
 from rmgr.model.fields import Placement, Process
 from rmgr.model.hostnames import fold_names
 from rmgr.model.kinds import HostLimit, Terminal
@@ -78,6 +79,7 @@ def job_view(state: State, job: Job, row: Row | None = None) -> views.Job:
         unstarted=unstarted,
         row=row,
         port=record.port,
+        project=record.project,
     )
 
 
@@ -159,6 +161,9 @@ def _in_between(state: State, job: Job) -> list[Reason]:
         if part.stage != "ended" and (host := state.hosts.exactly(part.host)) and not host.in_reach
     ]
     reasons += [notice for part in record.parts if part.stage != "ended" for notice in part.notices]
+    reasons += [
+        Reason("displacing", host.name, detail=other.id) for other, host in attempts.yet_to_leave(state, job)
+    ]
     if record.needs.mode and record.parts[0].stage == "booked":
         reasons += [
             Reason("entering_mode", h.name, detail=record.needs.mode)
@@ -204,6 +209,7 @@ async def why_view(call: Call, job: Job) -> views.Why:
             reasons.append(Reason("finishing", record.parts[0].host))
         if not record.reasons and not record.ending:
             reasons += jobcontrol.why_not_stopped(controlled)
+        reasons += [] if record.ending else _in_the_way(state, job)[:1]
     elif record.array and job.array and record.finished and record.state != "done":
         counts = ", ".join(f"{count} {final}" for final, count in record.array.finished.items() if count)
         lowest = record.array.lowest_failure
@@ -237,6 +243,16 @@ async def why_view(call: Call, job: Job) -> views.Why:
         expected_start=None if start is None else instant(state.now.to_wall(start)),
         row=row,
     )
+
+
+def _in_the_way(state: State, job: Job) -> list[Reason]:
+    reasons = []
+    for host, _ in ledger.hosts_of(state, job):
+        for reservation in (it for it in host.reservations if calendar.is_in_the_way(state, job, it)):
+            at = calendar.moves_at(state, job, reservation)
+            fate = "and cannot be moved" if at is None else f"and is evicted at {format_instant(at)}"
+            reasons.append(Reason("in_the_way", host.name, reservation.name, detail=fate))
+    return reasons
 
 
 def _summary(state: State, job: Job, reasons: list[Reason]) -> str:
@@ -303,4 +319,5 @@ def attempt_view(attempt: AttemptRecord) -> views.Attempt:
         signal=attempt.result.signal,
         end_reason=attempt.result.reason.code,
         end_text=word(attempt.result.reason),
+        project=attempt.project,
     )

@@ -76,7 +76,7 @@ def _of_queues(state: State) -> Iterator[Metric]:
         (
             "queue_slots_used",
             "Slots that the queue's jobs hold.",
-            {n: state.pools["slots", n] for n in queues},
+            {n: state.pools["slots", "queue", n] for n in queues},
         ),
     ):
         yield _family(name, text, "queue", values)

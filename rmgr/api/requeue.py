@@ -233,7 +233,7 @@ class _Requeue:
         states = [s for s in (("failed", "cancelled") if failed else FINAL_STATES) if not only or s in ended]
         if not states:
             return False
-        self._check_room(whole, states, changes.queue if changes else None)
+        self._check_room(whole, states, changes or requests.JobChanges())
         wanted = JobFilter(states=states, finished_too=True, array=job.record.number)
         after: tuple[int, int] | None = (job.record.number, -1)
         await call.term.committed()
@@ -270,7 +270,7 @@ class _Requeue:
                 self._recalled[leaf.job] = [found] if (found := await call.job_or_none(leaf.job)) else []
         return job
 
-    def _check_room(self, array: Job, states: list[str], queue: str | None) -> None:
+    def _check_room(self, array: Job, states: list[str], changes: requests.JobChanges) -> None:
         """Before the first of its pages, so that an array that does not fit is left as it is."""
         record, state = array.record, self.call.state
         assert record.array and array.array
@@ -280,7 +280,8 @@ class _Requeue:
             count = finished.get("failed", 0) + (finished.get("cancelled", 0) if record.condition else 0)
         quotas.check_return(state, array, max(0, count - len(array.array.dropped)))
         if count and self.call.caller.role != "admin":
-            admission.check_room(admission.find_queue(state, queue or record.queue), record.user, count)
+            queue = admission.find_queue(state, changes.queue or record.queue)
+            admission.check_room(state, queue, self.call.caller, changes.project or record.project, count)
 
 
 def _downstream(numbers: set[int], dependents: dict[int, list[JobRecord]]) -> list[JobRecord]:

@@ -69,6 +69,7 @@ async def cluster(call: Call) -> views.Cluster:
         dropped=dict(call.master.dropped),
         you=views.Identity(call.caller.user or None, call.caller.role),
         lsf_reserve_per_slot=compiled.cluster.lsf_reserve_per_slot,
+        projects=list(compiled.config.projects),
     )
 
 

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from rmgr.client.messages import Json
 
 HOSTS_HELP = "names, ranges and groups, like node[01-16],@gpu"
-_STATUSES = ("ok", "busy", "closed", "locked", "unreach", "unavail")
+_STATUSES = ("ok", "busy", "reserved", "closed", "locked", "unreach", "unavail")
 # A narrow terminal shows these, then the site's own indices, then as many of the others as fit.
 _FIRST_INDICES = ("r1m", "ut", "ut_other", "it", "ls", "mem")
 

@@ -105,6 +105,7 @@ def job_request(options: Json) -> Draft:
         here = "." if "send" in options else current_dir()
         rest.insert(0, os.path.join(here, first) if os.path.isfile(first) else first)
     draft = draft_of(options)
+    draft.project = draft.project or os.environ.get("RMGR_PROJECT") or None
     if script is not None:
         draft.take_script(script)
     draft.command = [utf8(word, "the argument") for word in rest]

@@ -16,7 +16,15 @@ if TYPE_CHECKING:
     from rmgr.client.forwarding import Forward
     from rmgr.client.routes import LogChunk
     from rmgr.model.kinds import HostLimit, Rows, Terminal
-    from rmgr.model.requests import JobChanges, JobRequest, Matching, OwnerChanges, ShellRequest, TaskRequest
+    from rmgr.model.requests import (
+        JobChanges,
+        JobRequest,
+        Matching,
+        OwnerChanges,
+        ReservationRequest,
+        ShellRequest,
+        TaskRequest,
+    )
     from rmgr.model.views import (
         Allocation,
         Answer,
@@ -38,15 +46,19 @@ if TYPE_CHECKING:
         InputTaken,
         Job,
         JobFiles,
+        JobInTheWay,
+        Limit,
         Lock,
         Matched,
         Mode,
         Owner,
         OwnerRules,
         Pe,
+        Project,
         Queue,
         Reason,
         Request,
+        Reservation,
         StoredFiles,
         Task,
         TaskOutput,
@@ -86,7 +98,9 @@ __all__ = [
     "JobError",
     "JobFiles",
     "JobFuture",
+    "JobInTheWay",
     "JobRequest",
+    "Limit",
     "Lock",
     "LogChunk",
     "Matched",
@@ -96,10 +110,13 @@ __all__ = [
     "OwnerChanges",
     "OwnerRules",
     "Pe",
+    "Project",
     "Queue",
     "Reason",
     "Refusal",
     "Request",
+    "Reservation",
+    "ReservationRequest",
     "Rows",
     "ShellRequest",
     "StoredFiles",
@@ -123,7 +140,15 @@ _HOMES = {
     "LogChunk": "rmgr.client.routes",
     **dict.fromkeys(("HostLimit", "Rows", "Terminal"), "rmgr.model.kinds"),
     **dict.fromkeys(
-        ("JobChanges", "JobRequest", "Matching", "OwnerChanges", "ShellRequest", "TaskRequest"),
+        (
+            "JobChanges",
+            "JobRequest",
+            "Matching",
+            "OwnerChanges",
+            "ReservationRequest",
+            "ShellRequest",
+            "TaskRequest",
+        ),
         "rmgr.model.requests",
     ),
 }

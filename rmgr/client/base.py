@@ -7,9 +7,10 @@ from abc import ABC, abstractmethod
 from rmgr.client.discovery import Endpoint, discover
 from rmgr.client.retry import RETRY_SECONDS
 from rmgr.client.routes import HostRoutes, JobRoutes, SiteRoutes
+from rmgr.client.sharing import SharingRoutes
 
 
-class BaseClient(HostRoutes, JobRoutes, SiteRoutes, ABC):
+class BaseClient(HostRoutes, JobRoutes, SharingRoutes, SiteRoutes, ABC):
     def __init__(
         self,
         url: str | None = None,

@@ -193,7 +193,7 @@ def memory_limit(job: Json) -> int | None:
 
 
 def note_of(job: Json, name: str) -> str:
-    return str(job["request"]["notes"].get(name, ""))
+    return str((name == "project" and job.get("project")) or job["request"]["notes"].get(name, ""))
 
 
 def shell_status(job: Json) -> int:

@@ -148,6 +148,10 @@ class Submission:
             self._grant_wishes(call.connection)
         inherited = own_environment() if self.inherit else {}
         draft = self.draft
+        # Scripts from elsewhere name accounts, which at a site with no projects are only noted.
+        named = self.notes.get("project") or self.notes.get("account")
+        has_projects = named and call.connection.get("/v1/cluster").get("projects")
+        draft.project = (named if has_projects else os.environ.get("RMGR_PROJECT")) or None
         if self.script:
             draft.take_script(self.script)
         draft.take_process({name: inherited[name] for name in inherited.keys() - self.withheld} | self.env)

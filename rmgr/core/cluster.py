@@ -102,8 +102,8 @@ class Cluster:
         orders.send_orders(state)
         effects, state.effects = state.effects, Effects()
         while state.todo.shares_to_save:
-            user = state.todo.shares_to_save.pop()
-            effects.records["share", user] = ShareRecord(state.share(user).slot_seconds, now.wall)
+            account = state.todo.shares_to_save.pop()
+            effects.records["share", account] = ShareRecord(state.share(account).slot_seconds, now.wall)
         while state.watchlist.outcomes:
             id, outcome = state.watchlist.outcomes.popitem()
             effects.records["outcome", id] = outcome

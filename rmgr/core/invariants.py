@@ -6,10 +6,12 @@ from collections import Counter
 from functools import reduce
 from operator import and_, or_
 
-from rmgr.core.jobs import ledger, lookup, pending
+from rmgr.core.jobs import attempts, ledger, lookup, pending
 from rmgr.core.state.facts import State
+from rmgr.core.state.fairshare import accounts_of
 from rmgr.core.state.hosts import Host
 from rmgr.core.state.job import Job, Pool
+from rmgr.core.state.limits import holders, is_private
 from rmgr.core.state.watchlist import Progress, verdict_of
 from rmgr.model.conditions import leaves
 from rmgr.model.ranges import RangeSet
@@ -32,7 +34,18 @@ def check_invariants(state: State, within_limits: bool = True) -> None:
     pools: Counter[Pool] = Counter()
     for job in placed:
         pools.update(dict(ledger.draws(job.record, sum(part.slots for part in job.record.parts))))
+    for job in (job for job in live if job.array or job.record.state == "pending"):
+        record = job.record
+        pools.update(
+            {("pending", *it): job.weight() for it in holders(record.queue, record.user, record.project)}
+        )
     _same("the pools", {pool: n for pool, n in state.pools.items() if n}, dict(+pools))
+    for job in placed if within_limits else ():
+        _check_limits(state, job, placed)
+    returning = {job for job in placed if job.record.ending and job.record.ending.then == "requeue"}
+    _same("the jobs that return", set(state.returning), returning)
+    for job in placed:
+        _same(f"job {job.id} displacing", bool(job.record.displaces), bool(attempts.yet_to_leave(state, job)))
     for host in state.hosts:
         _check_host(state, host, within_limits)
     for name, resource in state.compiled.config.resources.items():
@@ -49,11 +62,12 @@ def check_invariants(state: State, within_limits: bool = True) -> None:
         )
     advancing = [job for job in placed if not job.record.reasons and job.record.state != "unknown"]
     _same("the timeline", sorted(job.id for _, _, job in state.timeline), sorted(job.id for job in advancing))
-    for user, share in state.shares.items():
+    for account, share in state.shares.items():
+        charged = (job for job in placed if account in accounts_of(job.record.user, job.record.project))
         _same(
-            f"the slots of {user}",
+            f"the slots of {account}",
             share.slots,
-            sum(job.slots for job in placed if job.record.user == user and ledger.is_chargeable(job)),
+            sum(job.cost for job in charged if ledger.is_chargeable(job)),
         )
     for user, held in state.holdings.items():
         own = [job for job in live if job.record.user == user]
@@ -101,6 +115,18 @@ def check_invariants(state: State, within_limits: bool = True) -> None:
             )
 
 
+def _check_limits(state: State, job: Job, placed: list[Job]) -> None:
+    """Urgent jobs pass limits, and an admin may give a job more time. A project's may be waited for by a resume."""
+    record = job.record
+    for limit in state.compiled.limits.on(
+        record.queue, record.user, state.groups.get(record.user, ()), record.project
+    ):
+        if is_private(limit.pool) and limit.pool[0] not in ("pending", "time"):
+            counted = (other for other in placed if not other.record.urgent_by and not other.lent)
+            used = sum(dict(other.draws).get(limit.pool, 0) for other in counted)
+            _same(f"the use of {limit.setting} within it", used <= limit.most, True)
+
+
 def _check_dependencies(state: State, live: list[Job]) -> None:
     named = set()
     for job in live:
@@ -133,14 +159,19 @@ def _check_host(state: State, host: Host, within_limits: bool) -> None:
     _same(f"the memory of {host.name}", host.mem_used, sum(part.mem for part in host.parts.values()))
     scratch = sum(job.record.needs.scratch or 0 for job in host.jobs.values())
     _same(f"the scratch space of {host.name}", host.scratch_used, scratch)
-    _same(
-        f"the GPUs of {host.name}",
-        sorted(host.gpus_used),
-        sorted(n for p in host.parts.values() for n in p.gpus),
-    )
-    _same(
-        f"the CPUs of {host.name}", sorted(host.cpus_used), sorted(n for part in holding for n in part.cpus)
-    )
+    # While a job is displaced, what it holds is booked twice. Still no two may be running with it.
+    present = {id: part for id, part in host.parts.items() if not host.jobs[id].record.displaces}
+    present = {id: part for id, part in present.items() if not (host.overbooked and part.stage == "ended")}
+    running = [part for id, part in present.items() if not host.jobs[id].lent]
+    _same(f"the GPUs of {host.name}", host.gpus_used, {n for part in host.parts.values() for n in part.gpus})
+    _same(f"the CPUs of {host.name}", host.cpus_used, {n for part in holding for n in part.cpus})
+    for what, taken in (
+        ("GPUs", [n for part in present.values() for n in part.gpus]),
+        ("CPUs", [n for part in running for n in part.cpus]),
+    ):
+        _same(f"the {what} of {host.name} each in one job", len(taken), len(set(taken)))
+    own_reservations = [it for it in state.reservations.values() if host.name.lower() in it.host_names]
+    _same(f"the reservations of {host.name}", set(host.reservations), set(own_reservations))
     _same(
         f"the resources of {host.name}", {k: n for k, n in host.resources_used.items() if n}, dict(resources)
     )
@@ -150,7 +181,7 @@ def _check_host(state: State, host: Host, within_limits: bool) -> None:
     _same(
         f"{host.name} open", host.rank is not None, host.takes_jobs() and host.slots_used < host.slots_total
     )
-    if host.exclusive_job:
+    if host.exclusive_job and not host.overbooked:
         _same(
             f"the jobs of {host.name}",
             [id for id, job in host.jobs.items() if not job.lent],
@@ -158,7 +189,9 @@ def _check_host(state: State, host: Host, within_limits: bool) -> None:
         )
     if within_limits:
         own = host.profile.settings.resources
-        fits = host.slots_used <= host.slots_total and host.mem_used <= host.mem_total
+        fits = sum(part.slots for part in running) <= host.slots_total
+        fits = fits and sum(part.mem for part in present.values()) <= host.mem_total
+        resources = sum((Counter(dict(host.jobs[id].record.needs.use)) for id in present), Counter())
         fits = fits and host.gpus_used <= host.gpus.keys()
         fits = fits and all(resources[name] <= own.get(name, 0) for name in state.compiled.host_resources)
         _same(f"{host.name} within its size", fits, True)

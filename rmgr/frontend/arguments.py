@@ -165,36 +165,19 @@ def words_of(*known: str) -> Callable[[str], list[str]]:
 
 
 def future_time(text: str) -> str:
-    """Returns `19:00` (the next one), `2027-01-31 19:00` or `+2h` as an RFC 3339 time."""
-    return _instant(text.strip(), 1)
+    """Returns `19:00` or `tue 19:00` (the next one), `2027-01-31 19:00` or `+2h` as an RFC 3339 time."""
+    return time_after(text, None)
+
+
+def time_after(text: str, instant: str | None) -> str:
+    """Like `future_time`, but counted from that instant."""
+    from rmgr.frontend.times import parse_time
+
+    return parse_time(text.strip(), 1, instant)
 
 
 def past_time(text: str) -> str:
     """Returns `09:00` (the last one), `2027-01-31` or `7d` (ago) as an RFC 3339 time."""
-    return _instant(text.strip(), -1)
+    from rmgr.frontend.times import parse_time
 
-
-def _instant(text: str, direction: int) -> str:
-    from datetime import UTC, datetime, time, timedelta
-
-    now, word = datetime.now(), text.lower()
-    days = {"yesterday": -1, "today": 0, "tomorrow": 1}
-    try:
-        if word == "now":
-            moment = now
-        elif word in days:
-            moment = datetime.combine(now.date() + timedelta(days[word]), time())
-        elif clock := re.fullmatch(r"([0-9]{1,2}):([0-9]{2})(?::([0-9]{2}))?", text):
-            moment = datetime.combine(now.date(), time(int(clock[1]), int(clock[2]), int(clock[3] or 0)))
-            if (moment - now) * direction < timedelta():
-                moment += timedelta(direction)
-        elif re.match("[0-9]{4}-[0-9]{2}-[0-9]{2}", text):
-            moment = datetime.fromisoformat(re.sub("[ T]+([0-9]):", r"T0\1:", text.upper()))
-        else:
-            span = word.removeprefix("now").removeprefix("+" if direction > 0 else "-")
-            moment = now.astimezone(UTC) + timedelta(seconds=direction * parse_duration(span))
-        return moment.astimezone(UTC).isoformat().replace("+00:00", "Z")
-    except (ValueError, OverflowError, Refusal):
-        span_example = "+2h" if direction > 0 else "7d"
-        advice = f"write it like 19:00, 2027-01-31, '2027-01-31 19:00' or {span_example}"
-        raise invalid(f"{quoted(text)} is not a time; {advice}") from None
+    return parse_time(text.strip(), -1)

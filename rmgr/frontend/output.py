@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _GREEN, _YELLOW, _RED, _DIM, _BOLD = "32", "33", "31", "2", "1"
 _COLOURS = {
     **dict.fromkeys(("ok", "running", "open", "on"), _GREEN),
-    **dict.fromkeys(("busy", "closed", "locked", "suspended", "paused", "held"), _YELLOW),
+    **dict.fromkeys(("busy", "reserved", "closed", "locked", "suspended", "paused", "held"), _YELLOW),
     **dict.fromkeys(("unavail", "unreach", "unknown", "failed", "disabled"), _RED),
     **dict.fromkeys(("done", "cancelled"), _DIM),
 }

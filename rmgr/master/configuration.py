@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from rmgr.master.strangers import unknown_names
 from rmgr.model.config import Config
 from rmgr.model.configfile import parse_config
 from rmgr.model.configvalues import at
@@ -38,9 +39,11 @@ def load_text(text: str) -> Loaded:
 
 def load_file(path: str) -> Loaded:
     try:
-        return load_text(read_text(path, "the configuration", MAX_CONFIG_BYTES))
+        loaded = load_text(read_text(path, "the configuration", MAX_CONFIG_BYTES))
     except Refusal as refusal:
         raise Refusal("invalid_config", f"{path}: {refusal.message}") from None
+    loaded.warnings.extend(unknown_names(loaded.config))
+    return loaded
 
 
 def _import_hook(reference: str) -> Callable[..., Any]:

@@ -17,7 +17,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 from rmgr.core.cluster import Cluster
 from rmgr.core.jobs import orders
-from rmgr.core.ops import configure
+from rmgr.core.ops import configure, projects
 from rmgr.core.state.config import CompiledConfig
 from rmgr.core.state.facts import SYSTEM, MasterSettings, State
 from rmgr.master.acceptor import Acceptor
@@ -54,6 +54,7 @@ _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.1, 5.0
 _PURGE_EVERY_SECONDS = 3600.0
 _BLOBS_PER_DELETE = 100
 _NAMES_EVERY_SECONDS = 60.0
+_GROUPS_EVERY_SECONDS = 600.0
 
 log = logging.getLogger(__name__)
 
@@ -343,6 +344,7 @@ class Master:
     async def _see_out(self, term: Term) -> None:
         purging = asyncio.create_task(self._purge_now_and_then(term))
         collecting = asyncio.create_task(self.collector.run())
+        learning = asyncio.create_task(self._follow_groups(term))
         try:
             while self._leadership and not term.failure:
                 if (masters := self._masters()) != term.state.master_settings.masters:
@@ -353,6 +355,7 @@ class Master:
         finally:
             purging.cancel()
             collecting.cancel()
+            learning.cancel()
 
     async def reload(self, by: str = SYSTEM) -> None:
         path = self.options.config_path
@@ -376,6 +379,7 @@ class Master:
                 "invalid_config",
                 "files.store and files.endpoint change only when the master is started again",
             )
+        await self._learn_groups(self.serving())
         term = self.serving()
         before, master_settings = self.loaded, term.state.master_settings
         self.loaded = loaded
@@ -387,6 +391,21 @@ class Master:
             raise
         self.files.config = files
         await term.committed()
+
+    async def _learn_groups(self, term: Term) -> None:
+        """Of the users who have unfinished jobs. Each submission brings its own user's."""
+        users = [user for user, held in term.state.holdings.items() if held.jobs]
+        found = await asyncio.gather(*map(self.accounts.groups, users), return_exceptions=True)
+        known = {
+            user: groups for user, groups in zip(users, found, strict=True) if isinstance(groups, frozenset)
+        }
+        with contextlib.suppress(Refusal):
+            term.apply(projects.learn_groups, known)
+
+    async def _follow_groups(self, term: Term) -> None:
+        while True:
+            await self._learn_groups(term)
+            await asyncio.sleep(_GROUPS_EVERY_SECONDS)
 
     async def _purge_now_and_then(self, term: Term) -> None:
         while True:

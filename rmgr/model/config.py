@@ -116,6 +116,22 @@ class Amounts(Struct, frozen=True):
     gpus: Count | None = None
 
 
+class LimitsConfig(Struct, frozen=True):
+    """Of one user, over all queues."""
+
+    total: Amounts = Amounts()
+    max_running: Count | None = None
+    max_pending: Count | None = None
+
+
+class ProjectConfig(LimitsConfig, frozen=True):
+    """Its limits are on all of its jobs together."""
+
+    description: str = ""
+    members: tuple[str, ...] = ()
+    share: Annotated[float, Meta(gt=0)] = 1.0
+
+
 class QueueConfig(Struct, frozen=True):
     description: str = ""
     priority: Annotated[int, Meta(ge=-(2**31), le=2**31)] = 0
@@ -141,6 +157,7 @@ class QueueConfig(Struct, frozen=True):
     release_gpus: bool = False
     pes: tuple[str, ...] | None = None
     preempts: tuple[str, ...] = ()
+    preempt_by: Literal["suspend", "requeue"] = "suspend"
     load_balance: bool = False
     exclusive: bool = False
     exclusive_ignores_lock: bool = False
@@ -214,6 +231,9 @@ class Config(Struct, frozen=True):
     pes: dict[str, PeConfig] = field(default_factory=dict)
     resources: dict[str, ResourceConfig] = field(default_factory=dict)
     modes: dict[str, ModeConfig] = field(default_factory=dict)
+    # By user, %group or *.
+    limits: dict[str, LimitsConfig] = field(default_factory=dict)
+    projects: dict[str, ProjectConfig] = field(default_factory=dict)
 
 
 def index_table(site: dict[str, IndexConfig]) -> dict[str, Index]:

@@ -10,6 +10,7 @@ from msgspec import structs
 
 from rmgr.model.config import (
     DEFAULT_PES,
+    Amounts,
     ClusterConfig,
     Config,
     FilesConfig,
@@ -17,6 +18,7 @@ from rmgr.model.config import (
     Hosts,
     HostTable,
     IndexConfig,
+    LimitsConfig,
     PeConfig,
     QueueConfig,
     index_table,
@@ -57,6 +59,8 @@ def parse_config(text: str) -> Config:
         pes=DEFAULT_PES | {name: _read_pe(reader, name, table) for name, table in tables["pes"].items()},
         resources=reader.value(sections["resources"], tables["resources"], ("resources",)),
         modes=reader.value(sections["modes"], tables["modes"], ("modes",)),
+        limits={who: _read_limits(reader, who, table) for who, table in tables["limits"].items()},
+        projects=reader.value(sections["projects"], tables["projects"], ("projects",)),
     )
 
 
@@ -117,6 +121,8 @@ def _explain_syntax(error: str, text: str) -> str:
     hint = ""
     if header := re.match(r"\[hosts\.([^\"'#]{1,200})\]", line):
         hint = "" if "twice" in cause else f"; quote the hosts: [hosts.{toml_key(header[1])}]"
+    elif header := re.match(r"\[limits\.([^\"'#]{1,200})\]", line):
+        hint = "" if "twice" in cause else f"; quote the name: [limits.{toml_key(header[1])}]"
     elif re.match(r"(?i)begin\s|(create|set)\s+(queue|server)\s|(pe_name|qname)\s+\w", line):
         hint = "; `rmgr config import` converts the files of LSF, Grid Engine and PBS"
     elif "\xa0" in lines[number - 1]:
@@ -154,6 +160,24 @@ def _dotted_name(name: str, key: str, table: dict[str, Any]) -> str | None:
         return f"{name}.{key}"
     inner, item = next(iter(table.items()))
     return _dotted_name(f"{name}.{key}", inner, item) if isinstance(item, dict) and len(name) < 200 else None
+
+
+def _read_limits(reader: Reader, who: str, value: object) -> LimitsConfig:
+    path = ("limits", who)
+    if who in schema_of(LimitsConfig):
+        raise wrong(path, 'belongs in a table that names its users, such as [limits."*"]')
+    for key, item in as_table(value, path).items():
+        if key in schema_of(Amounts):
+            raise wrong((*path, key), f"unknown key; write it as total = {{ {key} = ... }}")
+        if (
+            key not in schema_of(LimitsConfig)
+            and isinstance(item, dict)
+            and item.keys() & schema_of(LimitsConfig)
+        ):
+            raise wrong(
+                (*path, key), f"unknown key; quote a name with dots: [limits.{toml_key(f'{who}.{key}')}]"
+            )
+    return reader.struct(LimitsConfig, value, path)
 
 
 def _read_pe(reader: Reader, name: str, table: object) -> PeConfig:

@@ -136,6 +136,13 @@ class Sizing(Group):
         in_change='"" removes it.',
         metavar="EXPR",
     )
+    reservation: kinds.Text | None = option(
+        None,
+        "only on this reservation's hosts, once it has begun",
+        "Only on this reservation's hosts, once it has begun.",
+        in_change='"" removes it.',
+        metavar="NAME",
+    )
     order: kinds.HostOrder = option(
         (),
         "take the hosts that are best by these first; --order=-mem reverses",
@@ -257,6 +264,12 @@ class Queueing(Group):
         "The queue to run in.",
         null="the default queue",
         flags=("-q", "--queue"),
+    )
+    project: kinds.Name | None = option(
+        None,
+        "the project that it is charged to; default: $RMGR_PROJECT, or your only one",
+        "The project that it is charged to.",
+        null="the user's project; a user in several must name one",
     )
     name: kinds.Name | None = option(
         None,

@@ -13,7 +13,7 @@ from rmgr.model.limits import MAX_HOSTS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Mapping
+    from collections.abc import Collection, Iterable, Mapping
 
 MAX_HOST_NAME_CHARS = 253
 MAX_GROUP_DEPTH = 32
@@ -62,31 +62,55 @@ def fold_names(names: Iterable[str]) -> str:
 
 
 class Selector:
-    """Hosts as people write them: `node[01-16], login*, @gpu`."""
+    """Hosts as people write them: `node[01-16], login*, @gpu, !node7`.
 
-    __slots__ = ("_name_set", "_pattern", "globs", "names", "text")
+    What a `!` leaves out is left out of its own list, wherever it stands there. So a group's is not left out of a
+    list that has the group. A list with nothing else leaves it out of all hosts.
+    """
 
-    def __init__(self, text: str, groups: Mapping[str, str]) -> None:
-        if not _TERM.search(text):
+    __slots__ = ("_groups", "_name_set", "_pattern", "globs", "left_out", "names", "text")
+
+    def __init__(self, text: str, groups: Mapping[str, str], _reading: _Reading | None = None) -> None:
+        reading = _reading or _Reading(groups)
+        written = _TERM.findall(text)
+        if not written:
             raise invalid("the list of hosts is empty")
-        terms: dict[str, None] = {}
-        _gather_terms(text, groups, (), set(), terms)
-        if sum(map(_count, terms)) > MAX_HOSTS:
-            raise invalid(f"{quoted(text)} names more than {MAX_HOSTS:,} hosts")
-        spelled = dict.fromkeys(word for term in terms for word in _expand(term))
-        globs = dict.fromkeys(word for word in spelled if "*" in word or "?" in word)
+        unwanted = [term[1:] for term in written if term.startswith("!")]
+        if any(not term or term.startswith("!") for term in unwanted):
+            raise invalid(f"in {quoted(text)}, a ! must stand right before what it leaves out, like !ws5")
         self.text = text
-        self.names: tuple[str, ...] = tuple(word for word in spelled if word not in globs)
-        self.globs: tuple[str, ...] = tuple(globs)
-        for name in self.names:
+        self.left_out = Selector(",".join(unwanted), groups, reading) if unwanted else None
+        terms: dict[str | Selector, None] = {}
+        reading.gather([term for term in written if not term.startswith("!")] or ["*"], set(), terms)
+        # Those that leave hosts out themselves. The others are spelt out.
+        self._groups = [term for term in terms if isinstance(term, Selector)]
+        if sum(_count(term) if isinstance(term, str) else len(term.names) for term in terms) > MAX_HOSTS:
+            raise invalid(f"{quoted(text)} names more than {MAX_HOSTS:,} hosts")
+        words = {
+            term: _expand(term) if isinstance(term, str) else [*term.names, *term.globs] for term in terms
+        }
+        own = dict.fromkeys(word for term in terms if isinstance(term, str) for word in words[term])
+        self._name_set = frozenset(word for word in own if not _is_glob(word))
+        for name in filter(self._name_set.__contains__, own):
             check_host_name(name)
-        self._name_set = frozenset(self.names)
-        self._pattern = _compile_globs(self.globs) if self.globs else None
+        self._pattern = _compile_globs(own_globs) if (own_globs := tuple(filter(_is_glob, own))) else None
+        # A host that it picks has one of the names, or fits one of the globs. Only `matches` says if it is picked.
+        spelled = dict.fromkeys(word for some in words.values() for word in some)
+        self.globs: tuple[str, ...] = tuple(filter(_is_glob, spelled))
+        self.names: tuple[str, ...] = tuple(
+            word for word in spelled if not _is_glob(word) and not self._leaves_out((word, short_name(word)))
+        )
 
-    def matches(self, aliases: Iterable[str]) -> bool:
+    def _leaves_out(self, aliases: Collection[str]) -> bool:
+        return self.left_out is not None and self.left_out.matches(aliases)
+
+    def matches(self, aliases: Collection[str]) -> bool:
         """Whether it picks the host that goes by these lower-case names."""
         pattern = self._pattern
-        return any(alias in self._name_set or (pattern and pattern.match(alias)) for alias in aliases)
+        return (
+            any(alias in self._name_set or (pattern and pattern.match(alias)) for alias in aliases)
+            or any(group.matches(aliases) for group in self._groups)
+        ) and not self._leaves_out(aliases)
 
     def __repr__(self) -> str:
         return f"Selector({self.text!r})"
@@ -104,23 +128,39 @@ def _is_ipv6(name: str) -> bool:
     return True
 
 
-def _gather_terms(
-    text: str, groups: Mapping[str, str], within: tuple[str, ...], seen: set[str], terms: dict[str, None]
-) -> None:
-    for term in _TERM.findall(text):
-        if not term.startswith("@"):
-            terms[term.lower()] = None
-            continue
-        group = term[1:]
-        if group not in groups:
-            raise invalid(f"there is no host group {quoted(group)}{nearest(group, groups)}")
-        if group in within:
-            raise invalid(f"a host group contains itself: @{' > @'.join([*within, group])}")
-        if len(within) >= MAX_GROUP_DEPTH:
-            raise invalid(f"host groups are nested more than {MAX_GROUP_DEPTH} deep")
-        if group not in seen:
-            seen.add(group)
-            _gather_terms(groups[group], groups, (*within, group), seen, terms)
+def _is_glob(word: str) -> bool:
+    return "*" in word or "?" in word
+
+
+class _Reading:
+    """The groups, while a list is read."""
+
+    def __init__(self, groups: Mapping[str, str]) -> None:
+        self._groups = {"all": "*", **groups}
+        self._within: list[str] = []
+        self._made: dict[str, Selector] = {}
+
+    def gather(self, written: list[str], seen: set[str], terms: dict[str | Selector, None]) -> None:
+        for term in written:
+            if not term.startswith("@"):
+                terms[term.lower()] = None
+                continue
+            group = term[1:]
+            if group not in self._groups:
+                raise invalid(f"there is no host group {quoted(group)}{nearest(group, self._groups)}")
+            if group in self._within:
+                raise invalid(f"a host group contains itself: @{' > @'.join([*self._within, group])}")
+            if len(self._within) >= MAX_GROUP_DEPTH:
+                raise invalid(f"host groups are nested more than {MAX_GROUP_DEPTH} deep")
+            if group not in seen:
+                seen.add(group)
+                self._within.append(group)
+                if "!" not in (text := self._groups[group]):
+                    self.gather(_TERM.findall(text), seen, terms)
+                else:
+                    self._made[group] = self._made.get(group) or Selector(text, self._groups, self)
+                    terms[self._made[group]] = None
+                self._within.pop()
 
 
 def _ranges(brackets: str) -> list[str]:

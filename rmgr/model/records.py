@@ -202,6 +202,7 @@ class Revision(Struct, frozen=True, omit_defaults=True):
     rerunnable: bool | None = None
     begin: float | None = None
     from_start: bool = False
+    project: str | None = None
 
 
 class JobRecord(Struct, omit_defaults=True):
@@ -263,6 +264,9 @@ class JobRecord(Struct, omit_defaults=True):
     revision: Revision | None = None
     # No other job on its hosts has it.
     port: int | None = None
+    project: str | None = None
+    # It has booked what these jobs still hold, and is not ordered until they have left its hosts.
+    displaces: tuple[str, ...] = ()
 
     def snapshots(self) -> list[SnapshotRef]:
         saved = self.saved or Saved()
@@ -306,6 +310,7 @@ class AttemptRecord(Struct, omit_defaults=True):
     suspended_seconds: float = 0.0
     cpu_seconds: float = 0.0
     peak_mem: int = 0
+    project: str | None = None
 
 
 class LockRecord(Struct, frozen=True, omit_defaults=True):
@@ -409,6 +414,25 @@ class QueueRecord(Struct, omit_defaults=True):
     enabled: bool | None = None
     paused: bool | None = None
     idle_since: float | None = None
+
+
+class ReservationRecord(Struct, omit_defaults=True):
+    """With neither users nor projects, it is for maintenance."""
+
+    name: str
+    hosts: tuple[str, ...]
+    begins: float
+    ends: float
+    by: str
+    users: tuple[str, ...] = ()
+    projects: tuple[str, ...] = ()
+    reason: str | None = None
+    # Its beginning has been announced.
+    begun: bool = False
+
+
+class UserRecord(Struct):
+    groups: frozenset[str]
 
 
 class ShareRecord(Struct):

@@ -10,6 +10,7 @@ from rmgr.model.fields import Changeable, JobFields
 from rmgr.model.kinds import (
     Body,
     Digest,
+    Instant,
     Name,
     Quantity,
     Role,
@@ -221,6 +222,22 @@ class UnlockHostsRequest(HostsRequest):
 
 
 class CloseHostsRequest(HostsRequest):
+    reason: Text | None = None
+
+
+class ReservationRequest(Body):
+    name: Name
+    hosts: Selector
+    begins_at: Annotated[Instant | None, Meta(description="null: now.")] = None
+    seconds: Annotated[Seconds | None, Meta(description="How long it lasts.")] = None
+    ends_at: Annotated[Instant | None, Meta(description="In place of `seconds`.")] = None
+    users: Annotated[
+        list[Name], Meta(max_length=1000, description="Users, and Unix groups like `%staff`.")
+    ] = field(default_factory=list)
+    projects: Annotated[list[Name], Meta(max_length=1000)] = field(default_factory=list)
+    maintenance: Annotated[
+        bool, Meta(description="In place of users and projects: it is for nobody's jobs.")
+    ] = False
     reason: Text | None = None
 
 

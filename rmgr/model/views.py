@@ -14,7 +14,7 @@ from rmgr.model.structs import AsView
 
 T = TypeVar("T")
 
-HostStatus = Literal["unavail", "unreach", "locked", "closed", "busy", "ok"]
+HostStatus = Literal["unavail", "unreach", "locked", "closed", "reserved", "busy", "ok"]
 JobState = Literal["pending", "running", "suspended", "unknown", "done", "failed", "cancelled"]
 ModeState = Literal["off", "entering", "on", "leaving"]
 
@@ -252,6 +252,7 @@ class Job(Struct):
     port: Annotated[int | None, Meta(description="Its `RMGR_PORT`, which no other job on its hosts has.")] = (
         None
     )
+    project: str | None = None
 
 
 class NotRequeued(Struct):
@@ -330,6 +331,7 @@ class Attempt(Struct):
     signal: int | None
     end_reason: str
     end_text: str
+    project: str | None = None
 
 
 class Usage(Struct):
@@ -476,6 +478,58 @@ class Queue(Struct):
     ]
 
 
+class Limit(Struct):
+    scope: Literal["user", "project", "queue"]
+    name: Annotated[str, Meta(description="Of the user, project or queue.")]
+    user: Annotated[str | None, Meta(description="Set where a queue limits each user.")]
+    what: Annotated[str, Meta(description="running, pending, slots, mem, time or gpus.")]
+    limit: float
+    used: float
+    setting: Annotated[str, Meta(description="Its key in the configuration.")]
+
+
+class Project(Struct):
+    name: str
+    description: str
+    members: list[str]
+    share: float
+    recent_slot_seconds: Annotated[float, Meta(description="Its decaying usage, by which fair share goes.")]
+    running: Annotated[int, Meta(description="Its jobs that have hosts.")]
+    pending: int
+    slots: int
+    mem: int
+    gpus: int
+
+
+class JobInTheWay(Struct):
+    id: str
+    name: str
+    user: str
+    hosts: list[str]
+    moves_at: Annotated[
+        datetime | None, Meta(description="When it is evicted. null: it cannot be moved, and runs on.")
+    ]
+
+
+class Reservation(Struct):
+    name: str
+    hosts: list[str]
+    begins_at: datetime
+    ends_at: datetime
+    active: bool
+    users: list[str]
+    projects: list[str]
+    maintenance: bool
+    by: str
+    reason: str | None
+    in_the_way: Annotated[
+        list[JobInTheWay],
+        Meta(
+            description="The first 1,000 of the jobs there that it is not for, and that may not have ended by then."
+        ),
+    ]
+
+
 class Pe(Struct):
     name: str
     slots: Use
@@ -535,6 +589,7 @@ class Cluster(Struct):
     lsf_reserve_per_slot: Annotated[
         bool, Meta(description="Whether bsub counts rusage[mem] for each slot.")
     ] = False
+    projects: list[str] = field(default_factory=list)
 
 
 class Token(Struct):

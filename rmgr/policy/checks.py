@@ -43,7 +43,7 @@ def check_config(config: Config) -> list[str]:
     """Refuses the first contradiction, or returns the warnings."""
     _check_cluster(config.cluster)
     _check_known(("cluster", "default_queue"), [config.cluster.default_queue], config.queues, "queue")
-    for section in ("groups", "queues", "pes", "resources", "modes"):
+    for section in ("groups", "queues", "pes", "resources", "modes", "projects"):
         _check_names(section, getattr(config, section))
     _check_vocabulary(config)
     for group in config.groups:
@@ -61,6 +61,10 @@ def check_config(config: Config) -> list[str]:
         _check_pe(("pes", name), pe)
     for name, mode in config.modes.items():
         _check_mode(("modes", name), mode, config)
+    for who in config.limits.keys() - {"*"}:
+        _check_users(("limits", who), [who])
+    for name, project in config.projects.items():
+        _check_users(("projects", name, "members"), project.members)
     return find_warnings(config)
 
 

@@ -21,7 +21,7 @@ def find_warnings(config: Config) -> list[str]:
     kinds = vocabulary(config)
     selectors = {name: Selector(queue.hosts or "*", config.groups) for name, queue in config.queues.items()}
     sorts = _sorts_of_host(config, list(selectors.values()))
-    warnings = list(_bare_group_names(config))
+    warnings = [*_bare_group_names(config), *_idle_limits(config)]
     for name, queue in config.queues.items():
         hosts = [sort.settings for sort in sorts if any(map(selectors[name].matches, sort.aliases))]
         for key, text in (
@@ -31,6 +31,20 @@ def find_warnings(config: Config) -> list[str]:
         ):
             warnings.append(f"{show_path(('queues', name))}.{key}: {text}")
     return warnings
+
+
+def _idle_limits(config: Config) -> Iterator[str]:
+    unbooked = next((name for name, queue in config.queues.items() if not queue.default.mem), None)
+    for section in ("limits", "projects"):
+        for name, limits in getattr(config, section).items():
+            if limits.total.mem is not None and unbooked:
+                yield (
+                    f"{show_path((section, name))}.total.mem: a job that asks for no memory counts for none; "
+                    f"set {show_path(('queues', unbooked))}.default.mem"
+                )
+    for name, project in config.projects.items():
+        if not project.members:
+            yield f"{show_path(('projects', name))}.members: is empty, so nobody may use the project"
 
 
 def _bare_group_names(config: Config) -> Iterator[str]:
@@ -52,7 +66,7 @@ def _bare_group_names(config: Config) -> Iterator[str]:
 
 def _words(selector: str) -> list[str]:
     # A comma inside brackets belongs to a range.
-    return re.sub(r"\[[^]]*\]", "[]", selector).lower().replace(",", " ").split()
+    return re.sub(r"\[[^]]*\]", "[]", selector).lower().replace(",", " ").replace("!", " ").split()
 
 
 class _Sort(NamedTuple):
@@ -126,6 +140,8 @@ def _idle_settings(queue: QueueConfig, hosts: list[HostConfig]) -> Iterator[tupl
         advice = "does nothing for jobs that are not rerunnable; set rerunnable = true or use --rerunnable"
         if queue.on_stop == "requeue":
             yield "on_stop", f'"requeue" {advice}'
+        if queue.preempt_by == "requeue" and not queue.preempts:
+            yield "preempt_by", f'"requeue" {advice}'
         if queue.requeue_after is not None:
             yield "requeue_after", advice
     has_window = queue.run_window is not None or any(host.run_window is not None for host in hosts)

@@ -15,9 +15,11 @@ from rmgr.model.records import (
     OutcomeRecord,
     QueueRecord,
     ReplyRecord,
+    ReservationRecord,
     ShareRecord,
     StoredRecord,
     TokenRecord,
+    UserRecord,
     job_id,
 )
 from rmgr.store.batch import Batch
@@ -118,6 +120,8 @@ class Store:
         snapshot.shares = records("share", ShareRecord)
         snapshot.outcomes = records("outcome", OutcomeRecord)
         snapshot.stored = records("stored", StoredRecord)
+        snapshot.reservations = list(records("reservation", ReservationRecord).values())
+        snapshot.users = records("user", UserRecord)
         snapshot.retired_keys = set(records("retired", str))
         snapshot.replies = records("reply", ReplyRecord)
         rows = execute(

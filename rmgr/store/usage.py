@@ -14,7 +14,17 @@ _PERIODS = {"day": "%Y-%m-%d", "week": "%G-W%V", "month": "%Y-%m"}
 GROUPINGS = ("user", "queue", "host", "name", *_PERIODS)
 # Someone, or the queue's policy, ended it on purpose.
 _CANCELLING = frozenset(
-    {"killed", "stopped", "evicted", "moved", "requeue", "owner_killed", "memory_pressure"}
+    {
+        "killed",
+        "stopped",
+        "evicted",
+        "moved",
+        "requeue",
+        "owner_killed",
+        "memory_pressure",
+        "displaced",
+        "made_way",
+    }
 )
 
 

@@ -324,6 +324,7 @@ class Start(Struct, omit_defaults=True):
     # What is put over the files that were sent.
     checkpoint: SnapshotRef | None = None
     port: int | None = None
+    project: str | None = None
 
 
 class Order(Message):

@@ -239,6 +239,8 @@ class FakeStore:
             done,
             outcomes=self.read("outcome", records.OutcomeRecord),
             stored=self.read("stored", records.StoredRecord),
+            reservations=list(self.read("reservation", records.ReservationRecord).values()),
+            users=self.read("user", records.UserRecord),
         )
 
     def check_against(self, state):

@@ -19,7 +19,7 @@ def fresh_classes(state):
     for job, klass in state.line.class_of.items():
         members[klass].append(job)
     for klass, jobs in members.items():
-        fresh = JobClass(klass.key, state.queues[klass.key.queue], state.compiled)
+        fresh = JobClass(klass.key, state.queues[klass.key.queue], state.compiled, state.groups)
         fresh.avoided = klass.avoided
         first = min(jobs, key=lambda job: (-job.record.priority, *age(job)))
         fresh.first = lambda first=first: first

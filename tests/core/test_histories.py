@@ -237,7 +237,7 @@ def check_nothing_waits_needlessly(lab):
     for klass in state.line.classes.values():
         assert word(lab.explain(klass.first().id).reason)
         if not pending.array_limit(klass.first()):
-            fresh[klass] = JobClass(klass.key, klass.queue, state.compiled)
+            fresh[klass] = JobClass(klass.key, klass.queue, state.compiled, state.groups)
             fresh[klass].first, fresh[klass].avoided = klass.first, klass.avoided
     startable = [klass for klass, anew in fresh.items() if could_start(state, anew)]
     assert not any(lab.cluster.memo.of(klass).stuck for klass in startable)
@@ -273,7 +273,8 @@ def test_a_random_history(seed, monkeypatch):
     ]:
         lab.finish(*running)
         lab.tick(600, step=300)
-    assert not any(lab.state.pools.values()) and not lab.state.timeline and not lab.state.lent
+    assert {pool[0] for pool, used in lab.state.pools.items() if used} <= {"pending"}
+    assert not lab.state.timeline and not lab.state.lent
     for host in lab.state.hosts:
         assert not (host.jobs or host.slots_used or host.mem_used or host.gpus_used or host.cpus_used)
         assert all(mode.state == "off" for mode in host.record.modes.values())

@@ -3,7 +3,7 @@
 import { path, queryString } from "./api.js";
 import { h, patch } from "./dom.js";
 
-export const HOST_STATUSES = ["ok", "busy", "locked", "closed", "unreach", "unavail"];
+export const HOST_STATUSES = ["ok", "busy", "reserved", "locked", "closed", "unreach", "unavail"];
 
 /** Each status and state has a shape of its own, so that none is told by colour alone. */
 export const mark = (status) => h("i.mark", { class: status, "aria-hidden": "true" });

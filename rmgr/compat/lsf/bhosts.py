@@ -21,8 +21,13 @@ if TYPE_CHECKING:
 _INDICES = {"r15s": 6, "r1m": 6, "r15m": 6, "ut": 5, "pg": 6, "io": 6, "ls": 4, "it": 6}
 _INDICES |= dict.fromkeys(("tmp", "swp", "mem"), 6)
 _RUN_QUEUES = ("r15s", "r1m", "r15m")
-_LOAD_STATUS = {"locked": "lockU", "closed": "ok", "unreach": "-ok"}
-_CLOSED_FOR = {"locked": "closed_Lock", "closed": "closed_Adm", "busy": "closed_Busy"}
+_LOAD_STATUS = {"locked": "lockU", "closed": "ok", "reserved": "ok", "unreach": "-ok"}
+_CLOSED_FOR = {
+    "locked": "closed_Lock",
+    "closed": "closed_Adm",
+    "reserved": "closed_Adm",
+    "busy": "closed_Busy",
+}
 _SLOT_HEADING = ("JL/U", "MAX", "NJOBS", "RUN", "SSUSP", "USUSP", "RSV")
 
 

@@ -17,7 +17,14 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from rmgr.client.messages import Json
 
-_STATES = {"unavail": "down", "unreach": "down", "locked": "offline", "closed": "offline", "busy": "busy"}
+_STATES = {
+    "unavail": "down",
+    "unreach": "down",
+    "locked": "offline",
+    "closed": "offline",
+    "reserved": "reserve",
+    "busy": "busy",
+}
 _LISTS = {
     "all": ("free", "job-exclusive", "busy", "offline", "down"),
     "up": ("free", "job-exclusive", "busy"),

@@ -125,7 +125,9 @@ def _by_queue(call: Invocation, jobs: list[Json], only_used: bool) -> Iterator[s
         places = [place for place in rows if place.endswith(f"@{host['name']}")]
         for place in places or ([] if only_used else [f"{default}@{host['name']}"]):
             use = f"0/{host['slots']['used']}/{host['slots']['total']}"
-            letter = {"ok": "", "busy": "a", "closed": "d", "locked": "s"}.get(host["status"], "u")
+            letter = {"ok": "", "reserved": "", "busy": "a", "closed": "d", "locked": "s"}.get(
+                host["status"], "u"
+            )
             yield "-" * 81
             yield f"{place:<30} BIP   {use:<14} {load_average(host):<8} {architecture(host):<13} {letter}"
             yield from (

@@ -31,14 +31,16 @@ _BY_THE_AGENT = ("memory_limit", "scratch_limit", *CROWDED_OUT_CODES, *EVICTION_
 MOST_TIMES_CROWDED_OUT = 3
 
 
-def begin(state: State, job: Job, parts: tuple[Part, ...], pe: str | None) -> None:
+def begin(
+    state: State, job: Job, parts: tuple[Part, ...], pe: str | None, displaces: tuple[str, ...] = ()
+) -> None:
     record = job.record
     pending.withdraw(state, job)
     lifecycle.move(state, job, "place")
     if (job.parent or job).record.condition:
         record.dependency_met = not record.awaits_dependency
     record.attempt += 1
-    record.parts, record.pe = parts, pe
+    record.parts, record.pe, record.displaces = parts, pe, displaces
     record.port = ports.choose(state, record)
     record.orphan_after = state.queues[record.queue].config.orphan_after if record.rerunnable else None
     if job.barred:
@@ -46,7 +48,11 @@ def begin(state: State, job: Job, parts: tuple[Part, ...], pe: str | None) -> No
     job.booked_at = state.now.mono
     ledger.book(state, job)
     state.save(job)
-    if record.needs.mode:
+    _go_ahead(state, job)
+
+
+def _go_ahead(state: State, job: Job) -> None:
+    if job.record.needs.mode:
         state.todo.to_switch.update((host, None) for host, _ in ledger.hosts_of(state, job))
     else:
         advance(state, job)
@@ -54,6 +60,8 @@ def begin(state: State, job: Job, parts: tuple[Part, ...], pe: str | None) -> No
 
 def advance(state: State, job: Job) -> None:
     """Orders the parts whose turn has come."""
+    if job.record.displaces:
+        return
     parts = job.record.parts
     others = parts[1:]
     confirmed = not others or all(part.stage in ("running", "suspended") for part in others)
@@ -62,6 +70,26 @@ def advance(state: State, job: Job) -> None:
             part.stage = "sent"
             state.todo.to_order[job.id] = job
             state.save(job)
+
+
+def yet_to_leave(state: State, job: Job) -> list[tuple[Job, Host]]:
+    """The jobs that it displaces, where they may still be running on its hosts."""
+    return [
+        (other, host)
+        for host, _ in ledger.hosts_of(state, job)
+        for id in job.record.displaces
+        if (other := host.jobs.get(id)) and other.record.ending and host.parts[id].stage != "ended"
+    ]
+
+
+def follow_displaced(state: State, host: Host) -> None:
+    for job in list(host.jobs.values()):
+        if job.record.displaces and not yet_to_leave(state, job):
+            job.record.displaces = ()
+            # Its time limit counts from now.
+            ledger.follow_timeline(state, job, moved=True)
+            state.save(job)
+            _go_ahead(state, job)
 
 
 def is_unordered(job: Job) -> bool:
@@ -137,10 +165,11 @@ def end(state: State, job: Job, ending: Ending) -> None:
     if len(record.parts) > 1 and ending.then != "fail" and not job.controlled.finishing and not record.result:
         ending = replace(ending, at=(record.ending and record.ending.at) or state.now.wall)
     record.ending = ending
-    job.controlled.ending = True
+    ledger.follow_ending(state, job)
     for part in record.parts:
         if part.stage == "booked":
             part.stage = "ended"
+    record.displaces = ()
     state.todo.to_order[job.id] = job
     state.save(job)
     _conclude_if_over(state, job, 0.0)
@@ -149,6 +178,8 @@ def end(state: State, job: Job, ending: Ending) -> None:
 def end_part(state: State, job: Job, part: Part, result: Result, ended_ago: float = 0.0) -> None:
     record = job.record
     part.stage, part.unsaved = "ended", result.unsaved
+    if record.ending and (host := state.hosts.exactly(part.host)) and host.overbooked:
+        state.defer(follow_displaced, host)
     if part is record.parts[0]:
         decided_at = record.ending and record.ending.at
         if (
@@ -306,4 +337,5 @@ def attempt_record(state: State, job: Job, result: Result, ended_at: float) -> A
         suspended_seconds=job.suspended_seconds(state.now.mono),
         cpu_seconds=cpu_seconds,
         peak_mem=peak_mem,
+        project=record.project,
     )

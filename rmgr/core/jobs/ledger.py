@@ -7,8 +7,10 @@ from bisect import bisect_left, insort
 from functools import lru_cache
 
 from rmgr.core.state.facts import State
+from rmgr.core.state.fairshare import accounts_of
 from rmgr.core.state.hosts import Host
 from rmgr.core.state.job import Job, Pool
+from rmgr.core.state.limits import holders
 from rmgr.model.records import JobRecord, Needs, Part
 from rmgr.policy.controlled import ControlledJob, JobOnHost
 from rmgr.policy.jobcontrol import adopt_reasons
@@ -16,13 +18,15 @@ from rmgr.policy.jobcontrol import adopt_reasons
 
 def draws(record: JobRecord, slots: int) -> tuple[tuple[Pool, int], ...]:
     """What a placed job takes from each pool, whether or not that pool has a limit today."""
-    drawn = _draws(record.queue, record.user, record.needs, record.pe, slots, len(record.parts))
+    drawn = _draws(
+        record.queue, record.user, record.project, record.needs, record.pe, slots, len(record.parts)
+    )
     return tuple(draw for draw in drawn if not is_yielded(draw[0])) if record.yielded else drawn
 
 
 def is_yielded(pool: Pool) -> bool:
     """With its slots, a job gives up its part of the limits that others share and that hold no real thing."""
-    return pool[0] in ("jobs", "slots", "time", "pe") and len(pool) == 2
+    return pool[0] == "pe" or (pool[0] in ("jobs", "slots", "time") and pool[1] in ("queue", "project"))
 
 
 def set_yielded(state: State, job: Job, yielded: bool) -> None:
@@ -34,15 +38,21 @@ def set_yielded(state: State, job: Job, yielded: bool) -> None:
 
 @lru_cache(maxsize=1024)
 def _draws(
-    queue: str, user: str, needs: Needs, pe: str | None, slots: int, hosts: int
+    queue: str, user: str, project: str | None, needs: Needs, pe: str | None, slots: int, hosts: int
 ) -> tuple[tuple[Pool, int], ...]:
+    amounts = {
+        "jobs": 1,
+        "slots": slots,
+        "mem": needs.mem_for(slots),
+        "time": math.ceil(needs.time or 0),
+        "gpus": needs.gpus * hosts,
+    }
     drawn: list[tuple[Pool, int]] = [
-        (("jobs", queue), 1),
-        (("jobs", queue, user), 1),
-        (("slots", queue), slots),
-        (("mem", queue), needs.mem_for(slots)),
-        (("time", queue), math.ceil(needs.time or 0)),
-        (("gpus", queue), needs.gpus * hosts),
+        ((what, *holder), amount)
+        for holder in holders(queue, user, project)
+        for what, amount in amounts.items()
+        # A queue limits only the number of each user's jobs.
+        if what == "jobs" or holder[0] != "queue_user"
     ]
     if pe:
         drawn.append((("pe", pe), slots))
@@ -70,17 +80,19 @@ def book(state: State, job: Job) -> None:
     record = job.record
     job.controlled = controlled = ControlledJob(job.id, age(record), record.needs.exclusive)
     controlled.urgent = record.urgent_by is not None
-    controlled.ending = record.ending is not None
+    follow_ending(state, job)
     # After a restart, a job may be booked whose slots and CPUs another has borrowed.
     if record.reasons and any(reason.code == "preempted" for reason in record.reasons):
         job.lent, state.lent[job.id] = True, job
     job.lent |= record.yielded
-    job.slots = 0
+    job.slots, job.cost = 0, 0.0
     for part in record.parts:
         job.slots += part.slots
         # After a restart. The host of a part that has ended may be a new one of the same name.
         if part.stage != "ended" and (host := state.hosts.exactly(part.host)):
             host.jobs[job.id], host.parts[job.id] = job, part
+            host.overbooked |= bool(record.displaces)
+            job.cost += _cost(host, record.needs, part)
             JobOnHost(controlled, host.controlled, host.profile.rules[record.queue])
             _hold(host, job, part, 1)
             if not job.lent:
@@ -96,6 +108,29 @@ def book(state: State, job: Job) -> None:
     follow_timeline(state, job)
 
 
+def follow_ending(state: State, job: Job) -> None:
+    assert job.controlled
+    ending = job.record.ending
+    job.controlled.ending = ending is not None
+    if ending and ending.then == "requeue":
+        state.returning[job] = None
+    else:
+        state.returning.pop(job, None)
+
+
+def _cost(host: Host, needs: Needs, part: Part) -> float:
+    """The host's slots, times the largest share of it that the part takes: of its slots, memory or GPUs."""
+    slots = host.slots_total
+    if needs.exclusive:
+        return max(slots, part.slots, len(part.gpus))
+    if not (part.mem or part.gpus):
+        return part.slots
+    by_mem = slots * min(1.0, part.mem / host.mem_total) if host.mem_total else 0.0
+    by_gpus = len(part.gpus) * max(1.0, slots / max(1, len(host.gpus)))
+    # Sums of these are exact.
+    return round(max(part.slots, by_mem, by_gpus) * 64) / 64
+
+
 def release(state: State, job: Job) -> None:
     record = job.record
     for host, _ in hosts_of(state, job):
@@ -104,6 +139,7 @@ def release(state: State, job: Job) -> None:
     follow_timeline(state, job)
     state.lent.pop(job.id, None)
     state.moving.pop(job, None)
+    state.returning.pop(job, None)
     draw_from_pools(state, job, -1)
     del state.queues[record.queue].booked[job.id]
     if job.parent and job.parent.array:
@@ -119,11 +155,22 @@ def vacate(state: State, host: Host, job: Job) -> None:
     _hold(host, job, part, -1)
     if not job.lent:
         _occupy(state, host, job, part, -1)
+    if host.overbooked:
+        _recount(host)
     if host.record.modes:
         state.todo.to_switch[host] = None
     if host.stopped:
         state.todo.to_review[host] = None
     state.host_changed(host)
+
+
+def _recount(host: Host) -> None:
+    """What a job has given up may be booked by the one that displaces it too, or the other way round."""
+    present = [job for job in host.jobs.values() if not job.lent]
+    host.gpus_used = {uuid for part in host.parts.values() for uuid in part.gpus}
+    host.cpus_used = {cpu for job in present for cpu in host.parts[job.id].cpus}
+    host.exclusive_job = next((job.id for job in present if job.record.needs.exclusive), None)
+    host.overbooked = any(job.record.ending for job in host.jobs.values())
 
 
 def set_lent(state: State, job: Job, lent: bool) -> None:
@@ -135,6 +182,8 @@ def set_lent(state: State, job: Job, lent: bool) -> None:
         del state.lent[job.id]
     for host, part in hosts_of(state, job):
         _occupy(state, host, job, part, -1 if lent else 1)
+        if host.overbooked:
+            _recount(host)
         state.open_hosts.update(host, state.now.mono)
 
 
@@ -192,11 +241,26 @@ def is_chargeable(job: Job) -> bool:
 
 
 def _follow_charge(state: State, job: Job) -> None:
-    if job.charged == is_chargeable(job):
-        return
+    if job.charged != is_chargeable(job):
+        job.charged = not job.charged
+        _charge(state, job, 1 if job.charged else -1)
+
+
+def _charge(state: State, job: Job, sign: int) -> None:
     record = job.record
-    job.charged = not job.charged
-    state.share(record.user).slots += job.slots if job.charged else -job.slots
-    # A first start needs no write: a master that starts again counts from the job's own record.
-    if not job.charged or record.started_at is not None:
-        state.todo.shares_to_save.add(record.user)
+    for account in accounts_of(record.user, record.project):
+        state.share(account).slots += sign * job.cost
+        # A first start needs no write: a master that starts again counts from the job's own record.
+        if sign < 0 or record.started_at is not None:
+            state.todo.shares_to_save.add(account)
+
+
+def change_project(state: State, job: Job, project: str) -> None:
+    """Of a job that is booked. What it has used so far stays with its earlier account."""
+    draw_from_pools(state, job, -1)
+    if job.charged:
+        _charge(state, job, -1)
+    job.record.project = project
+    if job.charged:
+        _charge(state, job, 1)
+    draw_from_pools(state, job, 1)

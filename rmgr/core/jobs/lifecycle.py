@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import partial
+from functools import lru_cache, partial
 from typing import get_args
 
 from msgspec.structs import replace
@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from rmgr.core.jobs import pending, quotas
 from rmgr.core.state import transitions
 from rmgr.core.state.facts import State
-from rmgr.core.state.job import Job
+from rmgr.core.state.job import Job, Pool
+from rmgr.core.state.limits import holders
 from rmgr.core.state.transitions import JobEvent
 from rmgr.model.ranges import RangeSet
 from rmgr.model.reasons import Reason, word
@@ -65,11 +66,17 @@ def count_in_queue(state: State, job: Job, sign: int) -> None:
     tally(state, record, "pending" if job.array else record.state, sign * job.weight())
 
 
+@lru_cache(maxsize=1024)
+def _pending_pools(queue: str, user: str, project: str | None) -> list[Pool]:
+    return [("pending", *holder) for holder in holders(queue, user, project)]
+
+
 def tally(state: State, record: JobRecord, job_state: str, jobs: int) -> None:
     queue = state.queues[record.queue]
     queue.counts[job_state] += jobs
     if job_state == "pending":
-        queue.pending_by_user[record.user] += jobs
+        for pool in _pending_pools(record.queue, record.user, record.project):
+            state.pools[pool] += jobs
     idle = not queue.counts[job_state] and not any(queue.counts.values())
     if idle != (queue.record.idle_since is not None):
         queue.record.idle_since = state.now.wall if idle else None
@@ -263,7 +270,7 @@ def split_off(state: State, parent: Job, position: int) -> Job:
 
 def clear_attempt(job: Job) -> None:
     record = job.record
-    record.parts, record.pe, record.orphan_after = (), None, None
+    record.parts, record.pe, record.orphan_after, record.displaces = (), None, None, ()
     record.ending = record.result = record.started_at = record.ended_at = record.suspended_at = None
     record.reasons = tuple(reason for reason in record.reasons if reason.code == "user")
     record.run_seconds = record.suspended_seconds = 0.0

@@ -8,11 +8,11 @@ from rmgr.core.jobs import falsestarts, ledger
 from rmgr.core.state.facts import State
 from rmgr.core.state.hosts import Host
 from rmgr.core.state.job import Job
+from rmgr.core.state.leaving import Leaving
 from rmgr.model.config import FilesConfig, PeConfig
 from rmgr.model.errors import Refusal
 from rmgr.model.records import Ending, JobRecord, Launch, Part
 from rmgr.model.rows import Packed
-from rmgr.model.warning import parse_warning
 from rmgr.wire.messages import Locks, Order, Ping, Settings, Share, Start, Want
 
 # A stall of the master that is shorter than the handshakes it would cause should break no link.
@@ -59,12 +59,7 @@ def is_eviction(ending: Ending | None) -> bool:
 
 
 def grace_of(state: State, record: JobRecord) -> float:
-    """A job that takes minutes to save its work before its time limit takes as long when it is evicted."""
-    queue, launch = state.queues[record.queue].config, record.launch
-    if launch.grace is None and launch.warn is None:
-        return queue.kill_grace
-    wanted = launch.grace or max(parse_warning(launch.warn or "")[1], queue.kill_grace)
-    return min(wanted, max(queue.max_grace, queue.kill_grace))
+    return Leaving.of(record).grace_in(state.queues[record.queue].config)
 
 
 def may_run_as_root(state: State) -> bool:
@@ -113,7 +108,7 @@ def start_of(state: State, host: Host, job: Job, part: Part) -> Start:
     )
     start.cpus = part.cpus or state.compiled.cpus.get(record.queue, ())
     start.nice = queue.nice
-    start.port = record.port
+    start.port, start.project = record.port, record.project
     start.checkpoint = record.saved.checkpoint if record.saved else None
     start.orphan_after = record.orphan_after
     start.max_tasks = part.slots

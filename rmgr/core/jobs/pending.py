@@ -73,7 +73,7 @@ def class_key(state: State, job: Job) -> ClassKey:
 
 def class_for(state: State, job: Job) -> JobClass:
     """A class that holds no job, and only says what this one needs."""
-    return JobClass(ClassKey.of(job), state.queues[job.record.queue], state.compiled)
+    return JobClass(ClassKey.of(job), state.queues[job.record.queue], state.compiled, state.groups)
 
 
 def reconsider(state: State, job: Job) -> None:
@@ -84,7 +84,7 @@ def reconsider(state: State, job: Job) -> None:
     key = class_key(state, job)
     klass = state.line.classes.get(key)
     if klass is None:
-        klass = JobClass(key, state.queues[key.queue], state.compiled)
+        klass = JobClass(key, state.queues[key.queue], state.compiled, state.groups)
         state.line.open(klass)
         state.start_faults.add_class(klass)
     # Equal jobs keep one copy of what they need.

@@ -48,6 +48,13 @@ def relayed_caller(state: State, host: Host, user: str, groups: frozenset[str]) 
     return Caller(user, role, groups, host.name, advice, is_admin(state, user, groups))
 
 
+def owner_of(state: State, caller: Caller, record: JobRecord) -> Caller:
+    """The job's user, for when an admin acts on it."""
+    if caller.user == record.user:
+        return caller
+    return Caller(record.user, "user", state.groups.get(record.user, frozenset()))
+
+
 def forbid(caller: Caller, what: str) -> Refusal:
     if caller.role == "anonymous":
         return Refusal("unauthenticated", f"a token is needed to {what}")

@@ -1,4 +1,4 @@
-"""Whether a queue accepts what a job asks for."""
+"""Whether what a job asks for is accepted: by its queue, and by the limits on its user and its project."""
 
 from __future__ import annotations
 
@@ -6,24 +6,25 @@ from collections import Counter
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
-from rmgr.core.ops import access, modes
+from rmgr.core.ops import access, modes, reservations
 from rmgr.core.ops.access import Caller
 from rmgr.core.state.classes import FREE_SLOTS, smallest_shape
 from rmgr.core.state.facts import State
 from rmgr.core.state.hosts import Host
+from rmgr.core.state.limits import UNITS, Holder, Limit, holders
 from rmgr.core.state.queues import Queue
 from rmgr.model.config import Amounts
 from rmgr.model.errors import Refusal, invalid, nearest, quoted
+from rmgr.model.hostfile import split_hosts
 from rmgr.model.kinds import HostLimit
 from rmgr.model.limits import MAX_HOSTS
-from rmgr.model.records import HostPick, Launch, Needs
+from rmgr.model.records import HostPick, JobRecord, Launch, Needs
 from rmgr.model.units import MAX_BYTES, format_value
 from rmgr.model.warning import parse_warning
 from rmgr.policy.expression import compile_expression
 
-_UNITS = {"slots": "number", "mem": "bytes", "time": "seconds", "gpus": "number"}
 _UNBOUNDED = Amounts()
 
 
@@ -33,7 +34,7 @@ def find_queue(state: State, name: str) -> Queue:
     return state.queues[name]
 
 
-def check_entry(queue: Queue, owner: Caller, jobs: int) -> None:
+def check_entry(queue: Queue, owner: Caller) -> None:
     config = queue.config
     if not queue.enabled:
         raise Refusal("queue_disabled", f"queue {queue.name} is disabled and accepts no jobs")
@@ -41,27 +42,40 @@ def check_entry(queue: Queue, owner: Caller, jobs: int) -> None:
         raise Refusal(
             "forbidden", f"{owner.user} may not use queue {queue.name}: see its users and deny_users"
         )
-    check_room(queue, owner.user, jobs)
 
 
-def check_room(queue: Queue, user: str, jobs: int) -> None:
-    config = queue.config
-    if config.max_pending is None and config.max_pending_per_user is None:
-        return
-    records = (job.record for job in queue.booked.values())
-    # They will be pending once their grace is over.
-    returning = [r.user for r in records if r.ending and r.ending.then == "requeue" and r.state != "pending"]
-    for setting, limit, count in (
-        ("max_pending", config.max_pending, queue.counts["pending"] + len(returning)),
-        (
-            "max_pending_per_user",
-            config.max_pending_per_user,
-            queue.pending_by_user[user] + returning.count(user),
-        ),
-    ):
-        if limit is not None and count + jobs > limit:
-            message = f"queues.{queue.name}.{setting} is {limit}, and {count + jobs} jobs would be pending"
-            raise Refusal("over_limit", message)
+def check_room(
+    state: State,
+    queue: Queue,
+    owner: Caller,
+    project: str | None,
+    jobs: int,
+    counted: JobRecord | None = None,
+) -> None:
+    """For so many more pending jobs. With `counted`, they are pending already, in that job's queue and project."""
+    had = holders(counted.queue, counted.user, counted.project) if counted else []
+    for limit in state.compiled.limits.on(queue.name, owner.user, owner.groups, project):
+        what, holder = limit.pool[0], limit.pool[1:]
+        if what == "pending" and holder not in had:
+            count = state.pools[limit.pool] + _returning(state, holder) + jobs
+            if count > limit.most:
+                raise Refusal(
+                    "over_limit", f"{limit.setting} is {limit.most}, and {count} jobs would be pending"
+                )
+
+
+def _returning(state: State, holder: Holder) -> int:
+    """They will be pending once their grace is over."""
+    records = (job.record for job in state.returning)
+    return sum(it.state != "pending" and holder in holders(it.queue, it.user, it.project) for it in records)
+
+
+def check_reservation(state: State, queue: Queue, owner: Caller, project: str | None, name: str) -> None:
+    reservation = reservations.find(state, name)
+    if not reservation.admits(owner.user, owner.groups, project, name):
+        raise Refusal("forbidden", f"reservation {name} is {reservation.purpose()}, and so not for this job")
+    if not any(host in queue.hosts for host in reservations.hosts_of(state, reservation)):
+        raise invalid(f"queue {queue.name} has none of the hosts of reservation {name}")
 
 
 def with_defaults(queue: Queue, needs: Needs) -> Needs:
@@ -75,7 +89,12 @@ def with_defaults(queue: Queue, needs: Needs) -> Needs:
 
 
 def check_needs(
-    state: State, queue: Queue, owner: Caller, needs: Needs, admitted: tuple[str, ...] = ()
+    state: State,
+    queue: Queue,
+    owner: Caller,
+    project: str | None,
+    needs: Needs,
+    admitted: tuple[str, ...] = (),
 ) -> tuple[str, ...]:
     """Returns the parallel environments that the job may use.
 
@@ -100,9 +119,10 @@ def check_needs(
         known = [*state.compiled.config.resources, *state.compiled.host_resources]
         if name not in known:
             raise Refusal("not_found", f"there is no resource {quoted(name)}{nearest(name, known)}")
+    limits = state.compiled.limits.on(queue.name, owner.user, owner.groups, project)
     if needs.pe:
-        return _usable_pes(state, queue, owner, needs, admitted)
-    if refusal := _out_of_bounds(queue, needs, "pe_slots"):
+        return _usable_pes(state, queue, owner, limits, needs, admitted)
+    if refusal := _out_of_bounds(queue, limits, needs, "pe_slots"):
         raise refusal
     return ()
 
@@ -131,7 +151,7 @@ def checked_order(state: State, order: Sequence[str]) -> tuple[str, ...]:
     return tuple(order)
 
 
-def _out_of_bounds(queue: Queue, needs: Needs, rule: str | int) -> Refusal | None:
+def _out_of_bounds(queue: Queue, limits: list[Limit], needs: Needs, rule: str | int) -> Refusal | None:
     """The bounds count the whole job, at the smallest that its allocation rule can make it."""
     most = queue.config.max.mem
     if most is not None and needs.mem_limit and needs.mem_limit > most:
@@ -140,24 +160,31 @@ def _out_of_bounds(queue: Queue, needs: Needs, rule: str | int) -> Refusal | Non
         return Refusal("over_limit", f"{setting}, and the job asks for a memory limit of {limit}")
     slots, hosts = smallest_shape(needs, rule)
     asked = Amounts(slots, needs.mem_for(slots), needs.time, needs.gpus * hosts)
-    for bound in ("min", "max", "total"):
-        amounts = getattr(queue.config, bound)
-        for name, unit in _UNITS.items() if amounts != _UNBOUNDED else ():
-            limit, amount = getattr(amounts, name), getattr(asked, name)
-            if limit is None:
-                continue
-            setting = f"queues.{queue.name}.{bound}.{name} is {format_value(limit, unit)}"
-            if amount is None and bound != "min":
-                return Refusal("over_limit", f"{setting}, so the job needs a time limit")
-            if amount is not None and (amount < limit if bound == "min" else amount > limit):
-                spread = f": {needs.gpus} on each of {hosts} hosts" if name == "gpus" and hosts > 1 else ""
-                asks = f"the job asks for {format_value(amount, unit)}{spread}"
-                return Refusal("over_limit", f"{setting}, and {asks}")
+    bounds = [
+        (name, limit, f"queues.{queue.name}.{bound}.{name}", bound == "min")
+        for bound in ("min", "max")
+        if (amounts := getattr(queue.config, bound)) != _UNBOUNDED
+        for name, limit in asdict(amounts).items()
+        if limit is not None
+    ]
+    bounds += [
+        (it.pool[0], it.most, it.setting, False) for it in limits if it.pool[0] in Amounts.__struct_fields__
+    ]
+    for name, limit, key, is_least in bounds:
+        amount, unit = getattr(asked, name), UNITS.get(name, "number")
+        setting = f"{key} is {format_value(limit, unit)}"
+        if amount is None and not is_least:
+            return Refusal("over_limit", f"{setting}, so the job needs a time limit")
+        if amount is not None and (amount < limit if is_least else amount > limit):
+            spread = f": {needs.gpus} on each of {hosts} hosts" if name == "gpus" and hosts > 1 else ""
+            return Refusal(
+                "over_limit", f"{setting}, and the job asks for {format_value(amount, unit)}{spread}"
+            )
     return None
 
 
 def _usable_pes(
-    state: State, queue: Queue, owner: Caller, needs: Needs, admitted: tuple[str, ...]
+    state: State, queue: Queue, owner: Caller, limits: list[Limit], needs: Needs, admitted: tuple[str, ...]
 ) -> tuple[str, ...]:
     pes, pattern = state.compiled.config.pes, needs.pe or ""
     most = needs.max_slots or needs.slots
@@ -182,7 +209,7 @@ def _usable_pes(
             refusals.append(
                 invalid(f"{who} takes {each} slots on each host, so ask for a multiple of {each}")
             )
-        elif refusal := _out_of_bounds(queue, needs, each):
+        elif refusal := _out_of_bounds(queue, limits, needs, each):
             refusals.append(refusal)
         else:
             usable.append(name)
@@ -199,6 +226,20 @@ def pick_hosts(
 ) -> tuple[HostPick, ...]:
     mentions: Counter[Host] = Counter()
     limits: dict[Host, list[HostLimit]] = {}
+    terms = [
+        term for entry in entries if isinstance(entry, str) and "!" in entry for term in split_hosts(entry)
+    ]
+    unwanted = [term for term in terms if term.startswith("!")]
+    # A `!` holds for the whole list, and not only for its own entry.
+    rest = state.compiled.selector(",".join(unwanted)) if unwanted else None
+    if rest:
+        state.hosts.check_left_out(rest)
+        entries = [
+            term
+            for entry in entries
+            for term in (split_hosts(entry) if isinstance(entry, str) else [entry])
+            if not (isinstance(term, str) and term.startswith("!"))
+        ] or ["*"]
     for entry in entries:
         if isinstance(entry, HostLimit):
             host = state.hosts.find(entry.name)
@@ -207,6 +248,7 @@ def pick_hosts(
         else:
             selector = state.compiled.selector(entry)
             hosts, spelt_out = state.hosts.select(selector), not selector.globs and "@" not in entry
+        hosts = [host for host in hosts if not rest or rest.matches(host.aliases)]
         usable = [host for host in hosts if not _closed_to(host, queue, user)]
         if len(usable) < len(hosts) and (spelt_out or not usable):
             raise next(refusal for host in hosts if (refusal := _closed_to(host, queue, user)))
@@ -214,6 +256,8 @@ def pick_hosts(
             mentions[host] = mentions[host] + 1 if spelt_out else mentions[host] or 1
         if mentions.total() > 10 * MAX_HOSTS:
             raise Refusal("over_limit", f"the host list names more than {10 * MAX_HOSTS} slots")
+    if not mentions:
+        raise invalid("the list of hosts leaves out every host that it names")
     counted = any(count > 1 for count in mentions.values())
     picks = []
     for host, count in mentions.items():

@@ -110,6 +110,7 @@ def _invent(state: State, number: int, index: int | None, start: Start, array: J
             state.now.wall,
             array=None if index is None else ArrayRecord(str(index), unstarted=[0, 1]),
             adopted=True,
+            project=start.project,
         )
         array = Job(record)
         lifecycle.enter(state, array)

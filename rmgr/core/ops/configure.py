@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from msgspec.structs import asdict
 
 from rmgr.core.jobs import revisions
-from rmgr.core.ops import membership
+from rmgr.core.ops import membership, projects
 from rmgr.core.state.config import CompiledConfig
 from rmgr.core.state.facts import SYSTEM, State
 from rmgr.core.state.queues import Queue
@@ -75,8 +75,9 @@ def reload(state: State, compiled: CompiledConfig, by: str = SYSTEM) -> None:
     state.shared = {name: known for name, known in state.shared.items() if name in compiled.shared_indices}
     for host in state.hosts:
         membership.configure(state, host)
-    state.line.compile(compiled)
-    state.changes.pass_due = state.changes.reloaded = True
+    state.line.compile(compiled, state.groups)
+    projects.charge_loose_jobs(state)
+    state.changes.forget_all()
     state.effects.records["meta", "config"] = compiled.text
     state.emit("config.reloaded", compiled.cluster.name, by=by)
 

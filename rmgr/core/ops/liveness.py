@@ -8,7 +8,7 @@ from functools import partial
 from itertools import chain, repeat
 
 from rmgr.core.jobs import attempts, control, falsestarts, orders
-from rmgr.core.ops import locks, modes, reports
+from rmgr.core.ops import locks, modes, reports, reservations
 from rmgr.core.state.effects import LinkWork
 from rmgr.core.state.facts import State
 from rmgr.core.state.hosts import NOTHING, Host, Reach
@@ -269,6 +269,7 @@ def run_round(state: State, late_seconds: float = 0.0) -> None:
     if abs(offset - state.wall_offset) > _CLOCK_STEP_SECONDS:
         state.wall_offset = offset
         locks.restate_deadlines(state)
+    reservations.run_round(state)
     if late_seconds > cluster.exchange_interval:
         # The master slept: vectors may lie unread, and agents may have given up their links.
         be_patient(state)

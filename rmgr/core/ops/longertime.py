@@ -1,20 +1,43 @@
-"""Keeps a user from taking back, by a longer time limit, the start that backfill has reserved for another job."""
+"""Keeps a user from taking back, by a longer time limit, what backfill or a reservation has set aside for others."""
 
 from __future__ import annotations
 
 import math
 
+from rmgr.core.jobs import ledger
+from rmgr.core.scheduler import calendar
 from rmgr.core.scheduler.backfill import reserve
+from rmgr.core.scheduler.place import may_hold_hosts
 from rmgr.core.scheduler.ranking import Ranking
 from rmgr.core.state.classes import JobClass
 from rmgr.core.state.facts import State
 from rmgr.core.state.job import Job
 from rmgr.core.work import Task
+from rmgr.model.clock import format_instant
 from rmgr.model.errors import Refusal
+from rmgr.model.requests import JobChanges
 from rmgr.model.units import format_duration
 
 # The check holds up the event loop, so it is given up after about 50 ms.
 _MOST_LOOKS = 10_000
+
+
+def check_reservations(state: State, placed: list[Job], changes: JobChanges) -> None:
+    """A job that was let onto reserved hosts because it would leave in time must still do so."""
+    for job in placed if state.reservations else ():
+        record = job.record
+        longer = (changes.time or 0.0) - (record.needs.time or math.inf)
+        movable = record.rerunnable if changes.rerunnable is None else changes.rerunnable
+        if movable or not (longer > 0 or record.rerunnable):
+            continue
+        later = changes.time - record.needs.time if changes.time and record.needs.time else 0.0
+        for reservation in (it for host, _ in ledger.hosts_of(state, job) for it in host.reservations):
+            if calendar.is_in_the_way(state, job, reservation, later):
+                raise Refusal(
+                    "forbidden",
+                    f"job {job.id} would then be in the way of reservation {reservation.name}, from "
+                    f"{format_instant(reservation.begins)}; an admin can change it",
+                )
 
 
 def check_longer_time(state: State, placed: list[Job], seconds: float) -> None:
@@ -31,7 +54,7 @@ def check_longer_time(state: State, placed: list[Job], seconds: float) -> None:
     after = {job: mono + seconds - job.run_seconds(mono) for job in before}
     longer, by_queue = next(iter(before)), dict[str, list[JobClass]]()
     for klass in sorted(state.line.classes.values(), key=Ranking(state).rank):
-        if not klass.queue.paused:
+        if may_hold_hosts(state, klass):
             by_queue.setdefault(klass.queue.name, []).append(klass)
     looks = _MOST_LOOKS
 

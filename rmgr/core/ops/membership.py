@@ -5,7 +5,7 @@ from __future__ import annotations
 from hmac import compare_digest
 
 from rmgr.core.jobs import attempts, ledger, orders
-from rmgr.core.ops import access, liveness, tokens
+from rmgr.core.ops import access, liveness, reservations, tokens
 from rmgr.core.ops.access import Caller
 from rmgr.core.state.facts import State
 from rmgr.core.state.hosts import Host
@@ -83,6 +83,7 @@ def _check_new_name(state: State, name: str, named_by_token: bool) -> None:
 
 def add(state: State, host: Host) -> None:
     state.hosts.add(host)
+    reservations.mark(state, host)
     for namesake in state.hosts.namesakes(host.name):
         configure(state, namesake)
 

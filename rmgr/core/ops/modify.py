@@ -7,9 +7,9 @@ from typing import Any
 from msgspec.structs import asdict, replace
 
 from rmgr.core.jobs import dependencies, ledger, lifecycle, lookup, pending, quotas
-from rmgr.core.ops import access, actions, admission
+from rmgr.core.ops import access, actions, admission, projects
 from rmgr.core.ops.access import Caller
-from rmgr.core.ops.longertime import check_longer_time
+from rmgr.core.ops.longertime import check_longer_time, check_reservations
 from rmgr.core.ops.submission import check_strings
 from rmgr.core.state.facts import State
 from rmgr.core.state.job import Job
@@ -25,7 +25,7 @@ from rmgr.model.requests import JobChanges, QueueChanges
 _WHILE_PLACED = {"time", "priority", "rerunnable", "name"}
 _WHOLE_ARRAY_ONLY = {"depend", "array_limit"}
 _OF_ANY_SIZE = {"depend", "where", "name"}
-_OF_NEEDS = {"needs", "queue", "pes"}
+_OF_NEEDS = {"needs", "queue", "pes", "project"}
 _NEEDS = tuple(fields_of(Sizing))
 
 
@@ -43,12 +43,15 @@ def modify(
     _check_applicable(job, given)
     if changes.order is not None:
         given["order"] = admission.checked_order(state, changes.order)
-    owner = caller if caller.user == record.user else Caller(record.user, "user")
-    if changes.queue not in (None, record.queue) and caller.role != "admin":
+    owner = access.owner_of(state, caller, record)
+    if changes.queue or changes.project:
         moved = sum(member.weight() for member in actions.with_members(job) if not member.controlled)
-        admission.check_entry(admission.find_queue(state, changes.queue or ""), owner, moved)
-    if changes.time is not None and caller.role != "admin":
-        check_longer_time(state, [member for member in job.members() if member.controlled], changes.time)
+        _check_move(state, caller, record, changes, moved, is_pending=True)
+    if caller.role != "admin":
+        placed = [member for member in job.members() if member.controlled]
+        if changes.time is not None:
+            check_longer_time(state, placed, changes.time)
+        check_reservations(state, placed, changes)
     updates = {m.id: _checked(state, caller, owner, m, given) for m in actions.with_members(job)}
     condition = None
     if changes.depend:
@@ -75,6 +78,19 @@ def modify(
     if changes.depend is not None:
         job.record.depend, job.record.condition = changes.depend or None, condition
         dependencies.watch(state, job)
+
+
+def _check_move(
+    state: State, caller: Caller, record: JobRecord, changes: JobChanges, jobs: int, is_pending: bool
+) -> None:
+    """To another queue or project."""
+    owner = access.owner_of(state, caller, record)
+    queue = admission.find_queue(state, changes.queue or record.queue)
+    project = projects.choose(state, owner, changes.project) if changes.project else record.project
+    if caller.role != "admin":
+        if queue.name != record.queue:
+            admission.check_entry(queue, owner)
+        admission.check_room(state, queue, owner, project, jobs, record if is_pending else None)
 
 
 def _check_applicable(job: Job, given: dict[str, Any]) -> None:
@@ -121,10 +137,9 @@ def revisions_for(
         raise Refusal("conflict", f"job {named.id} was submitted to run again, so it stays rerunnable")
     if changes.order is not None:
         given["order"] = admission.checked_order(state, changes.order)
-    owner = caller if caller.user == record.user else Caller(record.user, "user")
-    if changes.queue not in (None, record.queue) and caller.role != "admin":
-        moved = sum(job.weight() for job in jobs)
-        admission.check_entry(admission.find_queue(state, changes.queue or ""), owner, moved)
+    owner = access.owner_of(state, caller, record)
+    if changes.queue or changes.project:
+        _check_move(state, caller, record, changes, sum(job.weight() for job in jobs), is_pending=False)
     if not given.keys().isdisjoint(_OF_ANY_SIZE):
         quotas.check_bytes(state, record.user, text_bytes(changes), [])
     return {
@@ -167,22 +182,28 @@ def _checked(state: State, caller: Caller, owner: Caller, job: Job, given: dict[
     fields: dict[str, Any] = {key: given[key] for key in ("name", "priority", "rerunnable") if key in given}
     if "begin" in given:
         fields["begin"] = given["begin"].timestamp()
-    if not given.keys().isdisjoint((*_NEEDS, "queue")):
+    if not given.keys().isdisjoint((*_NEEDS, "queue", "project")):
         queue = admission.find_queue(state, given.get("queue", record.queue))
+        project = given.get("project", record.project)
         needs = _changed_needs(record.needs, given)
+        # One that is over no longer binds the job, and must not keep it from being changed.
+        may_bind = "reservation" in given or needs.reservation in state.reservations
+        if needs.reservation and may_bind and not job.controlled:
+            admission.check_reservation(state, queue, owner, project, needs.reservation)
         if job.controlled:
             longer = record.needs.time is not None and given["time"] > record.needs.time
-            if longer and queue.config.total.time is not None:
-                access.require(caller, "raise the time limit of a running job in a queue with total.time")
+            limits = state.compiled.limits.on(queue.name, owner.user, owner.groups, project)
+            if longer and (total := next((it for it in limits if it.pool[0] == "time"), None)):
+                access.require(caller, f"raise the time limit of a running job under {total.setting}")
             if caller.role != "admin":
-                admission.check_needs(state, queue, owner, needs)
+                admission.check_needs(state, queue, owner, project, needs)
         else:
             needs = admission.with_defaults(queue, needs)
             needs = replace(needs, requires=required_by(needs, record.launch))
             admitted = () if owner is caller else record.pes
-            fields["pes"] = admission.check_needs(state, queue, owner, needs, admitted)
+            fields["pes"] = admission.check_needs(state, queue, owner, project, needs, admitted)
         admission.check_ending(queue, needs, record.launch)
-        fields.update(queue=queue.name, needs=needs)
+        fields.update(queue=queue.name, needs=needs, project=project)
     return fields
 
 
@@ -212,6 +233,9 @@ def _update(state: State, job: Job, fields: dict[str, Any]) -> None:
         ledger.follow_timeline(state, job, moved=True)
         state.todo.to_order[job.id] = job
         state.changes.pass_due = True
+        # It may now be evicted for a job that preempts it.
+        for host, _ in ledger.hosts_of(state, job) if "rerunnable" in fields else ():
+            state.host_changed(host)
     if "begin" in fields:
         pending.wait_for_begin(state, job)
 

@@ -8,7 +8,7 @@ from msgspec.structs import asdict, replace
 
 from rmgr.core.jobs import attempts, dependencies, lifecycle, lookup, orders, pending, quotas, revisions
 from rmgr.core.jobs.dependencies import Recalled
-from rmgr.core.ops import access, actions, admission, modify, saves
+from rmgr.core.ops import access, actions, admission, modify, projects, saves
 from rmgr.core.ops.access import Caller
 from rmgr.core.state.facts import State
 from rmgr.core.state.job import Job
@@ -44,8 +44,8 @@ def requeue_placed(
                 "conflict",
                 f"job {member.id} is not rerunnable; add --rerunnable to say that it may start twice",
             )
-    if placed and caller.role != "admin" and not (changes and changes.queue not in (None, job.record.queue)):
-        admission.check_room(state.queues[job.record.queue], job.record.user, len(placed))
+    if placed and caller.role != "admin" and not (changes and (changes.queue or changes.project)):
+        admission.check_room(state, state.queues[job.record.queue], caller, job.record.project, len(placed))
     jobs = [*placed, *resuming, *(_yet_to_start(job) if changes else ())]
     revised = modify.revisions_for(state, caller, job, jobs, changes, from_start)
     owner = job.parent or job
@@ -193,7 +193,7 @@ def revive(
         # A large array comes in many calls, and only the first has this to do.
         if revisions.revised(job.record, own) != job.record:
             revised |= modify.revisions_for(state, caller, job, _yet_to_start(job), changes, False)
-    pes = {
+    valid = {
         member: _check_still_valid(
             state,
             caller,
@@ -206,8 +206,10 @@ def revive(
 
     for member, revision in revised.items():
         _revise(state, member, revision)
-    for member, usable in pes.items():
+    for member, (project, usable) in valid.items():
         member.record.pes = usable
+        if member.record.finished:
+            member.record.project = project
     if unborn and job.array:
         job.array.dropped.remove(dropped)
         dropped = RangeSet()
@@ -275,8 +277,10 @@ def advice(ended: Reason) -> Reason | None:
     return Reason("requeue_hint", by=ended.by) if mendable else None
 
 
-def _check_still_valid(state: State, caller: Caller, record: JobRecord, count: int) -> tuple[str, ...]:
-    """Returns the parallel environments that it may use now."""
+def _check_still_valid(
+    state: State, caller: Caller, record: JobRecord, count: int
+) -> tuple[str | None, tuple[str, ...]]:
+    """Returns its project now, and the parallel environments that it may use."""
     orders.require_may_run(state, record.user)
     if record.launch.attach:
         raise Refusal("conflict", f"job {record.id} belonged to an rmgr run that has ended; run it again")
@@ -285,11 +289,17 @@ def _check_still_valid(state: State, caller: Caller, record: JobRecord, count: i
             "conflict",
             f"the script and environment of job {record.id} were lost in a restore; submit it again",
         )
-    owner = caller if caller.user == record.user else Caller(record.user, "user")
+    owner = access.owner_of(state, caller, record)
     queue = admission.find_queue(state, record.queue)
+    project = record.project
     if caller.role != "admin":
-        admission.check_entry(queue, owner, count)
-    return admission.check_needs(state, queue, owner, record.needs, () if owner is caller else record.pes)
+        admission.check_entry(queue, owner)
+        project = projects.choose_again(state, owner, record)
+        admission.check_room(state, queue, owner, project, count)
+    elif project not in state.compiled.config.projects:
+        project = projects.only_project(state, owner.user) or project
+    admitted = () if owner is caller else record.pes
+    return project, admission.check_needs(state, queue, owner, project, record.needs, admitted)
 
 
 def _reopen(state: State, job: Job, why: Reason) -> None:

@@ -5,12 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from rmgr.core.jobs import attempts, dependencies, ledger, lifecycle, lookup
-from rmgr.core.ops import configure, liveness, locks, membership, modes
+from rmgr.core.ops import configure, liveness, locks, membership, modes, projects, reservations
 from rmgr.core.scheduler import yielding
 from rmgr.core.state.facts import State
-from rmgr.core.state.fairshare import Share
+from rmgr.core.state.fairshare import Share, accounts_of
 from rmgr.core.state.hosts import Host
 from rmgr.core.state.job import Blob, Job
+from rmgr.core.state.reservations import Reservation
 from rmgr.core.state.watchlist import Progress
 from rmgr.model.ranges import RangeSet
 from rmgr.model.records import (
@@ -19,9 +20,11 @@ from rmgr.model.records import (
     OutcomeRecord,
     QueueRecord,
     ReplyRecord,
+    ReservationRecord,
     ShareRecord,
     StoredRecord,
     TokenRecord,
+    UserRecord,
 )
 
 
@@ -43,6 +46,8 @@ class Snapshot:
     retired_keys: set[str] = field(default_factory=set)
     outcomes: dict[str, OutcomeRecord] = field(default_factory=dict)
     stored: dict[str, StoredRecord] = field(default_factory=dict)
+    reservations: list[ReservationRecord] = field(default_factory=list)
+    users: dict[str, UserRecord] = field(default_factory=dict)
 
 
 def restore(state: State, snapshot: Snapshot) -> None:
@@ -50,8 +55,10 @@ def restore(state: State, snapshot: Snapshot) -> None:
     state.next_number, state.retired_keys = snapshot.next_number, snapshot.retired_keys
     state.tokens = {token.digest: token for token in snapshot.tokens}
     state.replies.update(sorted(snapshot.replies.items(), key=lambda item: item[1].at))
-    for user, share in snapshot.shares.items():
-        state.shares[user] = Share(share.slot_seconds, min(state.now.to_mono(share.at), state.now.mono))
+    state.groups = {user: record.groups for user, record in snapshot.users.items()}
+    state.reservations = {record.name: Reservation(record) for record in snapshot.reservations}
+    for account, share in snapshot.shares.items():
+        state.shares[account] = Share(share.slot_seconds, min(state.now.to_mono(share.at), state.now.mono))
     for user, stored in snapshot.stored.items():
         state.holdings[user].stored = stored
     configure.make_queues(state, snapshot.queues)
@@ -71,7 +78,11 @@ def restore(state: State, snapshot: Snapshot) -> None:
             state.effects.warnings.append(f"job {job_record.id} is passed over: {problem}")
     _charge_running_jobs(state, snapshot.shares)
     _watch_dependencies(state, snapshot.outcomes)
+    projects.charge_loose_jobs(state)
+    reservations.run_round(state)
     for host in state.hosts:
+        if host.overbooked:
+            state.defer(attempts.follow_displaced, host)
         if not host.in_reach:
             liveness.note_lost(state, host)
     liveness.be_patient(state)
@@ -79,14 +90,13 @@ def restore(state: State, snapshot: Snapshot) -> None:
 
 
 def _charge_running_jobs(state: State, saved: dict[str, ShareRecord]) -> None:
-    """A user's usage is saved whenever a job of theirs stops or resumes, so since then jobs have only started."""
+    """An account is saved whenever one of its jobs stops or resumes, so since then jobs have only started."""
+    half_life = state.compiled.cluster.fair_share_half_life
     for job in state.jobs.values():
         if job.charged and (started_at := job.record.started_at) is not None:
-            user = job.record.user
-            seconds = state.now.wall - max(started_at, saved[user].at if user in saved else 0.0)
-            state.share(user).add_past(
-                job.slots, max(0.0, seconds), state.compiled.cluster.fair_share_half_life
-            )
+            for account in accounts_of(job.record.user, job.record.project):
+                seconds = state.now.wall - max(started_at, saved[account].at if account in saved else 0.0)
+                state.share(account).add_past(job.cost, max(0.0, seconds), half_life)
 
 
 def _watch_dependencies(state: State, outcomes: dict[str, OutcomeRecord]) -> None:

@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from rmgr.core.jobs import dependencies, lifecycle, orders, quotas
-from rmgr.core.ops import access, admission, saves
+from rmgr.core.ops import access, admission, projects, saves
 from rmgr.core.ops.access import Caller
 from rmgr.core.state.facts import State
 from rmgr.core.state.job import Blob, Job
@@ -52,10 +52,14 @@ def submit(
         request = _with_indices(request, request.each)
     array = _read_array(state, request.array) if request.array is not None else None
     size = array.size if array else 1
-    admission.check_entry(queue, caller, size)
+    admission.check_entry(queue, caller)
+    project = projects.choose(state, caller, request.project)
+    admission.check_room(state, queue, caller, project, size)
+    if request.reservation:
+        admission.check_reservation(state, queue, caller, project, request.reservation)
     quotas.check_jobs(state, caller.user, 1)
     needs = _needs(state, queue, caller, request)
-    pes = admission.check_needs(state, queue, caller, needs)
+    pes = admission.check_needs(state, queue, caller, project, needs)
     script = _script(request)
     _check_launch(request, script is not None)
     _check_files(request, needs, sent)
@@ -99,10 +103,13 @@ def submit(
         begin=request.begin.timestamp() if request.begin else None,
         depend=request.depend or None,
         condition=condition,
+        project=project,
     )
     record_size, blobs = quotas.size_of(record), [blob for blob in (env_blob, script_blob) if blob]
     quotas.check_bytes(state, caller.user, record_size, blobs)
 
+    if state.groups.get(caller.user) != caller.groups:
+        projects.learn_groups(state, {caller.user: caller.groups})
     state.next_number += 1
     state.effects.records["meta", "next_number"] = state.next_number
     job = Job(record, env_blob and state.intern(env_blob), script_blob and state.intern(script_blob))
@@ -152,6 +159,7 @@ def _needs(state: State, queue: Queue, caller: Caller, request: JobRequest) -> N
         gpus=(default.gpus or 0) if request.gpus is None else request.gpus,
         gpu_model=request.gpu_model or None,
         where=request.where or None,
+        reservation=request.reservation or None,
         order=admission.checked_order(state, request.order),
     )
     needs = Needs(

@@ -6,7 +6,6 @@ from rmgr.core.jobs import attempts, control, ledger, lookup, pending
 from rmgr.core.ops import access
 from rmgr.core.ops.access import Caller
 from rmgr.core.scheduler import preempt
-from rmgr.core.scheduler.allocate import parts_of
 from rmgr.core.scheduler.fit import Free, lasting_obstacle, shortage, slots_within
 from rmgr.core.scheduler.place import possible_hosts
 from rmgr.core.state.facts import State
@@ -18,9 +17,9 @@ from rmgr.policy.jobcontrol import JOB_CONTROL_CODES
 
 
 def start_urgent(state: State, caller: Caller, job: Job, on: Host | None = None) -> None:
-    """Passes holds, dependencies, locks, load, windows and queue limits, and borrows slots if it must.
+    """Passes holds, dependencies, locks, load, windows, reservations and limits, and borrows slots if it must.
 
-    Nothing is overbooked: memory, GPUs and counted resources have to be free.
+    Memory, GPUs and counted resources have to be free, or held by jobs that `preempt_by` lets it evict.
     """
     access.require(caller, "start a job as urgent")
     if job.array:
@@ -45,14 +44,15 @@ def start_urgent(state: State, caller: Caller, job: Job, on: Host | None = None)
             if found := preempt.plan_preemption(state, klass, shape, choice, state.queues, obstacle):
                 job = lookup.as_own_job(state, job)
                 job.record.urgent_by, job.record.held_by, job.record.reasons = caller.user, None, ()
-                preempt.lend(state, found[1], job)
-                attempts.begin(state, job, parts_of(klass, found[0]), shape.pe)
+                preempt.start_over(state, klass, job, *found)
                 state.emit("job.urgent", job.id)
                 return
     slots = klass.needs.slots
     why = (obstacle(host) or shortage(klass, Free(host, klass), slots, True) for host in hosts)
     reason = next(filter(None, why), Reason("no_hosts"))
-    raise Refusal("conflict", f"cannot start job {job.id}: {word(reason)}")
+    held = reason.code == "host_short" and reason.detail != "slots" and state.hosts[reason.host or ""].jobs
+    hint = '; only rerunnable jobs are evicted for it, and only with preempt_by = "requeue"' if held else ""
+    raise Refusal("conflict", f"cannot start job {job.id}: {word(reason)}{hint}")
 
 
 def _make_urgent(state: State, caller: Caller, job: Job) -> None:

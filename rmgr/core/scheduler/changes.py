@@ -40,14 +40,14 @@ def look_again(state: State, memo: Memo) -> Work[None]:
 def _look_at(state: State, klass: JobClass, known: ClassMemo, host: Host) -> None:
     one_host, preempts = klass.on_one_host, klass.queue.config.preempts
     least = klass.needs.slots if one_host else 1
-    if known.hopeless and not obstacle(state, klass, host):
+    if known.hopeless and not obstacle(state, klass, host, with_reservations=False):
         known.hopeless = capacity(klass, Free(host, None), one_host) < least
     if shortlist := known.shortlist:
         may_start = shortlist.look_at(host) and shortlist.may_suffice()
     elif (not preempts and host.slots_total - host.slots_used < least) or obstacle(state, klass, host):
         may_start = False
     else:
-        lenders = preempt.lenders_on(state, host, preempts) if preempts else ()
-        may_start = preempt.capacity_with(klass, host, lenders, one_host) >= least
+        victims = preempt.victims_on(state, klass, host, preempts) if preempts else ()
+        may_start = preempt.capacity_with(klass, host, victims, one_host) >= least
     if may_start:
         known.stuck = known.hopeless = False

@@ -22,12 +22,21 @@ from rmgr.core.scheduler.fit import (
     shortage,
     slots_on,
 )
+from rmgr.core.scheduler.hold import BackfillHold
 from rmgr.core.scheduler.memo import Memo
-from rmgr.core.scheduler.place import cap_in_the_way, open_hosts, place, possible_hosts, queue_obstacle
+from rmgr.core.scheduler.place import (
+    cap_in_the_way,
+    may_hold_hosts,
+    open_hosts,
+    place,
+    possible_hosts,
+    queue_obstacle,
+)
 from rmgr.core.scheduler.ranking import Ranking
-from rmgr.core.state.classes import JobClass, Shape
+from rmgr.core.state.classes import Cap, JobClass, Shape
 from rmgr.core.state.facts import State
 from rmgr.core.state.hosts import Host
+from rmgr.core.state.limits import is_private
 from rmgr.core.work import Work, at_once
 from rmgr.model.reasons import Reason, word
 from rmgr.model.units import format_value
@@ -97,12 +106,9 @@ def explain(state: State, memo: Memo, klass: JobClass, first: bool) -> Work[Expl
     reason = _in_the_way(state, klass) or for_want_of_hosts
     reserved = None
     for _, _, other in ahead:
-        may_reserve = other.size and not other.queue.paused and not memo.is_hopeless(other)
-        if (
-            may_reserve
-            and (reason is None or other.queue is klass.queue)
-            and (reserved := (yield from reserve(state, other)))
-        ):
+        if not other.size or memo.is_hopeless(other) or not (reason is None or other.queue is klass.queue):
+            continue
+        if reserved := (yield from _hold_against(state, other, klass)):
             break
     if reason is None and reserved:
         reason = Reason("reserved" if state.compiled.cluster.backfill else "behind", by=reserved.job.id)
@@ -110,6 +116,22 @@ def explain(state: State, memo: Memo, klass: JobClass, first: bool) -> Work[Expl
     if first and not reserved and not klass.queue.paused and (ours := (yield from reserve(state, klass))):
         start = ours.start if ours.start < math.inf else None
     return Explanation(reason or Reason("queued"), tests, start)
+
+
+def _hold_against(state: State, ahead: JobClass, klass: JobClass) -> Work[BackfillHold | None]:
+    if not may_hold_hosts(state, ahead):
+        cap = None if queue_obstacle(state, ahead) else cap_in_the_way(state, ahead)
+        if cap is None or cap.pool not in klass.private_pools:
+            return None
+    hold = yield from reserve(state, ahead)
+    return hold if hold and hold.keeps_anything() else None
+
+
+def _over(state: State, cap: Cap, more: float) -> Reason:
+    used = state.pools[cap.pool]
+    whose = f"{'project ' * (cap.pool[1] == 'project')}{cap.pool[-1]}"
+    note = f"{whose} has {format_value(used, cap.unit)} in use" if is_private(cap.pool) else None
+    return Reason("limit", None, None, used + more, cap.limit, cap.unit, detail=cap.setting, note=note)
 
 
 def _in_the_way(state: State, klass: JobClass) -> Reason | None:
@@ -121,8 +143,7 @@ def _in_the_way(state: State, klass: JobClass) -> Reason | None:
     if paused := queue_obstacle(state, klass):
         return paused
     if cap := cap_in_the_way(state, klass):
-        would_be = state.pools[cap.pool] + cap.per_job + cap.per_slot * klass.shapes[0].least
-        return Reason("limit", None, None, would_be, cap.limit, cap.unit, detail=cap.setting)
+        return _over(state, cap, cap.per_job + cap.per_slot * klass.shapes[0].least)
     return None
 
 
@@ -133,7 +154,8 @@ def _least_per_host(klass: JobClass, shape: Shape) -> int:
 def _never_fits(state: State, klass: JobClass) -> Work[str | None]:
     least, hosts = klass.needs.slots, list(possible_hosts(state, klass))
     for cap in klass.shapes[0].caps:
-        if cap.pool[0] == "resource" and cap.per_job > cap.limit:
+        # A reload may have lowered a limit below what a job that waits asks for.
+        if cap.pool[0] in ("resource", "gpus") and cap.per_job > cap.limit:
             return f"{cap.setting} is {cap.limit:g}, and it needs {cap.per_job:g}"
     totals, most_hosts = [], hosts_within(klass, Counter())
     for shape in klass.shapes:
@@ -179,14 +201,10 @@ def _hosts_needed(offers: list[int], slots: int) -> int:
 
 
 def _too_many_gpus(klass: JobClass, offers: list[int], slots: int) -> str:
-    config, hosts = klass.queue.config, _hosts_needed(offers, slots)
-    limit, bound = min(
-        (n, name) for name in ("max", "total") if (n := getattr(config, name).gpus) is not None
-    )
-    return (
-        f"it needs {hosts} hosts and so {hosts * klass.needs.gpus} GPUs, "
-        f"and queues.{klass.queue.name}.{bound}.gpus is {limit}"
-    )
+    hosts, most = _hosts_needed(offers, slots), klass.queue.config.max.gpus
+    bounds = [(cap.limit, cap.setting) for cap in klass.gpu_caps]
+    limit, setting = min(bounds if most is None else [*bounds, (most, f"queues.{klass.queue.name}.max.gpus")])
+    return f"it needs {hosts} hosts and so {hosts * klass.needs.gpus} GPUs, and {setting} is {limit}"
 
 
 def _distance(reason: Reason) -> float:
@@ -227,10 +245,9 @@ def _test_hosts(state: State, klass: JobClass) -> Work[tuple[list[HostTest], Rea
     free = slots_on(offers, hosts_within(klass, state.pools))
     if shape.rule == "pe_slots" or free >= shape.least or _fits_another_way(state, klass):
         return tests, None
-    total = klass.queue.config.total.gpus
-    if total is not None and slots_on(offers, klass.most_hosts) >= shape.least:
-        gpus = state.pools["gpus", klass.queue.name] + _hosts_needed(offers, shape.least) * klass.needs.gpus
-        return tests, Reason("limit", None, None, gpus, total, detail=f"queues.{klass.queue.name}.total.gpus")
+    if klass.gpu_caps and slots_on(offers, klass.most_hosts) >= shape.least:
+        tightest = min(klass.gpu_caps, key=lambda cap: cap.limit - state.pools[cap.pool])
+        return tests, _over(state, tightest, _hosts_needed(offers, shape.least) * klass.needs.gpus)
     return tests, Reason("too_few_slots", value=free, threshold=klass.needs.slots)
 
 

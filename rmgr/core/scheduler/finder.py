@@ -12,11 +12,11 @@ from rmgr.core.scheduler.allocate import Placement
 from rmgr.core.scheduler.hold import BackfillHold
 from rmgr.core.scheduler.memo import Memo
 from rmgr.core.scheduler.place import open_hosts, place, place_by_preemption, possible_hosts, preference
+from rmgr.core.scheduler.preempt import Victim
 from rmgr.core.scheduler.shortlist import Shortlist
 from rmgr.core.state.classes import JobClass
 from rmgr.core.state.facts import State
 from rmgr.core.state.hosts import Host
-from rmgr.core.state.job import Job
 from rmgr.core.work import Task
 
 T = TypeVar("T")
@@ -48,8 +48,8 @@ class Finder:
             known.shortlist = Shortlist(state, klass)
         return self._from_shortlist(klass, known.shortlist, holds)
 
-    def borrowed_room(self, klass: JobClass) -> tuple[Placement | None, list[Job]]:
-        """After `free_room` has found none. With the jobs that must lend their slots."""
+    def borrowed_room(self, klass: JobClass) -> tuple[Placement | None, list[Victim]]:
+        """After `free_room` has found none."""
         if not klass.queue.config.preempts:
             return None, []
         shortlist = self.memo.of(klass).shortlist

@@ -7,7 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from rmgr.core.scheduler import gpus
+from rmgr.core.scheduler import calendar, gpus
 from rmgr.core.state.classes import Cap, JobClass
 from rmgr.core.state.facts import State
 from rmgr.core.state.hosts import Host
@@ -37,10 +37,12 @@ def lasting_obstacle(klass: JobClass, host: Host) -> Reason | None:
     return None
 
 
-def obstacle(state: State, klass: JobClass, host: Host) -> Reason | None:
+def obstacle(state: State, klass: JobClass, host: Host, with_reservations: bool = True) -> Reason | None:
     """What keeps the class off the host, whatever is free there."""
     if lasting := lasting_obstacle(klass, host):
         return lasting
+    if state.reservations and with_reservations and (reserved := calendar.obstacle(state, klass, host)):
+        return reserved
     if not host.takes_jobs():
         return next(host.obstacles())
     rules = host.profile.rules[klass.queue.name]
@@ -73,6 +75,7 @@ class Free:
     __slots__ = (
         "cpus_used",
         "exclusive",
+        "gone",
         "gpus",
         "host",
         "jobs",
@@ -87,6 +90,8 @@ class Free:
         self.host = host
         self.slots, self.mem = host.slots_total, host.mem_total
         self.jobs, self.exclusive = 0, False
+        # Kept only on a host that is overbooked: the jobs that have been given back.
+        self.gone: tuple[str, ...] = ()
         # Shared with the host until `change` copies them.
         self.cpus_used: set[int] = host.cpus_used if klass else set()
         self.resources_used: Counter[str] = host.resources_used if klass else Counter()
@@ -103,13 +108,21 @@ class Free:
                 self.slots -= host.parts[id].slots
 
     def give_back(self, job: Job, part: Part, only_slots: bool = False) -> None:
-        self.slots += part.slots
-        if part.cpus:
-            self.cpus_used = self.cpus_used.difference(part.cpus)
+        host, cpus, cards = self.host, part.cpus, part.gpus
+        if not job.lent:
+            self.slots += part.slots
         if not only_slots:
             self._change(job.record.needs, part.mem, 1)
-            host = self.host
-            self.gpus |= {uuid for uuid in part.gpus if uuid in host.gpus and uuid not in host.gpus_withheld}
+        if host.overbooked:
+            self.gone += () if only_slots else (job.id,)
+            staying = [id for id in host.jobs if id != job.id and id not in self.gone]
+            cpus = tuple(set(cpus).difference(*(host.parts[id].cpus for id in staying)))
+            cards = tuple(set(cards).difference(*(host.parts[id].gpus for id in staying)))
+            self.exclusive |= any(host.jobs[id].record.needs.exclusive for id in staying)
+        if cpus and not job.lent:
+            self.cpus_used = self.cpus_used.difference(cpus)
+        if not only_slots:
+            self.gpus |= {uuid for uuid in cards if uuid in host.gpus and uuid not in host.gpus_withheld}
 
     def take(self, needs: Needs, part: Part) -> None:
         self.slots -= part.slots
@@ -220,12 +233,12 @@ def lasting_load_room(host: Host) -> int:
 
 
 def hosts_within(klass: JobClass, used: Mapping[Pool, int]) -> int | None:
-    """GPUs are asked for on each host, so the queue's `max` and `total` of them bound a job's hosts."""
-    total, each = klass.queue.config.total.gpus, klass.needs.gpus
-    if total is None or not each:
-        return klass.most_hosts
-    room = max(0, total - used["gpus", klass.queue.name]) // each
-    return room if klass.most_hosts is None else min(room, klass.most_hosts)
+    """GPUs are asked for on each host, so the queue's `max` and every total of them bound a job's hosts."""
+    most = klass.most_hosts
+    for cap in klass.gpu_caps:
+        room = int(max(0, cap.limit - used[cap.pool]) // klass.needs.gpus)
+        most = room if most is None else min(room, most)
+    return most
 
 
 def slots_on(offers: Iterable[int], most_hosts: int | None) -> int:

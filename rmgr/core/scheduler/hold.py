@@ -27,7 +27,16 @@ class BackfillHold:
         self.pools = pools
         self.capped = capped
 
+    def of_pool(self, pool: Pool) -> BackfillHold:
+        """The same, keeping nothing but its part of that limit."""
+        return BackfillHold(self.job, self.start, {}, self.pools.copy(), self.capped & {pool})
+
+    def keeps_anything(self) -> bool:
+        return bool(self.spare or self.capped)
+
     def binds(self, state: State, klass: JobClass) -> bool:
+        if not self.spare and not any(cap.pool in self.capped for it in klass.shapes for cap in it.caps):
+            return False
         if not state.compiled.cluster.backfill or klass.needs.time is None or self.start == math.inf:
             return True
         return state.now.mono + klass.needs.time > self.start

@@ -10,8 +10,8 @@ from rmgr.core.scheduler.allocate import parts_of
 from rmgr.core.scheduler.backfill import reserve
 from rmgr.core.scheduler.fit import Free
 from rmgr.core.scheduler.hold import BackfillHold
-from rmgr.core.scheduler.place import open_hosts, place, queue_obstacle
-from rmgr.core.scheduler.ranking import Ranking
+from rmgr.core.scheduler.place import may_hold_hosts, open_hosts, place, queue_obstacle
+from rmgr.core.scheduler.ranking import Ranking, claim
 from rmgr.core.state.classes import JobClass
 from rmgr.core.state.facts import State
 from rmgr.core.state.hosts import Host
@@ -57,15 +57,10 @@ def _taken_by_those_on_their_way(state: State, job: Job) -> BackfillHold:
 def _reserved_ahead(state: State, klass: JobClass, job: Job) -> list[BackfillHold]:
     """For the first waiting job of each queue that would stand before this one."""
     rank = Ranking(state).rank
-    share = state.share(klass.user).claim() / state.compiled.cluster.shares.get(klass.user, 1.0)
-    own = (
-        -klass.queue.config.priority,
-        share if state.compiled.cluster.fair_share else 0.0,
-        job.record.number,
-    )
+    own = (-klass.queue.config.priority, claim(state, klass), job.record.number)
     firsts: dict[str, JobClass] = {}
     for other in sorted(state.line.classes.values(), key=rank):
-        if (*rank(other)[:2], other.first().record.number) < own and not other.queue.paused:
+        if (*rank(other)[:2], other.first().record.number) < own and may_hold_hosts(state, other):
             firsts.setdefault(other.queue.name, other)
     holds = (at_once(reserve(state, other)) for other in firsts.values() if other.has_few_hosts())
     return [hold for hold in holds if hold and hold.binds(state, klass)]

@@ -9,6 +9,7 @@ A pass that has used up a turn's looks at hosts stops, and begins again in the n
 from __future__ import annotations
 
 import heapq
+from collections import defaultdict
 
 from rmgr.core.jobs import attempts, dependencies, ledger, lifecycle, pending
 from rmgr.core.scheduler import preempt
@@ -20,10 +21,12 @@ from rmgr.core.scheduler.hold import BackfillHold
 from rmgr.core.scheduler.locality import nearer_its_files
 from rmgr.core.scheduler.memo import Forecast, Memo, PassProgress
 from rmgr.core.scheduler.place import cap_in_the_way, limits_may_be_the_cause, queue_obstacle
+from rmgr.core.scheduler.preempt import Victim
 from rmgr.core.scheduler.ranking import Ranking
 from rmgr.core.state.classes import JobClass
 from rmgr.core.state.facts import State
-from rmgr.core.state.job import Job
+from rmgr.core.state.job import Job, Pool
+from rmgr.core.state.limits import is_private
 from rmgr.core.work import Task
 
 # So that a pass never holds up the event loop for long. The next one carries on.
@@ -47,7 +50,10 @@ class _Pass:
         self.finder, self.foresight = Finder(state, self.memo), Finder(state, self.memo)
         self.lent = sorted(state.lent.values(), key=self._seniority, reverse=True)
         self.blocked: list[JobClass] = []
-        self.holds: dict[str, BackfillHold] = {}
+        # Those that wait for a limit of their own user or project, by its pool.
+        self.limited: defaultdict[Pool, list[JobClass]] = defaultdict(list)
+        # One for each queue, by its name, and one for each of those pools.
+        self.holds: dict[str | Pool, BackfillHold] = {}
         self.starts = 0
         # A job has moved to a class that this pass does not have, so the next pass takes over.
         self.line_changed = False
@@ -142,7 +148,7 @@ class _Pass:
         if cap := cap_in_the_way(state, klass):
             # Where some of the pool is free, smaller jobs could keep taking it for ever.
             if state.pools[cap.pool] < cap.limit:
-                self.blocked.append(klass)
+                (self.limited[cap.pool] if is_private(cap.pool) else self.blocked).append(klass)
             return False
         placement, victims = (
             (None, [])
@@ -164,17 +170,17 @@ class _Pass:
             if klass.size and state.start_faults.troubled(job := klass.first()) != klass.key.troubled:
                 pending.reconsider(state, job)
 
-    def _room_for(self, klass: JobClass) -> tuple[Placement | None, list[Job]]:
+    def _room_for(self, klass: JobClass) -> tuple[Placement | None, list[Victim]]:
         finder, known = self.finder, self.memo.of(klass)
         if finder.looks <= 0:
             raise OutOfLooks
-        victims: list[Job] = []
+        victims: list[Victim] = []
         placement = finder.free_room(klass)
         if not placement:
             placement, victims = finder.borrowed_room(klass)
             # What limits allow can change with no host changing.
             known.stuck = placement is None and not limits_may_be_the_cause(self.state, klass)
-        elif (self.blocked or self.holds) and (binding := self._holds_against(klass)):
+        elif (self.blocked or self.limited or self.holds) and (binding := self._holds_against(klass)):
             placement = finder.free_room(klass, binding)
         if not (placement or known.stuck):
             self.progress.passed_over.add(klass)
@@ -184,9 +190,15 @@ class _Pass:
         state = self.state
         for blocked in self.blocked:
             if blocked.queue.name not in self.holds and (hold := self._reserve(blocked)):
-                self.holds[blocked.queue.name] = hold
                 self.memo.of(blocked).hopeless = False
+                if hold.keeps_anything():
+                    self.holds[blocked.queue.name] = hold
         self.blocked.clear()
+        for pool in klass.private_pools:
+            for limited in self.limited.pop(pool, ()):
+                if pool not in self.holds and (hold := self._reserve(limited)):
+                    self.memo.of(limited).hopeless = False
+                    self.holds[pool] = hold.of_pool(pool)
         return [hold for hold in self.holds.values() if hold.binds(state, klass)]
 
     def _reserve(self, klass: JobClass) -> BackfillHold | None:
@@ -211,20 +223,20 @@ class _Pass:
             known.forecast = Forecast(task, until) if task.turns > 1 else None
         return task.result
 
-    def _start(self, klass: JobClass, job: Job, placement: Placement, victims: list[Job]) -> None:
+    def _start(self, klass: JobClass, job: Job, placement: Placement, victims: list[Victim]) -> None:
         state = self.state
         if job.array:
             position = pending.next_position(job)
             assert position is not None
             job = lifecycle.split_off(state, job, position)
-        if victims:
-            preempt.lend(state, victims, job)
         binding = [hold for hold in self.holds.values() if hold.binds(state, klass)]
-        if job.record.launch.snapshot and not victims:
-            placement = nearer_its_files(state, klass, job.record.launch.snapshot, placement, binding)
-        attempts.begin(
-            state, job, parts_of(klass, placement, [hold.spare for hold in binding]), placement.shape.pe
-        )
+        if victims:
+            preempt.start_over(state, klass, job, placement, victims)
+        else:
+            if job.record.launch.snapshot:
+                placement = nearer_its_files(state, klass, job.record.launch.snapshot, placement, binding)
+            parts = parts_of(klass, placement, [hold.spare for hold in binding])
+            attempts.begin(state, job, parts, placement.shape.pe)
         self.finder.note_placed(klass, placement)
         self.starts += 1
         for hold in binding:

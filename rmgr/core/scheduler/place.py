@@ -6,21 +6,34 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
+from rmgr.core.scheduler import calendar
 from rmgr.core.scheduler.allocate import Placement, lay_out
 from rmgr.core.scheduler.fit import Free, capacity, hosts_within, load_room, obstacle, slots_within
 from rmgr.core.scheduler.hold import BackfillHold
-from rmgr.core.scheduler.preempt import plan_preemption
+from rmgr.core.scheduler.preempt import Victim, plan_preemption
 from rmgr.core.state.classes import FREE_SLOTS, Cap, JobClass, Shape
 from rmgr.core.state.facts import State
 from rmgr.core.state.hosts import Host
-from rmgr.core.state.job import Job
+from rmgr.core.state.limits import is_private
+from rmgr.model.clock import format_instant
 from rmgr.model.reasons import Reason
 
 _CPU_INDICES = ("r15s", "r1m", "r15m", "ut")
 
 
 def queue_obstacle(state: State, klass: JobClass) -> Reason | None:
-    return Reason("queue_paused", detail=klass.queue.name) if klass.queue.paused else None
+    """What keeps the class from every host."""
+    if klass.queue.paused:
+        return Reason("queue_paused", detail=klass.queue.name)
+    if klass.needs.reservation and (own := calendar.named_by(state, klass)) and state.now.wall < own.begins:
+        return Reason("reservation_ahead", index=own.name, detail=format_instant(own.begins))
+    return None
+
+
+def may_hold_hosts(state: State, klass: JobClass) -> bool:
+    """A job that waits for its own user's or project's limit must not keep hosts idle for everyone else."""
+    cap = cap_in_the_way(state, klass) if klass.private_pools else None
+    return not (queue_obstacle(state, klass) or (cap and is_private(cap.pool)))
 
 
 def cap_in_the_way(state: State, klass: JobClass) -> Cap | None:
@@ -38,7 +51,7 @@ def cap_in_the_way(state: State, klass: JobClass) -> Cap | None:
 
 def limits_may_be_the_cause(state: State, klass: JobClass) -> bool:
     """Of a class that found no room although one of its shapes is within the limits."""
-    if klass.needs.gpus and klass.queue.config.total.gpus is not None:
+    if klass.gpu_caps:
         return True
     return len(klass.shapes) > 1 and any(
         isinstance(slots_within(shape.caps, state.pools, shape.least, klass.most_slots), Cap)
@@ -47,9 +60,12 @@ def limits_may_be_the_cause(state: State, klass: JobClass) -> bool:
 
 
 def possible_hosts(state: State, klass: JobClass) -> Iterable[Host]:
+    hosts: Iterable[Host] = klass.queue.hosts
     if klass.picks:
-        return [host for name in klass.picks if (host := state.hosts.exactly(name))]
-    return klass.queue.hosts
+        hosts = [host for name in klass.picks if (host := state.hosts.exactly(name))]
+    if klass.needs.reservation and (own := calendar.named_by(state, klass)):
+        return [host for host in hosts if own in host.reservations]
+    return hosts
 
 
 def open_hosts(state: State, klass: JobClass) -> Iterable[Host]:
@@ -89,6 +105,19 @@ def place(
     state: State, klass: JobClass, hosts: Iterable[Host], holds: Sequence[BackfillHold] = ()
 ) -> Placement | None:
     """Of the job's shapes, the one that gives it the most. `hosts` may be read more than once."""
+    if not (state.reservations and klass.key.leaving.movable):
+        return _place(state, klass, hosts, holds)
+    # Hosts that will soon be reserved are idle, and would otherwise draw every job that can be moved.
+    hosts = list(hosts)
+    lasting = _place(
+        state, klass, [host for host in hosts if not calendar.would_move(state, klass, host)], holds
+    )
+    return lasting or _place(state, klass, hosts, holds)
+
+
+def _place(
+    state: State, klass: JobClass, hosts: Iterable[Host], holds: Sequence[BackfillHold]
+) -> Placement | None:
     if klass.is_plain and not holds:
         return _on_first_host(state, klass, hosts)
     best = None
@@ -116,8 +145,7 @@ def _on_first_host(state: State, klass: JobClass, hosts: Iterable[Host]) -> Plac
 
 def place_by_preemption(
     state: State, klass: JobClass, hosts: Iterable[Host]
-) -> tuple[Placement | None, list[Job]]:
-    """With the jobs that must lend their slots."""
+) -> tuple[Placement | None, list[Victim]]:
     config = klass.queue.config
     for shape in klass.shapes if config.preempts else ():
         if isinstance(slots_within(shape.caps, state.pools, shape.least, klass.most_slots), int):

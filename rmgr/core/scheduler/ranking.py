@@ -12,8 +12,10 @@ from itertools import accumulate
 from rmgr.core.state.classes import JobClass, Place, Standing
 from rmgr.core.state.facts import State
 
+# The usage of the project, and of the user within it, each for its weight.
+Claim = tuple[float, float]
 # Lower goes first.
-Rank = tuple[int, float, Place, Standing]
+Rank = tuple[int, Claim, Place, Standing]
 
 
 class Ranking:
@@ -45,18 +47,24 @@ class Ranking:
             places[at] = max(places[at], place)
 
     def rank(self, klass: JobClass) -> Rank:
-        state, standing = self._state, klass.standing()
-        cluster, place = state.compiled.cluster, standing[1]
-        share = (
-            state.share(klass.user).claim() / cluster.shares.get(klass.user, 1.0)
-            if cluster.fair_share
-            else 0.0
-        )
+        standing = klass.standing()
+        place = standing[1]
         if self._last:
             priorities, places = self._last[_group(klass)]
             if higher := bisect_left(priorities, standing[0]):
                 place = max(place, places[higher - 1])
-        return -klass.queue.config.priority, share, place, standing
+        return -klass.queue.config.priority, claim(self._state, klass), place, standing
+
+
+def claim(state: State, klass: JobClass) -> Claim:
+    cluster = state.compiled.cluster
+    if not cluster.fair_share:
+        return 0.0, 0.0
+    own = state.share(klass.accounts[-1]).claim() / cluster.shares.get(klass.user, 1.0)
+    if klass.key.project is None:
+        return own, 0.0
+    project = state.compiled.config.projects.get(klass.key.project)
+    return state.share(klass.accounts[0]).claim() / (project.share if project else 1.0), own
 
 
 def _group(klass: JobClass) -> tuple[str, int]:

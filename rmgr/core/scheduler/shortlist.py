@@ -64,9 +64,9 @@ class Shortlist:
         free = lending = 0
         if (host.rank is not None or preempts) and not obstacle(state, klass, host):
             free = self._usable(host, capacity(klass, Free(host, klass), klass.on_one_host), 0)
-            if preempts and (lenders := preempt.lenders_on(state, host, preempts)):
-                slots = preempt.capacity_with(klass, host, lenders, klass.on_one_host)
-                lending = self._usable(host, slots, preempt.slots_running(host, lenders))
+            if preempts and (victims := preempt.victims_on(state, klass, host, preempts)):
+                slots = preempt.capacity_with(klass, host, victims, klass.on_one_host)
+                lending = self._usable(host, slots, preempt.slots_running(host, victims))
         self._slots += max(free, lending) - max(self._free.get(host, 0), self._lending.get(host, 0))
         for hosts, slots in ((self._free, free), (self._lending, lending)):
             if slots:

@@ -24,7 +24,7 @@ class Agenda(Generic[S]):
         self.to_order: dict[str, Job] = {}
         # Suspended jobs that would rather start again on another host.
         self.to_move: dict[Job, None] = {}
-        # Users whose usage can no longer be worked out from what is stored.
+        # Accounts whose usage can no longer be worked out from what is stored.
         self.shares_to_save: set[str] = set()
 
     def __bool__(self) -> bool:
@@ -49,3 +49,9 @@ class Changes:
         self.version = 0
         # Rises with each change to which hosts there are or what they have.
         self.hardware = 0
+
+    def forget_all(self) -> None:
+        """For what is rare, and may let any job start anywhere."""
+        self.pass_due = self.reloaded = True
+        self.version += 1
+        self.hardware += 1

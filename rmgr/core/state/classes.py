@@ -9,7 +9,10 @@ from typing import NamedTuple
 
 from rmgr.core import work
 from rmgr.core.state.config import CompiledConfig
+from rmgr.core.state.fairshare import accounts_of
 from rmgr.core.state.job import Job, Pool
+from rmgr.core.state.leaving import Leaving
+from rmgr.core.state.limits import Limit, is_private
 from rmgr.core.state.queues import Queue
 from rmgr.model.limits import OPEN_SLOTS
 from rmgr.model.reasons import Reason
@@ -23,6 +26,8 @@ Place = tuple[int, int, float]
 Standing = tuple[int, Place]
 # What a job may order hosts by besides the indices.
 FREE_SLOTS = "slots"
+# By user.
+Groups = Mapping[str, frozenset[str]]
 
 
 class ClassKey(NamedTuple):
@@ -34,12 +39,22 @@ class ClassKey(NamedTuple):
     failed_on: tuple[str, ...]
     # What its jobs need of a host to be started, if jobs that need the same have failed to start somewhere.
     troubled: TrialLaunch | None
+    project: str | None
+    leaving: Leaving
 
     @classmethod
     def of(cls, job: Job, troubled: TrialLaunch | None = None) -> ClassKey:
         record = job.record
         return cls(
-            record.queue, record.user, record.needs, record.pes, job.barred, record.failed_on, troubled
+            record.queue,
+            record.user,
+            record.needs,
+            record.pes,
+            job.barred,
+            record.failed_on,
+            troubled,
+            record.project,
+            Leaving.of(record),
         )
 
 
@@ -74,6 +89,23 @@ def smallest_shape(needs: Needs, rule: str | int) -> tuple[int, int]:
     return hosts * rule, hosts
 
 
+def caps_of(limits: list[Limit], needs: Needs, hosts: int) -> list[Cap]:
+    """Of the limits, those that a job on so many hosts draws from."""
+    draws = {
+        "jobs": (1, 0),
+        "pending": (0, 0),
+        "slots": (0, 1),
+        "mem": (needs.mem or 0, needs.mem_per_slot or 0),
+        "time": (math.ceil(needs.time or 0), 0),
+        "gpus": (needs.gpus * hosts, 0),
+    }
+    return [
+        Cap(limit.pool, limit.most, limit.setting, limit.unit, *drawn)
+        for limit in limits
+        if any(drawn := draws[limit.pool[0]])
+    ]
+
+
 def _sort_keys(order: Sequence[str], compiled: CompiledConfig) -> list[tuple[str, int]]:
     """Each name with the sign that puts the best lowest. An index that a reload has dropped is passed over."""
     keys = []
@@ -87,7 +119,7 @@ def _sort_keys(order: Sequence[str], compiled: CompiledConfig) -> list[tuple[str
 
 
 class JobClass:
-    def __init__(self, key: ClassKey, queue: Queue, compiled: CompiledConfig) -> None:
+    def __init__(self, key: ClassKey, queue: Queue, compiled: CompiledConfig, groups: Groups) -> None:
         self.key = key
         self.queue = queue
         self.user = key.user
@@ -100,10 +132,12 @@ class JobClass:
         # Negated priority, number, index, ticket. A job whose ticket has changed has left.
         self._waiting: list[tuple[int, int, float, int, Job]] = []
         self.size = 0
-        self.compile(compiled)
+        self.accounts = accounts_of(key.user, key.project)
+        self.compile(compiled, groups)
 
-    def compile(self, compiled: CompiledConfig) -> None:
+    def compile(self, compiled: CompiledConfig, groups: Groups) -> None:
         needs, config = self.needs, self.queue.config
+        limits = compiled.limits.on(self.queue.name, self.user, groups.get(self.user, ()), self.key.project)
         self.where = compile_expression(needs.where, compiled.book.kinds) if needs.where else None
         self.where_reads_load = self.where is not None and not self.where.names.isdisjoint(
             compiled.book.indices
@@ -117,7 +151,9 @@ class JobClass:
         if needs.mem_per_slot and config.max.mem:
             most = min(most, config.max.mem // needs.mem_per_slot)
         self.most_slots = max(most, needs.slots)
-        self.shapes = tuple(self._shape(compiled, pe) for pe in self.key.pes or (None,))
+        self.shapes = tuple(self._shape(compiled, limits, pe) for pe in self.key.pes or (None,))
+        self.gpu_caps = [cap for cap in self.shapes[0].caps if cap.pool[0] == "gpus"]
+        self.private_pools = [cap.pool for cap in self.shapes[0].caps if is_private(cap.pool)]
         # GPUs are asked for on each host, so the queue's `max.gpus` bounds the job's hosts.
         self.most_hosts = None
         if needs.gpus and config.max.gpus is not None:
@@ -130,24 +166,11 @@ class JobClass:
         self.is_plain = not (self.key.pes or needs.gpus or config.load_balance or most > needs.slots)
         self._standing: Standing | None = None
 
-    def _shape(self, compiled: CompiledConfig, pe: str | None) -> Shape:
-        needs, config, queue = self.needs, self.queue.config, self.queue.name
-        total, environment = config.total, compiled.config.pes[pe] if pe else None
+    def _shape(self, compiled: CompiledConfig, limits: list[Limit], pe: str | None) -> Shape:
+        needs, environment = self.needs, compiled.config.pes[pe] if pe else None
         rule = (needs.slots_per_host or environment.allocation_rule) if environment else "pe_slots"
         least, hosts = smallest_shape(needs, rule)
-        limits = [
-            (("jobs", queue), config.max_running, "max_running", "number", 1, 0),
-            (("jobs", queue, self.user), config.max_running_per_user, "max_running_per_user", "number", 1, 0),
-            (("slots", queue), total.slots, "total.slots", "number", 0, 1),
-            (("mem", queue), total.mem, "total.mem", "bytes", needs.mem or 0, needs.mem_per_slot or 0),
-            (("time", queue), total.time, "total.time", "seconds", math.ceil(needs.time or 0), 0),
-            (("gpus", queue), total.gpus, "total.gpus", "number", needs.gpus * hosts, 0),
-        ]
-        caps = [
-            Cap(pool, limit, f"queues.{queue}.{setting}", unit, per_job, per_slot)
-            for pool, limit, setting, unit, per_job, per_slot in limits
-            if limit is not None and (per_job or per_slot)
-        ]
+        caps = caps_of(limits, needs, hosts)
         for name, count in needs.use:
             if resource := compiled.config.resources.get(name):
                 caps.append(
@@ -213,7 +236,7 @@ class Line:
         del self.classes[klass.key]
         self.watching_load -= klass.watches_load
 
-    def compile(self, compiled: CompiledConfig) -> None:
+    def compile(self, compiled: CompiledConfig, groups: Groups) -> None:
         for klass in self.classes.values():
-            klass.compile(compiled)
+            klass.compile(compiled, groups)
         self.watching_load = sum(klass.watches_load for klass in self.classes.values())

@@ -8,6 +8,7 @@ from zoneinfo import ZoneInfo
 
 from msgspec.structs import replace
 
+from rmgr.core.state.limits import LimitTable
 from rmgr.model.config import Config, HostConfig, QueueConfig, index_table, vocabulary
 from rmgr.model.configfile import parse_cpus
 from rmgr.model.hostnames import Selector
@@ -63,6 +64,7 @@ class CompiledConfig:
             ZoneInfo(self.timezone),
             config.cluster.control_interval,
         )
+        self.limits = LimitTable(config)
         self.shared_indices = tuple(name for name, index in config.indices.items() if index.shared)
         self.cpus = {name: parse_cpus(queue.cpus) for name, queue in config.queues.items() if queue.cpus}
         self.preempts = any(queue.preempts for queue in config.queues.values())

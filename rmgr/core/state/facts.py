@@ -17,6 +17,7 @@ from rmgr.core.state.holdings import Holdings
 from rmgr.core.state.hosts import Host, HostTable, OpenHosts
 from rmgr.core.state.job import Blob, Job, Pool
 from rmgr.core.state.queues import Queue
+from rmgr.core.state.reservations import Reservation
 from rmgr.core.state.startfaults import FaultTable
 from rmgr.core.state.watchlist import Watchlist
 from rmgr.model.clock import Now
@@ -64,6 +65,10 @@ class State:
         # For each shared index that is known: its value and its reporter.
         self.shared: dict[str, tuple[float, Host]] = {}
 
+        # Of each user who has submitted a job, as they were last looked up.
+        self.groups: dict[str, frozenset[str]] = {}
+        self.reservations: dict[str, Reservation] = {}
+
         self.round = 0
         self.wall_offset = now.wall - now.mono
         # Until then, a host that has no link is not judged. Reconnections move it, up to the bound.
@@ -78,6 +83,8 @@ class State:
         self.lent: dict[str, Job] = {}
         # Jobs that are being evicted because other hosts have room, each with what it would take there.
         self.moving: dict[Job, tuple[Part, ...]] = {}
+        # Jobs that are being ended so that they can start again.
+        self.returning: dict[Job, None] = {}
         # By user, then name.
         self.named: dict[str, dict[str, dict[str, Job]]] = {}
         self.watchlist = Watchlist()
@@ -134,10 +141,10 @@ class State:
         self.effects.blobs.append(blob)
         return blob
 
-    def share(self, user: str) -> Share:
-        share = self.shares.get(user)
+    def share(self, account: str) -> Share:
+        share = self.shares.get(account)
         if share is None:
-            share = self.shares[user] = Share(0.0, self.now.mono)
+            share = self.shares[account] = Share(0.0, self.now.mono)
         if self.now.mono > share.at:
             share.advance(self.now.mono, self.compiled.cluster.fair_share_half_life)
         return share

@@ -1,4 +1,4 @@
-"""Each user's recent usage, by which fair share orders users."""
+"""Recent usage, by which fair share orders projects, and the users within each."""
 
 from __future__ import annotations
 
@@ -10,15 +10,20 @@ HELD_SLOT_SECONDS = 60.0
 _LOG_2 = math.log(2)
 
 
+def accounts_of(user: str, project: str | None) -> tuple[str, ...]:
+    """The keys of the shares that a job is charged to. A user with no project stands among the projects."""
+    return (f"{project}:", f"{project}:{user}") if project else (user,)
+
+
 class Share:
-    """A user's decaying usage, in slot-seconds."""
+    """An account's decaying usage, in slot-seconds."""
 
     __slots__ = ("at", "slot_seconds", "slots")
 
     def __init__(self, slot_seconds: float, mono: float) -> None:
         self.slot_seconds = slot_seconds
         self.at = mono
-        self.slots = 0
+        self.slots = 0.0
 
     def advance(self, mono: float, half_life: float) -> None:
         mean_life = half_life / _LOG_2
@@ -26,7 +31,7 @@ class Share:
         self.slot_seconds += (self.slots * mean_life - self.slot_seconds) * lost
         self.at = mono
 
-    def add_past(self, slots: int, seconds: float, half_life: float) -> None:
+    def add_past(self, slots: float, seconds: float, half_life: float) -> None:
         """Those slots have been in use, and not counted, for the last so many seconds."""
         mean_life = half_life / _LOG_2
         self.slot_seconds -= slots * mean_life * math.expm1(-seconds / mean_life)

@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from rmgr.core.state.config import Profile
 from rmgr.core.state.job import Job
+from rmgr.core.state.reservations import Reservation
 from rmgr.core.state.unseen import Unseen
 from rmgr.model.errors import Refusal, nearest, quoted
 from rmgr.model.hostnames import Selector, natural_key, short_name
@@ -65,6 +66,7 @@ class Host:
         "name",
         "ncpus",
         "objections",
+        "overbooked",
         "overloaded",
         "parts",
         "physmem",
@@ -72,6 +74,7 @@ class Host:
         "rank",
         "reach",
         "record",
+        "reservations",
         "resources_used",
         "scratch_total",
         "scratch_used",
@@ -126,6 +129,10 @@ class Host:
         # After a restore: what its agent runs and the store does not have, until that has been adopted.
         self.strays: dict[str, Report] | None = None
         self.exclusive_job: str | None = None
+        # A job may have booked what another still holds, which is being evicted for it.
+        self.overbooked = False
+        # Those that have not ended, the earliest first.
+        self.reservations: tuple[Reservation, ...] = ()
         # How many of `jobs` have an `orphan_after`.
         self.leases = 0
         self.slots_used = self.mem_used = 0
@@ -256,6 +263,9 @@ class Host:
             found.append(reason)
         return list(dict.fromkeys(found))
 
+    def reservation_at(self, wall: float) -> Reservation | None:
+        return next((it for it in self.reservations if it.is_on(wall)), None)
+
     def status(self, wall: float) -> HostStatus:
         if self.reach == "unavail" or self.record.machine is None:
             return "unavail"
@@ -265,6 +275,8 @@ class Host:
             return "locked"
         if self.record.closed:
             return "closed"
+        if self.reservations and self.reservation_at(wall):
+            return "reserved"
         return "busy" if self.is_held_back() or self.refusals(wall) else "ok"
 
 
@@ -334,10 +346,17 @@ class HostTable:
             "not_found", f"there is no host {quoted(name)}{hint or nearest(name, (h.name for h in similar))}"
         )
 
+    def check_left_out(self, selector: Selector) -> None:
+        """A misspelt name would leave in the very host that was to be spared."""
+        if selector.left_out and "@" not in selector.left_out.text:
+            for name in selector.left_out.names:
+                self.find(name)
+
     def select(self, selector: Selector) -> list[Host]:
         """A name that is spelt out must exist; a group or a glob stands for those of its hosts that do."""
-        find = self.look_up if "@" in selector.text else self.find
-        hosts = [host for name in selector.names if (host := find(name))]
+        find = self.look_up if "@" in selector.text.replace("!@", "") else self.find
+        hosts = [host for name in selector.names if (host := find(name)) and selector.matches(host.aliases)]
+        self.check_left_out(selector)
         if selector.globs:
             hosts += [host for host in self.in_order() if selector.matches(host.aliases)]
         if not hosts:

@@ -13,7 +13,7 @@ from rmgr.model.views import JobState
 from rmgr.policy.controlled import ControlledJob
 from rmgr.wire.messages import Stamp
 
-# Something counted over the whole cluster: its kind, then whose it is.
+# Something counted over the whole cluster: its kind, then whose it is. See `limits`.
 Pool = tuple[str, ...]
 
 
@@ -78,6 +78,7 @@ class Job:
         "booked_at",
         "charged",
         "controlled",
+        "cost",
         "counted_at",
         "draws",
         "env",
@@ -119,9 +120,11 @@ class Job:
         # While it has parts.
         self.controlled: ControlledJob | None = None
         self.slots = 0
+        # What it counts for in fair share, in slots.
+        self.cost = 0.0
         self.draws: tuple[tuple[Pool, int], ...] = ()
         self.lent = False
-        # Its slots count toward its user's fair share.
+        # Its cost counts toward fair share.
         self.charged = False
         # Who last lifted its reasons, and what they were, for the event of its resume.
         self.lifted: tuple[str, str] | None = None

@@ -12,7 +12,7 @@ from rmgr.policy.rules import Rulebook
 
 
 class Queue:
-    __slots__ = ("booked", "config", "counts", "hosts", "name", "pending_by_user", "record", "told_open")
+    __slots__ = ("booked", "config", "counts", "hosts", "name", "record", "told_open")
 
     def __init__(self, name: str, config: QueueConfig, record: QueueRecord) -> None:
         self.name = name
@@ -21,7 +21,6 @@ class Queue:
         self.hosts: dict[Host, None] = {}
         # Unfinished jobs, in which each element of an array counts.
         self.counts: defaultdict[str, int] = defaultdict(int)
-        self.pending_by_user: defaultdict[str, int] = defaultdict(int)
         self.booked: dict[str, Job] = {}
         self.told_open: bool | None = None
 

@@ -198,6 +198,8 @@ class Commands:
             "CUDA_VISIBLE_DEVICES": "",
             **self.gpu_variables,
         }
+        if start.project:
+            env["RMGR_PROJECT"] = start.project
         if self._index is not None:
             env |= {"RMGR_ARRAY_ID": str(self._number), "RMGR_ARRAY_INDEX": str(self._index)}
         if self._folder:
