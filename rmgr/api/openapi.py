@@ -38,6 +38,7 @@ _PATH_PARAMETERS = {
     "hosts": ("The host's name, or its first label.", "node1"),
     "jobs": ("The job's id; 41.7 is an element of an array.", "1"),
     "queues": ("The queue's name.", "normal"),
+    "reservations": ("The reservation's name.", "drivers"),
     "modes": ("The mode's name.", "benchmark"),
     "tasks": ("The task's id, or `main` for a job that was submitted with `attach`.", "main"),
     "ports": ("The port's number.", "8888"),

@@ -8,17 +8,18 @@ import pytest
 
 from rmgr.core import work
 from rmgr.core.jobs import pending
-from rmgr.core.ops import actions, membership, modes, modify, owners, requeue
+from rmgr.core.ops import actions, membership, modes, modify, owners, requeue, reservations
 from rmgr.core.ops.access import Caller
 from rmgr.core.ops.urgent import start_urgent
 from rmgr.core.scheduler.backfill import reserve
-from rmgr.core.scheduler.place import open_hosts, place, place_by_preemption, possible_hosts
+from rmgr.core.scheduler.place import open_hosts, place, place_by_preemption, possible_hosts, queue_obstacle
 from rmgr.core.state.classes import JobClass
+from rmgr.model.clock import instant
 from rmgr.model.errors import Refusal
 from rmgr.model.features import FEATURES
 from rmgr.model.reasons import Reason, word
 from rmgr.model.records import Card
-from rmgr.model.requests import JobChanges, OwnerChanges
+from rmgr.model.requests import JobChanges, OwnerChanges, ReservationRequest
 from tests.core.harness import ADA, ADMIN, BOB, G, Lab, toml
 
 HOSTS = ("a", "b", "c")
@@ -33,32 +34,43 @@ def some(rng, chance, **choices):
     return {key: rng.choice(values) for key, values in choices.items() if rng.random() < chance}
 
 
-def configuration(rng):
+def configuration(rng, limits):
     """Sizes stay the same, so that nothing may ever be overbooked."""
 
     def queue(**fixed):
-        return fixed | some(
-            rng,
-            0.2,
-            stop=[{"ut_other": 0.5}, {"heat": 80}, {"ut": 0.9, "mem": "1G"}],
-            sched=[{"ut_other": 0.2}, {"heat": 50}],
-            stop_after=["2s"],
-            resume_after=["3s"],
-            on_stop=["requeue", "kill"],
-            requeue_after=["20s"],
-            lend_after=["1s"],
-            max=[{"gpus": 2}],
-            orphan_after=["10s"],
-            max_running=[3],
-            total=[{"slots": 6}, {"gpus": 3}],
-            bind=[True],
-            load_balance=[True],
+        return (
+            fixed
+            | some(
+                rng,
+                0.2,
+                stop=[{"ut_other": 0.5}, {"heat": 80}, {"ut": 0.9, "mem": "1G"}],
+                sched=[{"ut_other": 0.2}, {"heat": 50}],
+                stop_after=["2s"],
+                resume_after=["3s"],
+                on_stop=["requeue", "kill"],
+                requeue_after=["20s"],
+                lend_after=["1s"],
+                max=[{"gpus": 2}],
+                orphan_after=["10s"],
+                max_running=[3],
+                total=[{"slots": 6}, {"gpus": 3}],
+                bind=[True],
+                load_balance=[True],
+            )
+            | some(rng, 0.4, preempt_by=["requeue"])
         )
 
     return toml(
         some(rng, 0.3, backfill=[False], fair_share=[False]),
         hosts={"a": {"resources": {"fpga": 1}}, "b": some(rng, 0.4, max_load=[3], stop=[{"ls": 1}])},
         indices={"heat": {"command": "sensor", **some(rng, 0.3, shared=[True])}},
+        limits=limits,
+        projects={
+            "vision": {"members": ["ada"], "total": {"slots": 9}},
+            "speech": {"members": ["ada", "bob"]},
+        }
+        if limits
+        else {},
         resources={"matlab": {"count": 3}},
         modes={"hpm": {"enter": "on", "retry_after": "5s"}},
         pes={
@@ -72,12 +84,15 @@ def configuration(rng):
 class History:
     def __init__(self, seed):
         self.rng = random.Random(seed)
-        self.lab = Lab(configuration(self.rng), " ".join(HOSTS), **MACHINE)
-        self.ids, self.shrunk = [self.lab.submit()], False
+        self.limits = some(
+            self.rng, 0.5, **{"*": [{"total": {"gpus": 3}}, {"total": {"slots": 7}}, {"max_running": 4}]}
+        )
+        self.lab = Lab(configuration(self.rng, self.limits), " ".join(HOSTS), **MACHINE)
+        self.ids, self.shrunk = [self.lab.submit(BOB)], False
 
     def step(self):
         steps = {self.submit: 6, self.finish: 4, self.act: 5, self.load: 3, self.lock: 2, self.tick: 3}
-        steps |= {self.trouble: 2, self.restart: 1, self.reload: 1, self.own: 1}
+        steps |= {self.trouble: 2, self.restart: 1, self.reload: 1, self.own: 1, self.reserve: 1}
         with suppress(Refusal):
             self.rng.choices(list(steps), list(steps.values()))[0]()
 
@@ -93,6 +108,8 @@ class History:
         depend += [f"!failed({other}) && (done({rng.choice(self.ids)}) || !started({other}[*]))"]
         request |= some(rng, 0.1, mode=["hpm"], hosts=[["a"], ["c", "b"]], exclusive=[True], depend=depend)
         request |= some(rng, 0.05, where=["heat < 70"], hold=[True])
+        request |= some(rng, 0.1, reservation=["r", "s"])
+        request |= some(rng, 0.9 * bool(self.limits), project=["vision", "speech", "speech"])
         self.ids.append(self.lab.submit(rng.choice([ADA, BOB]), **request))
 
     def finish(self):
@@ -143,6 +160,16 @@ class History:
         )
         lab.do(owners.set_rules, ADMIN, host, OwnerChanges(**rules))
 
+    def reserve(self):
+        rng, lab, name = self.rng, self.lab, self.rng.choice("rs")
+        if name in lab.state.reservations:
+            lab.do(reservations.unreserve, ADMIN, name)
+            return
+        begins, users = instant(lab.wall + rng.choice([0, 15, 60])), rng.choice([[], ["ada"]])
+        hosts, seconds = rng.choice(["a", "!a", "@all"]), rng.choice([5, 60])
+        request = ReservationRequest(name, hosts, begins, seconds, users=users, maintenance=not users)
+        lab.do(reservations.reserve, ADMIN, request)
+
     def tick(self):
         self.lab.tick(*self.rng.choice([(1, 1), (3, 1), (30, 15)]))
 
@@ -180,7 +207,7 @@ class History:
 
     def reload(self):
         try:
-            self.lab.reload(configuration(self.rng))
+            self.lab.reload(configuration(self.rng, self.limits))
         finally:
             self.lab.within_limits = not self.shrunk
 
@@ -236,7 +263,7 @@ def check_nothing_waits_needlessly(lab):
     fresh = {}
     for klass in state.line.classes.values():
         assert word(lab.explain(klass.first().id).reason)
-        if not pending.array_limit(klass.first()):
+        if not (pending.array_limit(klass.first()) or queue_obstacle(state, klass)):
             fresh[klass] = JobClass(klass.key, klass.queue, state.compiled, state.groups)
             fresh[klass].first, fresh[klass].avoided = klass.first, klass.avoided
     startable = [klass for klass, anew in fresh.items() if could_start(state, anew)]

@@ -131,11 +131,13 @@ EVERYONE = {
     "GET /v1/hosts/{name}/history", "GET /v1/modes", "GET /v1/jobs", "GET /v1/jobs/{id}", "GET /v1/jobs/{id}/why",
     "GET /v1/queues", "GET /v1/queues/{name}", "GET /v1/pes", "GET /v1/attempts", "GET /v1/usage", "GET /v1/events",
     "GET /v1/hosts/{name}/owner", "GET /metrics", "POST /v1/dashboard/links", "POST /v1/tunnels/{secret}",
+    "GET /v1/limits", "GET /v1/projects", "GET /v1/reservations", "GET /v1/reservations/{name}",
 }  # fmt: skip
 OPERATORS = {
     "PUT /v1/hosts/{name}/lock", "DELETE /v1/hosts/{name}/lock", "PUT /v1/hosts/{name}/closed",
     "DELETE /v1/hosts/{name}/closed", "POST /v1/hosts/-/lock", "POST /v1/hosts/-/unlock", "POST /v1/hosts/-/close",
     "POST /v1/hosts/-/open", "PATCH /v1/hosts/{name}/owner", "DELETE /v1/hosts/{name}/owner",
+    "POST /v1/reservations", "DELETE /v1/reservations/{name}",
 }  # fmt: skip
 USERS = {
     "POST /v1/jobs", "GET /v1/files", "POST /v1/missing-blobs", "PUT /v1/blobs/{digest}", "GET /v1/blobs/{digest}",
@@ -151,6 +153,7 @@ BODIES = {
     "MatchingRequest": {"matching": {"user": "owner"}},
     "KillMatchingRequest": {"matching": {"user": "owner"}},
     "TaskInput": {"sequence": 1},
+    "ReservationRequest": {"name": "a", "hosts": "a", "seconds": 60, "maintenance": True},
     "TokenRequest": {"user": "ada"},
 }
 QUERIES = {"NamesQuery": "?names=ncpus", "EventsQuery": "?follow=false"}

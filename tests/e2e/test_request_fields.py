@@ -13,11 +13,14 @@ import pytest
 from rmgr.client import Client, JobChanges, JobRequest
 from rmgr.model.fields import Changeable, fields_of
 from rmgr.model.snapshots import Chunk, Entry, Snapshot, digest_of
+from rmgr.system.accounts import own_name
 from tests.compat.installed import Site
 from tests.e2e.lab import Lab, eventually, require_root
 
 G = 2**30
-CONFIG = """
+CONFIG = f"""
+[projects.x]
+members = ["{own_name()}"]
 [hosts.a]
 labels = ["big"]
 [queues.normal]
@@ -52,6 +55,8 @@ def encoded(data):
 EXAMPLES = {
     "command": Example(["echo", "a b"], f"{SUBMIT} -- echo 'a b'"),
     "queue": Example("night", "-q night"),
+    "project": Example("x", "--project x"),
+    "reservation": Example("class", "--reservation class"),
     "name": Example("prep", "--name prep"),
     "depend": Example("done(1)", "--after-ok 1"),
     "begin": Example("2099-01-31T18:00:00Z", "--begin 2099-01-31T19:00+01:00"),
@@ -122,6 +127,7 @@ def site():
     lab = Lab()
     try:
         lab.start(CONFIG)
+        lab.rmgr("reserve", "a", "--name", "class", "--from", "+1d", "--for", "1h", "--projects", "x")
         lab.submit("true", hold=True)
         lab.api("PUT", f"/v1/blobs/{SNAPSHOT}", ROOT_BLOB)
         (lab.work / "sent").touch()
@@ -134,9 +140,7 @@ def site():
 
 def read_back(site, id, name):
     job, private = site.lab.job(id), site.lab.api("GET", f"/v1/jobs/{id}/environment")
-    return (job["request"] | private | {"name": job["name"], "queue": job["queue"], "hold": job["held"]})[
-        name
-    ]
+    return (job | job["request"] | private | {"hold": job["held"]})[name]
 
 
 def check(site, id, name):

@@ -52,3 +52,15 @@ def test_config_check_passes_with_warnings(tmp_path, capsys):
         "ok": True,
         "warnings": [err.removeprefix("warning: ").strip()],
     }
+
+
+def test_a_name_that_is_no_user_gets_a_warning(tmp_path):
+    (path := tmp_path / "rmgr.toml").write_text(
+        '[cluster]\nshares = { rooot = 2, root = 1 }\n[limits."*"]\n[limits."%root"]\n[limits.tty]\n'
+        '[projects.x]\nmembers = ["%nosuch"]'
+    )
+    assert load_file(str(path)).warnings == [
+        "cluster.shares: there is no user 'rooot' on this machine",
+        "limits: there is no user 'tty' on this machine; for the group, write '%tty'",
+        "projects.x.members: there is no group 'nosuch' on this machine",
+    ]

@@ -73,3 +73,28 @@ def test_sorts_and_folds_by_number():
 @given(st.sets(st.from_regex(r"[ab][0-2]{0,3}(-r[0-2]{1,2})?", fullmatch=True), min_size=1, max_size=20))
 def test_folded_names_read_back(names):
     assert set(Selector(fold_names(names), {}).names) == names
+
+
+@pytest.mark.parametrize(
+    ("text", "picked"),
+    [
+        ("@all,!ws5", "ws1 ws2 n1"),
+        ("!ws5 ws[1-5]", "ws1 ws2"),
+        ("!ws*", "n1"),
+        ("@gpu", "ws1 ws2"),
+        ("@gpu,ws5", "ws1 ws2 ws5"),
+        ("*,!@gpu", "ws5 n1"),
+        ("@gpu,!WS[2,4]", "ws1"),
+    ],
+)
+def test_a_list_can_leave_hosts_out(text, picked):
+    selector = Selector(text, {"gpu": "ws*, !ws5"})
+    assert [
+        name for name in ("ws1", "ws2", "ws5", "n1") if selector.matches((f"{name}.lab", name))
+    ] == picked.split()
+
+
+@pytest.mark.parametrize(("text", "cause"), [("a, ! b", "right before"), ("@loop", "contains itself")])
+def test_a_misplaced_mark_or_a_group_that_leaves_itself_out_is_refused(text, cause):
+    with pytest.raises(Refusal, match=cause):
+        Selector(text, {"loop": "a, !@loop"})

@@ -6,10 +6,8 @@ import math
 from collections import Counter
 
 from rmgr.core.jobs import ledger
-from rmgr.core.scheduler.fit import (
-    Free,
-)
-from rmgr.core.state.classes import JobClass
+from rmgr.core.scheduler.fit import Free, slots_within
+from rmgr.core.state.classes import Cap, JobClass, Shape
 from rmgr.core.state.facts import State
 from rmgr.core.state.hosts import Host
 from rmgr.core.state.job import Job, Pool
@@ -40,6 +38,14 @@ class BackfillHold:
         if not state.compiled.cluster.backfill or klass.needs.time is None or self.start == math.inf:
             return True
         return state.now.mono + klass.needs.time > self.start
+
+    def slots_left(self, klass: JobClass, shape: Shape) -> int | Cap:
+        """The most that the limits leave to a later job, or the one that leaves it too few."""
+        reserved = tuple(cap for cap in shape.caps if cap.pool in self.capped)
+        return slots_within(reserved, self.pools, shape.least, klass.most_slots)
+
+    def leaves_room_for(self, klass: JobClass) -> bool:
+        return any(isinstance(self.slots_left(klass, shape), int) for shape in klass.shapes)
 
     def leaves_room_on(self, host: Host) -> bool:
         return host not in self.spare or self.spare[host].slots > 0

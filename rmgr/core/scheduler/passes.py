@@ -150,6 +150,8 @@ class _Pass:
             if state.pools[cap.pool] < cap.limit:
                 (self.limited[cap.pool] if is_private(cap.pool) else self.blocked).append(klass)
             return False
+        if (self.limited or self.holds) and self._is_behind_its_own(klass):
+            return False
         placement, victims = (
             (None, [])
             if self.memo.of(klass).stuck or klass in self.progress.passed_over
@@ -163,6 +165,18 @@ class _Pass:
         else:
             self.line_changed = True
         return not self.line_changed
+
+    def _is_behind_its_own(self, klass: JobClass) -> bool:
+        """An earlier job has what is left of their user's or project's limit. Then this one must hold no host."""
+        for pool in klass.private_pools:
+            for limited in self.limited.pop(pool, ()):
+                if pool not in self.holds and (hold := self._reserve(limited)):
+                    self.memo.of(limited).hopeless = False
+                    self.holds[pool] = hold.of_pool(pool)
+            own = self.holds.get(pool)
+            if own and own.binds(self.state, klass) and not own.leaves_room_for(klass):
+                return True
+        return False
 
     def _regroup(self, klass: JobClass) -> None:
         state, self.line_changed = self.state, True
@@ -180,7 +194,7 @@ class _Pass:
             placement, victims = finder.borrowed_room(klass)
             # What limits allow can change with no host changing.
             known.stuck = placement is None and not limits_may_be_the_cause(self.state, klass)
-        elif (self.blocked or self.limited or self.holds) and (binding := self._holds_against(klass)):
+        elif (self.blocked or self.holds) and (binding := self._holds_against(klass)):
             placement = finder.free_room(klass, binding)
         if not (placement or known.stuck):
             self.progress.passed_over.add(klass)
@@ -194,11 +208,6 @@ class _Pass:
                 if hold.keeps_anything():
                     self.holds[blocked.queue.name] = hold
         self.blocked.clear()
-        for pool in klass.private_pools:
-            for limited in self.limited.pop(pool, ()):
-                if pool not in self.holds and (hold := self._reserve(limited)):
-                    self.memo.of(limited).hopeless = False
-                    self.holds[pool] = hold.of_pool(pool)
         return [hold for hold in self.holds.values() if hold.binds(state, klass)]
 
     def _reserve(self, klass: JobClass) -> BackfillHold | None:

@@ -160,13 +160,12 @@ def _place_shape(
     state: State, klass: JobClass, shape: Shape, hosts: Iterable[Host], holds: Sequence[BackfillHold]
 ) -> Placement | None:
     least = shape.least
-    most = slots_within(shape.caps, state.pools, least, klass.most_slots)
-    for hold in holds:
-        if isinstance(most, int):
-            reserved = tuple(cap for cap in shape.caps if cap.pool in hold.capped)
-            most = slots_within(reserved, hold.pools, least, most)
-    if not isinstance(most, int):
+    bounds = [slots_within(shape.caps, state.pools, least, klass.most_slots)]
+    bounds += [hold.slots_left(klass, shape) for hold in holds]
+    allowed = [bound for bound in bounds if isinstance(bound, int)]
+    if len(allowed) < len(bounds):
         return None
+    most = min(allowed)
     for ideal in (True, False) if klass.queue.config.load_balance else (None,):
         offers: Iterable[tuple[Host, int]] = _offers(state, klass, shape, hosts, holds, ideal)
         if shape.pe in state.compiled.hooks and not klass.picks:
