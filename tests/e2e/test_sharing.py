@@ -51,6 +51,8 @@ def test_a_reservation_warns_and_moves_a_job_and_outlives_the_master(lab):
     assert "overlap" in lab.rmgr("reserve", "a", "--name", "s", "--for", "5m", "--users", ME, status=1).stderr
     lab.rmgr("reserve", "b", "--name", "s", "--for", "5m", "--users", ME)
     assert lab.host("b")["status"] == "reserved"
+    Site(lab, "lsf").run("bsub -H -U s true")
+    assert lab.job("3")["request"]["reservation"] == "s"
     lab.rmgr("unreserve", "s")
     assert lab.host("b")["status"] == "ok"
 

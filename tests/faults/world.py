@@ -55,6 +55,7 @@ resume_command = "true"
 [queues.high]
 priority = 5
 preempts = ["normal"]
+preempt_by = "requeue"
 """
 _record_of = msgspec.msgpack.Decoder(JobRecord).decode
 

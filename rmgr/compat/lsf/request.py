@@ -29,11 +29,11 @@ _NOTED = {
     "-Ne": "mail_on_failure",
 }
 _SWITCHES = "-K -I -Ip -Is -H -x -r -rn -B -N -Ne -Zs"
-VALUED = "-J -q -n -nnodes -M -W -R -m -w -b -sp -gpu -o -oo -e -eo -i -cwd -env -L -P -G -g -Jd -u -We"
+VALUED = "-J -q -n -nnodes -M -W -R -m -w -b -sp -gpu -o -oo -e -eo -i -cwd -env -L -U -P -G -g -Jd -u -We"
 REFUSED = {
     "-a -app -jsdl": "there are no submission hooks or application profiles",
     "-alloc_flags -csm -core_isolation -step_cgroup": "there is no IBM CSM",
-    "-U -sla": "there are no advance reservations or service classes",
+    "-sla": "there are no service classes",
     "-E -Ep": "put the command in the job, or in the queue's pre_command or post_command",
     "-c -C -D -F -S -T -p -v -ul": "only memory (-M) and run time (-W) are limited",
     "-t": "there are no deadlines; limit the run time with -W",
@@ -95,6 +95,8 @@ class LsfSubmission(Submission):
                 draft.name = value or None
             case "-q":
                 self.queues = value.split() or [value]
+            case "-U":
+                draft.reservation = value
             case "-n":
                 least, comma, most = value.partition(",")
                 draft.slots, draft.max_slots = values.whole(least), values.whole(most) if comma else None

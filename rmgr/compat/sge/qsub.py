@@ -37,11 +37,11 @@ _NOTED = {
 }
 GRAMMAR = Grammar(
     "-cwd -V -terse -notify -h -hard -soft",
-    "-N -q -l -t -tc -hold_jid -hold_jid_ad -wd -o -e -i -j -v -S -a -p -r -b -shell -sync -now "
+    "-N -q -l -t -tc -hold_jid -hold_jid_ad -wd -o -e -i -j -v -S -a -p -r -b -shell -sync -now -ar "
     + " ".join(_NOTED),
     pairs="-pe",
     refused={
-        "-ar -jc": "there are no advance reservations or job classes",
+        "-jc": "there are no job classes",
         "-binding": "a queue with bind = true gives each slot a CPU",
         "-c -ckpt": "there are no checkpoints",
         "-dl": "there are no deadlines; limit the run time with -l h_rt",
@@ -138,6 +138,8 @@ class SgeSubmission(Submission):
                     self._resources[name] = amount
             case "-N":
                 draft.name = value
+            case "-ar":
+                draft.reservation = value
             case "-q":
                 self._queue(value)
             case "-pe":
