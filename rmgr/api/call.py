@@ -19,6 +19,7 @@ from rmgr.core.ops.access import Caller
 from rmgr.core.state.facts import State
 from rmgr.core.state.hosts import Host
 from rmgr.core.state.job import Job
+from rmgr.core.state.status import status_of
 from rmgr.core.work import Task, Work
 from rmgr.master.master import Master
 from rmgr.master.recall import find_job
@@ -82,6 +83,7 @@ class Call:
         self._has_begun = False
         # A bad key is refused even where the change is safe to repeat without one.
         self.idempotency_key = None if request.method == "GET" else self._read_key()
+        self._deadline = math.inf if request.method == "GET" else self._read_deadline()
 
     @property
     def state(self) -> State:
@@ -94,6 +96,12 @@ class Call:
         if len(key) > MAX_KEY_CHARS:
             raise invalid(f"the Idempotency-Key is longer than {MAX_KEY_CHARS} characters")
         return blake2b(f"{self.caller.user}\0{key}".encode(errors="replace"), digest_size=16).hexdigest()
+
+    def _read_deadline(self) -> float:
+        text = self.request.headers.get("Rmgr-Deadline")
+        if text and not (text.isascii() and text.isdigit() and len(text) <= 12):
+            raise invalid(f"the Rmgr-Deadline {quoted(text)} is not a whole number of seconds since 1970")
+        return int(text) if text else math.inf
 
     def _fingerprint(self) -> bytes:
         request = f"{self.request.method} {self.request.raw_path}\0".encode(errors="replace")
@@ -120,6 +128,9 @@ class Call:
         """A request of several steps is not left half done."""
         if not self._has_begun:
             connection_of(self.request).require_client()
+            # Behind a proxy or a tunnel, a client that has given up does not seem to have gone.
+            if self.state.now.wall > self._deadline:
+                raise Refusal("too_late", "the master got the request too late, so nothing was changed")
         self._has_begun = True
         return change()
 
@@ -190,8 +201,8 @@ class Call:
     async def statuses(self) -> Counter[str]:
         counts: Counter[str] = Counter(dict.fromkeys(get_args(HostStatus), 0))
         async for hosts in self.in_turns(self.state.hosts.in_order()):
-            wall = self.state.now.wall
-            counts.update([host.status(wall) for host in hosts])
+            state = self.state
+            counts.update([status_of(state, host) for host in hosts])
         return counts
 
     def page(self, items: list[T], next: str | None = None) -> Page[T]:

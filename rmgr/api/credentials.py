@@ -3,6 +3,7 @@
 A pass holds no rights. It names the credential that asked for it, and each request is judged as that
 credential would be now: revoking the token, removing the host or changing `admins` acts at once.
 Passes are signed with a key derived from the cluster's own, so a session outlives a master's restart.
+A session also has a record in the store, and is revoked by deleting that.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from typing import Literal, cast
 
 import msgspec
 from aiohttp import web
-from msgspec import Struct
+from msgspec import Struct, field
 
 from rmgr.core.ops import access, tokens
 from rmgr.core.ops.access import Caller
@@ -53,7 +54,8 @@ class Pass(Struct, array_like=True):
     credential: Credential
     epoch: int
     expires_at: int
-    nonce: bytes
+    # In hex, it is a session's id.
+    nonce: bytes = field(default_factory=lambda: secrets.token_bytes(8))
 
 
 def _mac(master: Master, purpose: Purpose, body: bytes) -> bytes:
@@ -61,8 +63,8 @@ def _mac(master: Master, purpose: Purpose, body: bytes) -> bytes:
     return hmac.digest(key, body, "sha256")[:_MAC_BYTES]
 
 
-def seal(master: Master, purpose: Purpose, credential: Credential, epoch: int, expires_at: int) -> str:
-    body = msgspec.msgpack.encode(Pass(credential, epoch, expires_at, secrets.token_bytes(8)))
+def seal(master: Master, purpose: Purpose, what: Pass) -> str:
+    body = msgspec.msgpack.encode(what)
     text = base64.urlsafe_b64encode(_mac(master, purpose, body) + body).decode().rstrip("=")
     return _SESSION_PREFIX + text if purpose == "session" else text
 
@@ -96,10 +98,18 @@ def is_session(request: web.Request) -> bool:
     return (_bearer(request) or "").startswith(_SESSION_PREFIX)
 
 
+def session_of(master: Master, term: Term, request: web.Request) -> Pass:
+    state = term.current()
+    found = unseal(master, "session", _bearer(request) or "", state.now.wall)
+    if found.nonce.hex() not in state.sessions:
+        raise spent("session", "has been signed out")
+    return found
+
+
 async def credential_of(master: Master, term: Term, request: web.Request) -> Credential | None:
     if (secret := _bearer(request)) is not None:
         if secret.startswith(_SESSION_PREFIX):
-            return unseal(master, "session", secret, term.current().now.wall).credential
+            return session_of(master, term, request).credential
         return ByToken(tokens.digest_of(secret))
     transport = request.transport
     relayed: Relayed | None = transport.get_extra_info(RELAYED) if transport else None

@@ -124,7 +124,7 @@ async def put_blob(call: Call, digest: str, query: JobQuery) -> views.Blob:
                 async with asyncio.timeout(_STALL_SECONDS):
                     piece = await call.request.content.readany()
             except TimeoutError:
-                raise _hang_up(call) from None
+                raise hang_up(call) from None
             except web.RequestPayloadError as error:
                 raise invalid(f"the request's body cannot be read: {error}") from None
             if not piece:
@@ -136,11 +136,21 @@ async def put_blob(call: Call, digest: str, query: JobQuery) -> views.Blob:
     return views.Blob(digest, sum(map(len, pieces)))
 
 
-def _hang_up(call: Call) -> ConnectionError:
+def hang_up(call: Call) -> ConnectionError:
     """The client then tries again."""
     if call.request.transport:
         call.request.transport.abort()
     return ConnectionResetError("the client has stalled")
+
+
+async def write_in_slices(call: Call, response: web.StreamResponse, data: memoryview) -> None:
+    for start in range(0, len(data), _SLICE_BYTES):
+        try:
+            async with asyncio.timeout(_STALL_SECONDS):
+                await response.write(data[start : start + _SLICE_BYTES])
+        except TimeoutError:
+            raise hang_up(call) from None
+        await asyncio.sleep(0)
 
 
 @routes.add("GET", "/v1/blobs/{digest}", media=_BLOB)
@@ -152,13 +162,7 @@ async def get_blob(call: Call, digest: str, query: BlobQuery) -> web.StreamRespo
         response = web.StreamResponse(headers={"Content-Type": _BLOB, "Cache-Control": "no-store"})
         response.content_length = len(data)
         await response.prepare(call.request)
-        for start in range(0, len(data), _SLICE_BYTES):
-            try:
-                async with asyncio.timeout(_STALL_SECONDS):
-                    await response.write(data[start : start + _SLICE_BYTES])
-            except TimeoutError:
-                raise _hang_up(call) from None
-            await asyncio.sleep(0)
+        await write_in_slices(call, response, data)
     return response
 
 
@@ -181,7 +185,7 @@ def _files_view(record: JobRecord) -> views.JobFiles:
     )
 
 
-@routes.add("GET", "/v1/jobs/{id}/files")
+@routes.add("GET", "/v1/jobs/{id}/files", dashboard=True)
 async def job_files(call: Call, id: str) -> views.JobFiles:
     """The snapshots that were sent with a job, and saved from it.
 

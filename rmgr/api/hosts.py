@@ -14,9 +14,10 @@ from rmgr.api.call import Call, Paging, Query, Wait, bad_cursor, comma_list
 from rmgr.api.hostviews import host_view, load_view, mode_view, still_moving
 from rmgr.api.routing import Routes
 from rmgr.core.jobs import orders
-from rmgr.core.ops import locks, membership, modes
+from rmgr.core.ops import access, locks, membership, modes
 from rmgr.core.state.facts import State
 from rmgr.core.state.hosts import Host
+from rmgr.core.state.status import status_of
 from rmgr.model import requests, views
 from rmgr.model.errors import Refusal, invalid, quoted
 from rmgr.model.hostnames import natural_key
@@ -92,8 +93,8 @@ async def _in_order(call: Call, hosts: list[Host], sort: str) -> list[Host]:
     values: dict[Host, float] = {}
     async for some in call.in_turns(hosts):
         if field == "status":
-            wall = call.state.now.wall
-            values |= {host: _STATUSES.index(host.status(wall)) for host in some}
+            state = call.state
+            values |= {host: _STATUSES.index(status_of(state, host)) for host in some}
         else:
             values |= {host: host.controlled.load[field] for host in some if field in host.controlled.load}
     return sorted(values, key=values.__getitem__, reverse=reverse) + [h for h in hosts if h not in values]
@@ -121,11 +122,11 @@ async def _listing(call: Call, query: HostsQuery, kind: type[V], view: Callable[
         raise bad_cursor(cursor)
     found: list[Host] = []
     async for some in call.in_turns(hosts[start:]):
-        wall = call.state.now.wall
+        state = call.state
         found += [
             host
             for host in some
-            if (not statuses or host.status(wall) in statuses)
+            if (not statuses or status_of(state, host) in statuses)
             and (not where or where.evaluate(host.controlled.load, host.controlled.facts))
         ]
         if len(found) > query.size:
@@ -144,7 +145,7 @@ async def _listing(call: Call, query: HostsQuery, kind: type[V], view: Callable[
 @routes.add("GET", "/v1/hosts", public=True, dashboard=True)
 async def list_hosts(call: Call, query: HostsQuery) -> Page[views.Host]:
     """List hosts."""
-    return await _listing(call, query, views.Host, host_view)
+    return await _listing(call, query, views.Host, partial(host_view, anonymous=not call.caller.user))
 
 
 @routes.add("GET", "/v1/load", public=True, dashboard=True)
@@ -165,7 +166,17 @@ async def get_host(call: Call, name: str, query: WaitQuery) -> views.Host:
         await call.term.until(
             lambda: [*islice(host.jobs, 1), *([("host", host.name)] if host.strays else ())], query.wait
         )
-    return host_view(call.state, host)
+    view = host_view(call.state, host, anonymous=not call.caller.user)
+    view.may_lock = _may_lock(call, host)
+    return view
+
+
+def _may_lock(call: Call, host: Host) -> bool:
+    try:
+        access.require_locker(call.state, call.caller, host, "lock")
+    except Refusal:
+        return False
+    return True
 
 
 @routes.add("GET", "/v1/hosts/{name}/query")

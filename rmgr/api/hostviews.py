@@ -8,6 +8,7 @@ from rmgr.api.jobviews import reason_view, when
 from rmgr.core.ops import modes
 from rmgr.core.state.facts import State
 from rmgr.core.state.hosts import Host
+from rmgr.core.state.status import reasons_of, status_of
 from rmgr.model import views
 from rmgr.model.clock import instant
 from rmgr.model.records import ModeRecord
@@ -26,7 +27,7 @@ def _load(state: State, host: Host, only: Sequence[str] = ()) -> dict[str, float
 
 
 def load_view(state: State, host: Host, only: Sequence[str]) -> views.HostLoad:
-    return views.HostLoad(host.name, host.status(state.now.wall), _load(state, host, only), list(host.stale))
+    return views.HostLoad(host.name, status_of(state, host), _load(state, host, only), list(host.stale))
 
 
 def still_moving(host: Host) -> dict[str, list[str]]:
@@ -41,20 +42,19 @@ def still_moving(host: Host) -> dict[str, list[str]]:
     }
 
 
-def host_view(state: State, host: Host) -> views.Host:
-    record, profile, wall = host.record, host.profile, state.now.wall
+def host_view(state: State, host: Host, anonymous: bool = False) -> views.Host:
+    record, profile = host.record, host.profile
     settings, closed = profile.settings, record.closed
-    reserved = [it.reason(host.name) for it in host.reservations if it.is_on(wall)]
     return views.Host(
         name=host.name,
-        status=host.status(wall),
+        status=status_of(state, host),
         inactivity=state.round - host.heard_round,
         locks=[
             views.Lock(lock.by, lock.reason, instant(lock.since), when(lock.until), lock.hard)
             for lock in record.locks
         ],
         closed=views.Closure(closed.by, closed.reason, instant(closed.since)) if closed else None,
-        reasons=[reason_view(reason) for reason in (*host.obstacles(), *reserved, *host.refusals(wall))],
+        reasons=[reason_view(reason) for reason in reasons_of(state, host)],
         slots=views.Use(host.slots_total, host.slots_used),
         mem=views.Use(host.mem_total, host.mem_used),
         gpus=views.Use(len(host.gpus), len(host.gpus_used)),
@@ -72,14 +72,15 @@ def host_view(state: State, host: Host) -> views.Host:
         stopping=list(still_moving(host)),
         agent_version=host.machine.version or None,
         features=list(host.machine.features),
-        cards=_cards(host) if host.cards else [],
+        cards=_cards(host, anonymous) if host.cards else [],
         scratch=views.Use(host.scratch_total, host.scratch_used) if host.machine.scratch else None,
         owner_rules=[rules.view() for rules in record.owner_rules],
     )
 
 
-def _cards(host: Host) -> list[views.Gpu]:
+def _cards(host: Host, anonymous: bool) -> list[views.Gpu]:
     holders = {uuid: id for id, part in host.parts.items() for uuid in part.gpus}
+    jobs = {} if anonymous else {uuid: host.jobs[id].record for uuid, id in holders.items()}
     return [
         views.Gpu(
             index=index,
@@ -89,6 +90,8 @@ def _cards(host: Host) -> list[views.Gpu]:
             job=holders.get(uuid),
             withheld=host.gpus_withheld.get(uuid),
             kept=uuid not in host.gpus,
+            user=jobs[uuid].user if uuid in jobs else None,
+            job_state=jobs[uuid].state if uuid in jobs else None,
         )
         for index, (uuid, card) in enumerate(host.cards.items())
     ]

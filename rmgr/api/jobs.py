@@ -12,7 +12,7 @@ from msgspec import Meta
 from rmgr.api.call import Call, Paging, Query, Wait, bad_cursor, comma_list
 from rmgr.api.files import committing
 from rmgr.api.hosts import ConfirmQuery, WaitQuery
-from rmgr.api.jobviews import JOB_STATES, job_view, learn_fits, why_view
+from rmgr.api.jobviews import JOB_STATES, is_in, job_view, learn_fits, why_view
 from rmgr.api.recall import latest, recall_named, shown
 from rmgr.api.routing import Routes
 from rmgr.api.rows import row_of, rows_of
@@ -51,6 +51,9 @@ class JobsQuery(Paging):
         Meta(description="Finished jobs too, but only those that ended at or after this."),
     ] = None
     elements: Annotated[bool, Meta(description="The started elements of arrays too.")] = False
+    by_element: Annotated[
+        bool, Meta(description="For `state`, an array is in each state that one of its elements is in.")
+    ] = False
     array: Annotated[str | None, Meta(description="Only the started elements of this array.")] = None
     last: Annotated[
         Annotated[int, Meta(ge=1)] | None, Meta(description="Only among this many of the latest submissions.")
@@ -95,6 +98,7 @@ async def list_jobs(call: Call, query: JobsQuery) -> Page[views.Job]:
         states=states,
         finished_too=query.all or bool(query.since) or any(state in FINAL_STATES for state in states),
         since=query.since.timestamp() if query.since else None,
+        any_array=query.by_element,
         elements_too=query.elements or bool(query.host),
         array=split_job_id(query.array)[0] if query.array else None,
     )
@@ -109,7 +113,8 @@ async def list_jobs(call: Call, query: JobsQuery) -> Page[views.Job]:
 
     def view(state: State, record: JobRecord) -> views.Job | None:
         job = state.jobs.get(record.id) or Job(record)
-        return job_view(state, job, rows.get(job.id)) if not states or job.record.state in states else None
+        passes = is_in(job, states) if query.by_element else job.record.state in states
+        return job_view(state, job, rows.get(job.id)) if passes or not states else None
 
     await learn_fits(call, map(call.state.jobs.get, [record.id for record in records]))
     page.items, count = await call.page_views(records, view)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from datetime import datetime
 from functools import partial
 from typing import get_args
@@ -24,7 +24,7 @@ from rmgr.model.fields import Placement, Process
 from rmgr.model.hostnames import fold_names
 from rmgr.model.kinds import HostLimit, Terminal
 from rmgr.model.reasons import Reason, word
-from rmgr.model.records import RESTORE_HOLDER, AttemptRecord, JobRecord, Part
+from rmgr.model.records import FINAL_STATES, RESTORE_HOLDER, AttemptRecord, JobRecord, Part
 from rmgr.model.structs import carried
 from rmgr.model.units import format_duration
 from rmgr.policy import jobcontrol
@@ -89,6 +89,16 @@ def _counts(job: Job) -> dict[str, int]:
     counts = {name: array.counts[name] + totals.finished.get(name, 0) for name in JOB_STATES}
     counts["pending"] += len(array.unstarted)
     return counts
+
+
+def is_in(job: Job, states: Collection[str]) -> bool:
+    """An array is in each state that one of its elements is in."""
+    array, totals = job.array, job.record.array
+    if not (array and totals):
+        return job.record.state in states
+    return any(array.counts.get(state) or totals.finished.get(state) for state in states) or (
+        "pending" in states and bool(array.unstarted)
+    )
 
 
 def _allocation(state: State, record: JobRecord, part: Part) -> views.Allocation:
@@ -236,7 +246,7 @@ async def why_view(call: Call, job: Job) -> views.Why:
     return views.Why(
         id=job.id,
         state=record.state,
-        summary=_summary(state, job, reasons),
+        summary=_summary(state, job, reasons, of_pending=bool(explanation)),
         reasons=[reason_view(reason) for reason in reasons],
         resumes_when=[reason_view(reason) for reason in needed],
         host_tests=[views.HostTest(test.code, test.hosts, reason_view(test.nearest)) for test in tests],
@@ -255,7 +265,7 @@ def _in_the_way(state: State, job: Job) -> list[Reason]:
     return reasons
 
 
-def _summary(state: State, job: Job, reasons: list[Reason]) -> str:
+def _summary(state: State, job: Job, reasons: list[Reason], of_pending: bool) -> str:
     record = job.record
     parts = [part for member in job.members() for part in member.record.parts]
     # A job that could not start was on no host, and its reason names those that it tried.
@@ -263,9 +273,14 @@ def _summary(state: State, job: Job, reasons: list[Reason]) -> str:
     where = "" if nowhere else f" on {fold_names({part.host for part in parts})}"
     details = [word(reasons[0])] if reasons else []
     if job.array and record.array and not record.finished:
-        counts = _counts(job).items()
-        details.insert(0, "of its elements, " + ", ".join(f"{n} {name}" for name, n in counts if n))
-    elif record.state == "running" and not reasons:
+        counts = _counts(job)
+        ended = sum(counts[name] for name in FINAL_STATES)
+        each = ", ".join(f"{n} {name}" for name, n in counts.items() if n)
+        progress = f"{ended} of {sum(counts.values())} finished ({each})"
+        if details and of_pending and record.state != "pending":
+            details = [f"the next one waits: {details[0]}"]
+        return "; ".join([f"array {job.id} is {record.state}{where}, with {progress}", *details])
+    if record.state == "running" and not reasons:
         limit = f" of its {format_duration(record.needs.time)}" if record.needs.time else ""
         details.append(f"it has run for {format_duration(round(job.run_seconds(state.now.mono)))}{limit}")
     return f"job {job.id} is {record.state}{where}" + (f": {'; '.join(details)}" if details else "")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 from functools import partial
 
 from rmgr.api.call import Call
+from rmgr.api.jobviews import is_in
 from rmgr.api.recall import shown
 from rmgr.api.routing import Routes
 from rmgr.core.ops import access, actions
@@ -48,17 +49,8 @@ async def candidates(
         records, after = await call.master.read(History.jobs, wanted, after, MAX_PAGE)
         async for some in call.in_turns(records, cost=10):
             jobs = call.state.jobs
-            found += [record.id for record in some if _is_in(jobs.get(record.id) or Job(record), states)]
+            found += [record.id for record in some if is_in(jobs.get(record.id) or Job(record), states)]
     return found
-
-
-def _is_in(job: Job, states: Collection[str]) -> bool:
-    array, totals = job.array, job.record.array
-    if not (array and totals):
-        return job.record.state in states
-    return any(array.counts.get(state) or totals.finished.get(state) for state in states) or (
-        "pending" in states and bool(array.unstarted)
-    )
 
 
 async def _act(
@@ -79,7 +71,7 @@ async def _act(
     async for some in call.in_turns(ids, cost=10):
         for id in some:
             job = call.state.jobs.get(id)
-            if job and not job.record.finished and _is_in(job, states) and applies(job):
+            if job and not job.record.finished and is_in(job, states) and applies(job):
                 try:
                     call.once(partial(call.term.apply, action, call.caller, job), f" {id}")
                     acted.append(job)

@@ -44,6 +44,8 @@ _PATH_PARAMETERS = {
     "ports": ("The port's number.", "8888"),
     "tunnels": ("What the master has told the host.", "0" * 32),
     "blobs": ("The SHA-256 of the blob, in lower-case hex.", "0" * 64),
+    "kept": ("The file's id, from the listing.", "3f9a1c2e77b0d415-2"),
+    "sessions": ("The session's id, or `-` for the one that makes the request.", "3f9a1c2e77b0d415"),
     "tokens": ("The token's id, which is not its secret.", "3f9a1c2e77b0"),
 }
 _IDEMPOTENCY_KEY = {
@@ -52,6 +54,13 @@ _IDEMPOTENCY_KEY = {
     "description": "A repeat of the request with the same key is answered without being carried out again.",
     "schema": {"type": "string", "maxLength": MAX_KEY_CHARS},
 }
+_DEADLINE = {
+    "name": "Rmgr-Deadline",
+    "in": "header",
+    "description": "The change is refused if the master's clock is past this, in seconds since 1970.",
+    "schema": {"type": "integer", "minimum": 0, "maximum": 10**12 - 1},
+}
+_HEADERS = {"IdempotencyKey": _IDEMPOTENCY_KEY, "Deadline": _DEADLINE}
 
 
 def _schemas(kinds: list[Any]) -> tuple[dict[Any, Json], dict[str, Json]]:
@@ -121,7 +130,8 @@ def _operation(route: Route, references: dict[Any, Json], schemas: dict[str, Jso
         "tags": [route.path.removeprefix("/v1").split("/")[1]],
         "summary": summary.removesuffix("."),
         "description": description.strip(),
-        "parameters": parameters + [{"$ref": "#/components/parameters/IdempotencyKey"}] * changes,
+        "parameters": parameters
+        + [{"$ref": f"#/components/parameters/{name}"} for name in _HEADERS if changes],
         "responses": responses,
     }
     if route.body:
@@ -175,7 +185,7 @@ def describe(routes: Sequence[Route]) -> Json:
         "paths": paths,
         "components": {
             "schemas": schemas,
-            "parameters": {"IdempotencyKey": _IDEMPOTENCY_KEY},
+            "parameters": _HEADERS,
             "responses": {str(status): _problem(status) for status in _PROBLEMS},
             "securitySchemes": {"token": bearer},
         },

@@ -97,7 +97,7 @@ async def owner(call: Call, name: str, query: OwnHostQuery) -> views.Owner:
     return views.Owner(host_view(call.state, host), guests, given)
 
 
-@routes.add("PATCH", "/v1/hosts/{name}/owner")
+@routes.add("PATCH", "/v1/hosts/{name}/owner", dashboard=True)
 async def set_owner_rules(
     call: Call, name: str, query: OwnHostQuery, body: requests.OwnerChanges
 ) -> views.Host:
@@ -111,7 +111,7 @@ async def set_owner_rules(
     return host_view(call.state, host)
 
 
-@routes.add("DELETE", "/v1/hosts/{name}/owner")
+@routes.add("DELETE", "/v1/hosts/{name}/owner", dashboard=True)
 async def reset_owner_rules(call: Call, name: str, query: ResetQuery) -> views.Host:
     """Drop the caller's own rules for a host."""
     host = _host(call, name, query)

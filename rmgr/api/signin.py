@@ -1,18 +1,22 @@
-"""Routes that sign a browser in to the dashboard: a link that is good once, and the session that it buys."""
+"""Routes that sign a browser in to the dashboard, by a link that is good once, and out again."""
 
 from __future__ import annotations
 
 from typing import Annotated
 
+import msgspec
 from aiohttp import web
 from msgspec import Meta
 
 from rmgr.api import credentials
-from rmgr.api.call import Call
+from rmgr.api.call import Call, Paging
 from rmgr.api.routing import Routes
+from rmgr.core.ops import sessions
 from rmgr.model import kinds, views
 from rmgr.model.clock import instant
 from rmgr.model.errors import Refusal
+from rmgr.model.records import SessionRecord
+from rmgr.model.views import Page
 
 routes = Routes()
 LINK_SECONDS = 300
@@ -36,7 +40,7 @@ async def create_dashboard_link(call: Call) -> views.DashboardLink:
     assert credential
     state = call.state
     expires_at = int(state.now.wall) + LINK_SECONDS
-    code = credentials.seal(call.master, "link", credential, state.epoch, expires_at)
+    code = credentials.seal(call.master, "link", credentials.Pass(credential, state.epoch, expires_at))
     identity = views.Identity(call.caller.user, call.caller.role)
     return views.DashboardLink(f"{call.master.url}/#sign-in={code}", instant(expires_at), identity)
 
@@ -61,5 +65,39 @@ async def create_dashboard_session(call: Call, body: SessionRequest) -> views.Da
         raise Refusal("too_many", "too many have signed in just now; try again in some minutes")
     used[link.nonce] = link.expires_at
     expires_at = int(state.now.wall) + SESSION_SECONDS
-    token = credentials.seal(call.master, "session", link.credential, state.epoch, expires_at)
+    session = credentials.Pass(link.credential, state.epoch, expires_at)
+    digest = link.credential.digest if isinstance(link.credential, credentials.ByToken) else None
+    record = SessionRecord(session.nonce.hex(), caller.user, state.now.wall, expires_at, caller.host, digest)
+    call.term.apply(sessions.begin, record)
+    token = credentials.seal(call.master, "session", session)
     return views.DashboardSession(token, instant(expires_at), views.Identity(caller.user, caller.role))
+
+
+def _view(session: SessionRecord) -> views.SignIn:
+    return views.SignIn(
+        session.id, session.user, session.host, instant(session.created_at), instant(session.expires_at)
+    )
+
+
+@routes.add("GET", "/v1/dashboard/sessions")
+async def list_dashboard_sessions(call: Call, query: Paging) -> Page[views.SignIn]:
+    """List the caller's sessions, or for an admin everyone's."""
+    page = call.page_of(sessions.visible_to(call.state, call.caller), query)
+    return call.page([*map(_view, page.items)], page.next)
+
+
+@routes.add("DELETE", "/v1/dashboard/sessions/{id}", dashboard=True)
+async def revoke_dashboard_session(call: Call, id: str) -> views.SignIn:
+    """Sign a browser out.
+
+    For the session's user and admins.
+    """
+    if id == "-" and credentials.is_session(call.request):
+        id = credentials.session_of(call.master, call.term, call.request).nonce.hex()
+
+    def revoke() -> str:
+        view = _view(sessions.find(call.state, call.caller, id))
+        call.term.apply(sessions.revoke, call.caller, id)
+        return msgspec.json.encode(view).decode()
+
+    return msgspec.json.decode(call.once(revoke), type=views.SignIn)

@@ -52,6 +52,7 @@ def _jobs(argv: list[str]) -> int:
     parser.value("--name", help="only those of this name, which may hold * and ?")
     parser.value("--host", help="only those on this host")
     parser.switch("--elements", help="arrays' started elements too")
+    parser.switch("--by-element", help="with --state, also the arrays that have an element in that state")
     parser.json_switch()
     arguments = parser.read(argv)
     connection = Connection()
@@ -67,6 +68,7 @@ def _jobs(argv: list[str]) -> int:
                 jobs += connection.items("/v1/jobs", **filters, array=job["id"], all=True)
     else:
         switches = {"all": arguments.all or None, "elements": arguments.elements or None}
+        switches["by_element"] = arguments.by_element or None
         jobs, status = list(connection.items("/v1/jobs", **filters, **switches)), 0
     if not jobs:
         check_names(connection, arguments.user, arguments.queue, arguments.host)
@@ -111,11 +113,13 @@ def _passes(job: Json, arguments: Namespace) -> bool:
 
         if not fnmatchcase(job["name"], arguments.name.replace("[", "[[]")):
             return False
+    counts = arguments.by_element and job["counts"]
+    states = {state for state in counts if counts[state]} if counts else {job["state"]}
     return (
         arguments.user in (None, job["user"])
         and arguments.queue in (None, job["queue"])
         and arguments.host in (None, *(host["name"] for host in job["hosts"]))
-        and job["state"] in (arguments.state or STATES)
+        and not states.isdisjoint(arguments.state or STATES)
     )
 
 

@@ -234,6 +234,16 @@ class JobRoutes:
         )
 
     @route
+    def kept_files(self, job: str) -> Steps[list[views.KeptFile]]:
+        return fetch_all(views.Page[views.KeptFile], path_of("jobs", job, "kept"))
+
+    @route
+    def read_kept(self, job: str, file_id: str) -> Steps[bytes]:
+        """One of `kept_files`, in memory. `fetch` is for large ones."""
+        reply = yield Call("GET", path_of("jobs", job, "kept", file_id))
+        return bytes(reply.body)
+
+    @route
     def remove_files(self, job: str) -> Steps[views.JobFiles]:
         return fetch(views.JobFiles, "DELETE", path_of("jobs", job, "files"))
 
@@ -253,6 +263,7 @@ class JobRoutes:
         all: bool = False,
         since: datetime | None = None,
         elements: bool = False,
+        by_element: bool = False,
         array: str | None = None,
     ) -> Steps[list[views.Job]]:
         filters = {"user": user, "queue": queue, "state": state, "name": name, "host": host, "array": array}
@@ -263,6 +274,7 @@ class JobRoutes:
             all=all or None,
             since=_instant(since),
             elements=elements or None,
+            by_element=by_element or None,
         )
 
     @route
@@ -467,6 +479,14 @@ class SiteRoutes:
     @route
     def dashboard_link(self) -> Steps[views.DashboardLink]:
         return fetch(views.DashboardLink, "POST", "/v1/dashboard/links")
+
+    @route
+    def dashboard_sessions(self) -> Steps[list[views.SignIn]]:
+        return fetch_all(views.Page[views.SignIn], "/v1/dashboard/sessions")
+
+    @route
+    def revoke_dashboard_session(self, session_id: str) -> Steps[views.SignIn]:
+        return fetch(views.SignIn, "DELETE", path_of("dashboard", "sessions", session_id))
 
     @route
     def queues(self) -> Steps[list[views.Queue]]:

@@ -21,6 +21,7 @@ from rmgr.model.reasons import Reason
 WINDOW_SECONDS = 3600
 BUDGET_BYTES = 64 * 2**20
 MAX_ENDED_SPANS = 50_000
+MAX_CHANGES = 20
 _STEPS_SECONDS = (5, 10, 15, 30, 60, 120, 300, 600, 1200, 3600)
 _HOSTS_PER_TURN = 250
 _ENDS_A_SPAN = frozenset(
@@ -76,6 +77,17 @@ class Span:
     # Monotonic.
     since: float
     until: float | None = None
+    began_earlier: bool = False
+    # The latest times at which its reasons changed, each with all that held from then on.
+    changes: tuple[tuple[float, tuple[Reason, ...]], ...] = ()
+    changes_left_out: int = 0
+
+    def follow(self, mono: float, reasons: tuple[Reason, ...]) -> None:
+        if not self.reasons:
+            self.reasons = reasons
+        elif reasons and reasons != (self.changes[-1][1] if self.changes else self.reasons):
+            self.changes_left_out += len(self.changes) == MAX_CHANGES
+            self.changes = (*self.changes, (mono, reasons))[-MAX_CHANGES:]
 
 
 class LoadHistory:
@@ -84,6 +96,8 @@ class LoadHistory:
         self.series: dict[str, Series] = {}
         self._open: dict[str, Span] = {}
         self._ended: deque[Span] = deque(maxlen=MAX_ENDED_SPANS)
+        # Monotonic. Of what came before, anything may be missing.
+        self.complete_since = -math.inf
 
     async def sample(self, state: State) -> None:
         hosts, names, mono = list(state.hosts), tuple(state.compiled.book.indices), state.now.mono
@@ -102,12 +116,14 @@ class LoadHistory:
         if event.type == "job.suspended" and (job := state.jobs.get(id)) and job.record.parts:
             hosts = tuple(part.host for part in job.record.parts)
             reasons = () if isinstance(event.why, str) else event.why
-            self._open.setdefault(id, Span(id, hosts, reasons, state.now.to_mono(event.at)))
+            mono = state.now.to_mono(event.at)
+            self._open.setdefault(id, Span(id, hosts, reasons, mono)).follow(mono, reasons)
         elif event.type in _ENDS_A_SPAN and id in self._open:
             self._end(id, state.now.to_mono(event.at))
 
     def catch_up(self, state: State) -> None:
         """Where events were not seen: makes the open spans those of the jobs that are suspended now."""
+        self.complete_since = state.now.mono
         suspended = {
             job.id: job.record
             for queue in state.queues.values()
@@ -116,14 +132,17 @@ class LoadHistory:
         }
         for id in self._open.keys() - suspended.keys():
             self._end(id, state.now.mono)
-        for id in suspended.keys() - self._open.keys():
-            record = suspended[id]
+        for id, record in suspended.items():
             since = state.now.to_mono(record.suspended_at or state.now.wall)
-            self._open[id] = Span(id, tuple(part.host for part in record.parts), record.reasons, since)
+            hosts = tuple(part.host for part in record.parts)
+            unseen = Span(id, hosts, record.reasons, since, began_earlier=record.suspended_at is None)
+            self._open.setdefault(id, unseen).follow(state.now.mono, record.reasons)
 
     def _end(self, id: str, mono: float) -> None:
         span = self._open.pop(id)
         span.until = max(mono, span.since)
+        if len(self._ended) == MAX_ENDED_SPANS:
+            self.complete_since = max(self.complete_since, self._ended[0].until or 0.0)
         self._ended.append(span)
 
     def spans(self, host: str, mono: float) -> list[Span]:

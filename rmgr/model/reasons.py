@@ -129,6 +129,7 @@ _WORDS = {
     "host_exclusive": "{host} is taken by exclusive job {by}",
     "host_not_empty": "{host} has other jobs, and this one is exclusive",
     "host_other_user": "the agent on {host} is not root and runs only the jobs of {detail}",
+    "host_no_queue": "{host} is in no queue",
     "host_not_in_queue": "{host} is not one of the queue's hosts",
     "host_where": "{host} does not satisfy --where {detail}",
     "host_no_runtime": "{host} cannot run containers: it needs Apptainer on its agent's PATH, and a current agent",

@@ -409,6 +409,18 @@ class TokenRecord(Struct, omit_defaults=True):
     expires_at: float | None = None
 
 
+class SessionRecord(Struct, omit_defaults=True):
+    """A browser that is signed in to the dashboard."""
+
+    id: str
+    user: str
+    created_at: float
+    expires_at: float
+    # What asked for its link: a host's agent, or the token with this digest.
+    host: str | None = None
+    token: str | None = None
+
+
 class QueueRecord(Struct, omit_defaults=True):
     # None: as configured.
     enabled: bool | None = None

@@ -75,6 +75,8 @@ class Gpu(Struct):
     job: str | None
     withheld: Annotated[str | None, Meta(description="Why no job gets it just now.")]
     kept: Annotated[bool, Meta(description="An owner keeps it from jobs.")]
+    user: Annotated[str | None, Meta(description="Its job's. Null too for a caller with no token.")] = None
+    job_state: JobState | None = None
 
 
 class OwnerRules(Struct):
@@ -92,7 +94,9 @@ class Host(Struct):
     inactivity: int
     locks: list[Lock]
     closed: Closure | None
-    reasons: Annotated[list[Reason], Meta(description="Why it takes no job.")]
+    reasons: Annotated[
+        list[Reason], Meta(description="Why it takes no job, or only some, whatever is free there.")
+    ]
     slots: Use
     mem: Use
     gpus: Use
@@ -125,6 +129,10 @@ class Host(Struct):
     cards: list[Gpu] = field(default_factory=list)
     scratch: Use | None = None
     owner_rules: list[OwnerRules] = field(default_factory=list)
+    may_lock: Annotated[
+        bool | None,
+        Meta(description="Whether the caller may lock it and set its rules. Only where one host is read."),
+    ] = None
 
 
 class Guest(Struct):
@@ -405,6 +413,13 @@ class JobFiles(Struct):
     notes: list[str]
 
 
+class KeptFile(Struct):
+    id: str
+    host: str
+    path: Annotated[str, Meta(description="Within the job's folder. What is not UTF-8 is shown as U+FFFD.")]
+    size: int
+
+
 class StoredJob(Struct):
     id: str
     name: str
@@ -630,11 +645,23 @@ class Threshold(Struct):
     queue: Annotated[str | None, Meta(description="Null for the host's own.")]
 
 
+class ChangeOfReasons(Struct):
+    at: datetime
+    reasons: Annotated[list[Reason], Meta(description="All that held from then on.")]
+
+
 class Suspension(Struct):
     job: str
     since: datetime
     until: Annotated[datetime | None, Meta(description="Null while it lasts.")]
     reasons: Annotated[list[Reason], Meta(description="Why it began.")]
+    changes: Annotated[list[ChangeOfReasons], Meta(description="The latest 20.")] = field(
+        default_factory=list
+    )
+    changes_left_out: int = 0
+    began_earlier: Annotated[
+        bool, Meta(description="The master did not see it begin, so it may be older than `since`.")
+    ] = False
 
 
 class HostHistory(Struct):
@@ -646,7 +673,12 @@ class HostHistory(Struct):
         Meta(description="For each index, its value at each of `times`; null where it was unknown."),
     ]
     thresholds: list[Threshold]
-    suspensions: list[Suspension]
+    suspensions: Annotated[list[Suspension], Meta(description="The latest 1,000.")]
+    suspensions_left_out: int = 0
+    complete_since: Annotated[
+        datetime | None,
+        Meta(description="Set where the master's record began, or began again, within the hour."),
+    ] = None
 
 
 class DashboardLink(Struct):
@@ -659,3 +691,13 @@ class DashboardSession(Struct):
     token: str
     expires_at: datetime
     you: Identity
+
+
+class SignIn(Struct):
+    """A session of the dashboard, without its secret."""
+
+    id: str
+    user: str
+    host: Annotated[str | None, Meta(description="The host whose agent asked for its link.")]
+    created_at: datetime
+    expires_at: datetime

@@ -23,6 +23,9 @@ from rmgr.system.daemon import Throttle
 _MOST_OVERLAPS, _MOST_FAILED_NAMESAKES = 100, MAX_TESTS + 1
 R = TypeVar("R", JobRecord, AttemptRecord)
 _IF_SMALL = "CASE WHEN length(body) <= 8192 THEN body END"
+_OR_AN_ARRAY = (
+    " OR element = -1 AND EXISTS (SELECT 1 FROM jobs e WHERE e.number = jobs.number AND e.element >= 0)"
+)
 _YEAR_3000 = 32_503_680_000
 log = logging.getLogger(__name__)
 
@@ -62,6 +65,8 @@ class JobFilter:
     elements_too: bool = False
     # Only this array's elements.
     array: int | None = None
+    # Arrays that have begun pass whatever their state, since their elements may be in others.
+    any_array: bool = False
 
 
 @dataclass
@@ -207,7 +212,9 @@ class History:
             }
         )
         if wanted.states:
-            where += f" AND state IN ({','.join('?' * len(wanted.states))})"
+            where += (
+                f" AND (state IN ({','.join('?' * len(wanted.states))}){_OR_AN_ARRAY * wanted.any_array})"
+            )
         if not wanted.finished_too:
             where += " AND ended_at IS NULL"
         if not wanted.elements_too and wanted.array is None:

@@ -16,6 +16,7 @@ from rmgr.model.records import (
     QueueRecord,
     ReplyRecord,
     ReservationRecord,
+    SessionRecord,
     ShareRecord,
     StoredRecord,
     TokenRecord,
@@ -116,6 +117,7 @@ class Store:
 
         snapshot.hosts = list(records("host", HostRecord).values())
         snapshot.tokens = list(records("token", TokenRecord).values())
+        snapshot.sessions = records("session", SessionRecord)
         snapshot.queues = records("queue", QueueRecord)
         snapshot.shares = records("share", ShareRecord)
         snapshot.outcomes = records("outcome", OutcomeRecord)

@@ -3,8 +3,9 @@ import math
 import pytest
 
 from rmgr.client import Client
-from rmgr.master.loadhistory import BUDGET_BYTES, WINDOW_SECONDS, Series, step_for
+from rmgr.master.loadhistory import BUDGET_BYTES, MAX_CHANGES, WINDOW_SECONDS, Series, Span, step_for
 from rmgr.model.errors import Refusal
+from rmgr.model.reasons import Reason
 from tests.e2e.lab import Probe, eventually
 
 
@@ -31,6 +32,16 @@ def test_a_series_is_thinned_when_the_cluster_grows_and_follows_a_change_of_indi
     assert not any(map(math.isfinite, [*series.column("a"), *series.column("c")]))
 
 
+def test_a_span_keeps_its_latest_changes_of_reason_and_counts_the_rest():
+    reasons = [(Reason("host_lock", by=str(number)),) for number in range(MAX_CHANGES + 4)]
+    span = Span("1", ("a",), reasons[0], 0.0)
+    for mono, why in enumerate(reasons):
+        for same in (why, why, ()):
+            span.follow(mono, same)
+    assert (span.reasons, span.changes_left_out) == (reasons[0], 3)
+    assert span.changes == tuple(enumerate(reasons))[4:]
+
+
 def test_history_has_load_thresholds_and_suspensions(lab):
     heat = Probe(lab)
     lab.start(heat.toml + "[queues.normal]\nstop = { heat = 85 }\n[hosts.a]\nsched = { heat = 60 }")
@@ -54,11 +65,15 @@ def test_history_has_load_thresholds_and_suspensions(lab):
         by_load, by_lock = history.suspensions
         assert (by_load.job, by_load.reasons[0].value, by_lock.reasons[0].code) == (job, 91, "host_lock")
         assert by_load.since <= by_load.until <= by_lock.since and by_lock.until is None
+        client.suspend(job)
+        (change,) = eventually(lambda: client.history("a").suspensions[1].changes)
+        assert [reason.code for reason in change.reasons] == ["user", "host_lock"]
 
         lab.master.stop()
         lab.master.start()
         (ongoing,) = eventually(lambda: client.history("a").suspensions)
         assert ongoing.until is None and abs(ongoing.since - by_lock.since).total_seconds() < 40
+        assert history.complete_since < by_load.since < change.at < client.history("a").complete_since
         lab.until_host("a", "locked")
         client.kill(job, wait=30)
         assert client.history("a").suspensions[0].until

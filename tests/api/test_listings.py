@@ -1,4 +1,6 @@
+import json
 import socket
+import time
 
 import pytest
 
@@ -92,3 +94,36 @@ def test_malformed_http_puts_no_token_in_the_log(crowd):
         link.sendall(f"GET /v1/cluster HTTP/1.1\r\nAuthorization: Bearer {token}\0\r\n\r\n".encode())
         assert b" 400 " in link.recv(100)
     assert token not in crowd.master.log
+
+
+def test_by_element_an_array_is_in_the_state_of_each_of_its_elements(lab):
+    lab.start("[hosts.a]\nslots = 1")
+    array = lab.submit('[ "$RMGR_ARRAY_INDEX" != 1 ] && sleep 300', array="1-5")
+    plain = lab.submit("true", hold=True)
+    lab.wait(f"{array}.1")
+    lab.until(f"{array}.2", "running")
+
+    def listed(query):
+        return [job["id"] for job in lab.api("GET", f"/v1/jobs?{query}")["items"]]
+
+    assert listed("state=pending") == [plain] and listed("state=failed") == []
+    found = {state: listed(f"state={state}&by_element=true") for state in ("pending", "failed", "done")}
+    assert found == {"pending": [array, plain], "failed": [array], "done": []}
+    assert [job["id"] for job in lab.json("jobs", "--state", "failed", "--by-element")] == [array]
+    expected = f"array {array} is running on a, with 1 of 5 finished (3 pending, 1 running, 1 failed)"
+    assert lab.why(array)["summary"] == f"{expected}; the next one waits: a has 0 slots free, and it needs 1"
+
+
+def test_a_change_is_refused_after_its_deadline_unless_it_was_made_before(lab):
+    lab.start()
+    now = int(time.time())
+
+    def lock(key, deadline):
+        headers = {"Idempotency-Key": key, "Rmgr-Deadline": str(deadline)}
+        status, _, body = lab.request("PUT", "/v1/hosts/a/lock", {}, headers)
+        return status, json.loads(body).get("code"), lab.host()["status"]
+
+    assert lock("one", "soon") == (400, "invalid", "ok")
+    assert lock("one", now - 1) == (409, "too_late", "ok")
+    assert lock("two", now + 300) == (200, None, "locked")
+    assert lock("two", now - 1) == (200, None, "locked")

@@ -77,9 +77,37 @@ def test_a_link_is_good_once_and_its_session_only_for_the_dashboard(lab):
     assert code not in lab.master.log and session not in lab.master.log
 
 
+def test_a_session_is_revoked_by_itself_its_user_or_an_admin_and_stays_so(lab):
+    lab.start(hosts=[])
+    ada, bob = lab.token("ada"), lab.token("bob")
+    as_ada = {"RMGR_URL": lab.url, "RMGR_TOKEN": ada}
+    links = [
+        lab.api("POST", "/v1/dashboard/links", token=token)["url"] for token in (ada, ada, ada, bob, bob)
+    ]
+    sessions = [redeem(lab, link) for link in links]
+    ids = [each["id"] for each in lab.api("GET", "/v1/dashboard/sessions")["items"]]
+
+    def working():
+        return [lab.request("GET", "/v1/cluster", token=session)[0] == 200 for session in sessions]
+
+    table = lab.rmgr("dashboard", "--sessions", env=as_ada).stdout
+    assert [id in table for id in ids] == [True, True, True, False, False]
+    assert "ada has no session" in lab.rmgr("dashboard", "--revoke", ids[3], env=as_ada, status=1).stderr
+    assert lab.api("DELETE", "/v1/dashboard/sessions/-", token=sessions[0])["id"] == ids[0]
+    lab.api("DELETE", f"/v1/dashboard/sessions/{ids[3]}")
+    lab.master.kill()
+    lab.master.start()
+    assert working() == [False, True, True, False, True]
+    with pytest.raises(Refused, match="has been signed out"):
+        you(lab, sessions[0])
+    assert lab.json("dashboard", "--revoke", "all") == []
+    lab.rmgr("dashboard", "--revoke", "all", "--user", "ada")
+    assert working() == [False, False, False, False, True]
+
+
 def test_a_pass_expires_and_is_one_clusters():
     ours, theirs = (SimpleNamespace(authority=new_authority()) for _ in range(2))
-    text = credentials.seal(ours, "link", credentials.BySocket("ada"), 1, expires_at=1000)
+    text = credentials.seal(ours, "link", credentials.Pass(credentials.BySocket("ada"), 1, expires_at=1000))
     assert credentials.unseal(ours, "link", text, 999).credential.user == "ada"
     with pytest.raises(Refusal, match="expired"):
         credentials.unseal(ours, "link", text, 1000)

@@ -43,6 +43,9 @@ ROUTES = [
     ("create_token", ("ada",), "POST /v1/tokens", view(views.Token)),
     ("create_join_token", (), "POST /v1/join-tokens", view(views.Token)),
     ("revoke_token", ("t",), "DELETE /v1/tokens/t", view(views.Token)),
+    ("dashboard_sessions", (), "GET /v1/dashboard/sessions", page([view(views.SignIn)])),
+    ("revoke_dashboard_session", ("s",), "DELETE /v1/dashboard/sessions/s", view(views.SignIn)),
+    ("kept_files", ("1",), "GET /v1/jobs/1/kept", page([view(views.KeptFile)])),
     ("config", (), "GET /v1/config", view(views.Configuration)),
     ("reload_config", (), "POST /v1/config/reload", view(views.Configuration)),
 ]

@@ -241,6 +241,7 @@ class FakeStore:
             stored=self.read("stored", records.StoredRecord),
             reservations=list(self.read("reservation", records.ReservationRecord).values()),
             users=self.read("user", records.UserRecord),
+            sessions=self.read("session", records.SessionRecord),
         )
 
     def check_against(self, state):

@@ -131,6 +131,7 @@ EVERYONE = {
     "GET /v1/hosts/{name}/history", "GET /v1/modes", "GET /v1/jobs", "GET /v1/jobs/{id}", "GET /v1/jobs/{id}/why",
     "GET /v1/queues", "GET /v1/queues/{name}", "GET /v1/pes", "GET /v1/attempts", "GET /v1/usage", "GET /v1/events",
     "GET /v1/hosts/{name}/owner", "GET /metrics", "POST /v1/dashboard/links", "POST /v1/tunnels/{secret}",
+    "GET /v1/dashboard/sessions", "DELETE /v1/dashboard/sessions/{id}",
     "GET /v1/limits", "GET /v1/projects", "GET /v1/reservations", "GET /v1/reservations/{name}",
 }  # fmt: skip
 OPERATORS = {
@@ -179,6 +180,7 @@ def test_every_route_against_every_role(lab, role):
             port=1,
             digest=digest,
             secret="guessed",
+            file="0-0",
         )
         path += QUERIES.get(route.query and route.query.__name__, "")
         body = route.body and BODIES.get(route.body.__name__, {"hosts": "a"} if "/-/" in path else {})

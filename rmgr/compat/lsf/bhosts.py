@@ -22,6 +22,7 @@ _INDICES = {"r15s": 6, "r1m": 6, "r15m": 6, "ut": 5, "pg": 6, "io": 6, "ls": 4, 
 _INDICES |= dict.fromkeys(("tmp", "swp", "mem"), 6)
 _RUN_QUEUES = ("r15s", "r1m", "r15m")
 _LOAD_STATUS = {"locked": "lockU", "closed": "ok", "reserved": "ok", "unreach": "-ok"}
+_NOT_LOAD = ("queue_paused", "host_suspended_job")
 _CLOSED_FOR = {
     "locked": "closed_Lock",
     "closed": "closed_Adm",
@@ -79,6 +80,8 @@ def lsload(call: Invocation) -> int:
         for name in () if options.keys() & {"-E", "-N"} else _RUN_QUEUES:
             load[name] = load.get(name) and load[name] * host["facts"].get("ncpus", 1)
         status = _LOAD_STATUS.get(host["status"], host["status"])
+        if status == "busy" and all(reason["code"] in _NOT_LOAD for reason in host["reasons"]):
+            status = "ok"
         lines.append(row(widths, (host["name"], status, *(_texts(load, indices) if host["load"] else ()))))
     show(lines)
     return 0

@@ -21,6 +21,7 @@ from rmgr.model.records import (
     QueueRecord,
     ReplyRecord,
     ReservationRecord,
+    SessionRecord,
     ShareRecord,
     StoredRecord,
     TokenRecord,
@@ -48,12 +49,14 @@ class Snapshot:
     stored: dict[str, StoredRecord] = field(default_factory=dict)
     reservations: list[ReservationRecord] = field(default_factory=list)
     users: dict[str, UserRecord] = field(default_factory=dict)
+    sessions: dict[str, SessionRecord] = field(default_factory=dict)
 
 
 def restore(state: State, snapshot: Snapshot) -> None:
     configure.check_in_use(state.compiled, snapshot.jobs, snapshot.hosts)
     state.next_number, state.retired_keys = snapshot.next_number, snapshot.retired_keys
     state.tokens = {token.digest: token for token in snapshot.tokens}
+    state.sessions = snapshot.sessions
     state.replies.update(sorted(snapshot.replies.items(), key=lambda item: item[1].at))
     state.groups = {user: record.groups for user, record in snapshot.users.items()}
     state.reservations = {record.name: Reservation(record) for record in snapshot.reservations}

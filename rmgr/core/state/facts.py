@@ -22,7 +22,7 @@ from rmgr.core.state.startfaults import FaultTable
 from rmgr.core.state.watchlist import Watchlist
 from rmgr.model.clock import Now
 from rmgr.model.reasons import Reason
-from rmgr.model.records import Part, ReplyRecord, TokenRecord
+from rmgr.model.records import Part, ReplyRecord, SessionRecord, TokenRecord
 from rmgr.wire.messages import Message, Stamp
 
 # The author of what no user did.
@@ -59,6 +59,7 @@ class State:
         self.next_number = 1
         self.blobs: WeakValueDictionary[str, Blob] = WeakValueDictionary()
         self.tokens: dict[str, TokenRecord] = {}
+        self.sessions: dict[str, SessionRecord] = {}
         # Digests of the keys of hosts that were removed or replaced.
         self.retired_keys: set[str] = set()
         self.replies: OrderedDict[str, ReplyRecord] = OrderedDict()
