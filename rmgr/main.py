@@ -87,6 +87,8 @@ GROUPS: dict[str, dict[str, tuple[str, str]]] = {
         "restore": ("rmgr.commands.backup", "put a backup in the store of a stopped cluster"),
         "compat install": ("rmgr.compat.install", "write the commands of LSF, Grid Engine or PBS"),
         "events": ("rmgr.cli.site", "print what has changed, and who changed it"),
+        "notices test": ("rmgr.cli.notices", "send a trial notice to each destination"),
+        "notices": ("rmgr.cli.notices", "show where notices go, and whether they arrive"),
         "dashboard": ("rmgr.cli.dashboard", "print a link that signs you in to the dashboard"),
         "simulate": ("rmgr.commands.simulate", "replay a workload trace to try a policy"),
         "completion": ("rmgr.cli.completion", "print a completion script for bash or zsh"),

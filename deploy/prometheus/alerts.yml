@@ -17,6 +17,14 @@ groups:
           summary: The rmgr master has loaded its state {{ $value }} times in 30 minutes
           description: It is crashing, failing over, or unable to commit. Read its log and check the store's disk.
 
+      - alert: RmgrHostOutOfReach
+        expr: sum(rmgr_hosts{status=~"unavail|unreach"}) > 0 and sum(rmgr_hosts) <= 50
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Hosts out of reach: {{ $value }}"
+          description: rmgr hosts lists them. In a larger cluster some host always is, so this is for up to 50.
+
       - alert: RmgrManyHostsOutOfReach
         expr: sum(rmgr_hosts{status=~"unavail|unreach"}) / sum(rmgr_hosts) > 0.25
         for: 10m
@@ -51,6 +59,14 @@ groups:
         annotations:
           summary: A load probe has stopped printing on {{ $value }} hosts
           description: Thresholds on its indices cannot act. rmgr load marks them.
+
+      - alert: RmgrNoticesFailing
+        expr: rmgr_notice_destinations_failing > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Notices cannot be sent to {{ $value }} destinations
+          description: rmgr notices says why. They are tried for three days.
 
       - alert: RmgrDatagramsDropped
         expr: sum by (cause) (rate(rmgr_dropped_total{kind="datagram"}[5m])) > 1

@@ -22,6 +22,7 @@ from rmgr.api import (
     logs,
     matching,
     metrics,
+    notices,
     openapi,
     owners,
     pages,
@@ -57,6 +58,7 @@ ROUTES = [
         queues,
         limits,
         reservations,
+        notices,
         accounting,
         backup,
         events,
@@ -110,6 +112,8 @@ def make_runner(master: Master) -> web.AppRunner:
     app[SHELF] = Shelf()
     app[signin.USED_LINKS] = {}
     app.cleanup_ctx.append(app[WATCH].running)
+    app[notices.NOTIFIER] = notices.Notifier(master)
+    app.cleanup_ctx.append(app[notices.NOTIFIER].running)
     app.on_response_prepare.append(_count)
     app.router.add_get("/healthz", health)
     app.router.add_get("/openapi.json", _describe)

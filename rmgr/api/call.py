@@ -73,10 +73,40 @@ def comma_list(text: str | None, known: Sequence[str], what: str) -> list[str]:
     return words
 
 
-class Call:
-    def __init__(self, master: Master, term: Term, caller: Caller, request: web.Request, body: bytes) -> None:
+class Serving:
+    """What needs no request, and so can serve the master's own tasks too."""
+
+    def __init__(self, master: Master, term: Term) -> None:
         self.master = master
         self.term = term
+
+    @property
+    def state(self) -> State:
+        return self.term.current()
+
+    async def job(self, id: str) -> Job:
+        job = await self.job_or_none(id)
+        if job is None:
+            raise Refusal("not_found", f"there is no job {id}")
+        return job
+
+    async def job_or_none(self, id: str) -> Job | None:
+        """Act on the result before the next await: a job can finish, or be requeued, in between."""
+        return await find_job(self.term, self.master.read, id)
+
+    async def ask(self, host: Host, question: Question, wait: float = 0.0) -> Reply:
+        # The orders that the question builds on go first.
+        await self.term.committed()
+        link = self.term.links.get(host.link or 0)
+        if link is None:
+            reason = host.reach_obstacle()
+            raise Refusal("host_unavailable", word(reason) if reason else f"{host.name} is not connected")
+        return await link.ask(question, wait + ANSWER_SECONDS)
+
+
+class Call(Serving):
+    def __init__(self, master: Master, term: Term, caller: Caller, request: web.Request, body: bytes) -> None:
+        super().__init__(master, term)
         self.caller = caller
         self.request = request
         self._body = body
@@ -84,10 +114,6 @@ class Call:
         # A bad key is refused even where the change is safe to repeat without one.
         self.idempotency_key = None if request.method == "GET" else self._read_key()
         self._deadline = math.inf if request.method == "GET" else self._read_deadline()
-
-    @property
-    def state(self) -> State:
-        return self.term.current()
 
     def _read_key(self) -> str | None:
         key = self.request.headers.get("Idempotency-Key")
@@ -133,25 +159,6 @@ class Call:
                 raise Refusal("too_late", "the master got the request too late, so nothing was changed")
         self._has_begun = True
         return change()
-
-    async def job(self, id: str) -> Job:
-        job = await self.job_or_none(id)
-        if job is None:
-            raise Refusal("not_found", f"there is no job {id}")
-        return job
-
-    async def job_or_none(self, id: str) -> Job | None:
-        """Act on the result before the next await: a job can finish, or be requeued, in between."""
-        return await find_job(self.term, self.master.read, id)
-
-    async def ask(self, host: Host, question: Question, wait: float = 0.0) -> Reply:
-        # The orders that the question builds on go first.
-        await self.term.committed()
-        link = self.term.links.get(host.link or 0)
-        if link is None:
-            reason = host.reach_obstacle()
-            raise Refusal("host_unavailable", word(reason) if reason else f"{host.name} is not connected")
-        return await link.ask(question, wait + ANSWER_SECONDS)
 
     async def in_turns(self, items: Sequence[T], cost: int = 1) -> AsyncIterator[Sequence[T]]:
         """Slices of a long list, with the event loop let go between them. Read `state` again for each."""

@@ -23,6 +23,7 @@ from rmgr.model.clock import format_instant, instant
 from rmgr.model.fields import Placement, Process
 from rmgr.model.hostnames import fold_names
 from rmgr.model.kinds import HostLimit, Terminal
+from rmgr.model.notices import mail_warnings
 from rmgr.model.reasons import Reason, word
 from rmgr.model.records import FINAL_STATES, RESTORE_HOLDER, AttemptRecord, JobRecord, Part
 from rmgr.model.structs import carried
@@ -80,6 +81,7 @@ def job_view(state: State, job: Job, row: Row | None = None) -> views.Job:
         row=row,
         port=record.port,
         project=record.project,
+        warnings=mail_warnings(state.compiled.config.mail, record),
     )
 
 
@@ -126,6 +128,8 @@ def _request_view(record: JobRecord) -> views.Request:
         begin=when(record.begin),
         priority=record.priority,
         rerunnable=record.rerunnable,
+        notify=list(record.notify),
+        mail_to=list(record.mail_to),
         retries=record.retries,
         ulimits=dict(launch.ulimits),
         terminal=Terminal(*launch.terminal) if launch.terminal else None,

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from aiohttp import web
 from msgspec import Meta
 
-from rmgr.api.call import Call, Query
+from rmgr.api.call import Call, Query, Serving
 from rmgr.api.recall import latest
 from rmgr.api.routing import Routes
 from rmgr.api.tasks import garbled
@@ -50,14 +50,8 @@ async def logs(call: Call, id: str, query: LogsQuery) -> web.Response:
         raise Refusal(
             "conflict", f"job {id} has no output file: its output goes to the rmgr run that started it"
         )
-    finished, chunk = record.finished, LogChunk(b"", max(query.offset, 0), 0)
-    if launch.snapshot:
-        stream = "stdout" if launch.stderr in (None, launch.stdout) else query.stream
-        chunk = await _of_all_attempts(call, job, stream, query.offset)
-    elif record.parts and (
-        record.started_at is not None or (finished and record.result and not record.result.unstarted)
-    ):
-        chunk = await _from_host(call, job, query.stream, query.offset)
+    finished = record.finished
+    chunk = await read_output(call, job, query.stream, query.offset)
     headers = {
         "Rmgr-Offset": str(chunk.offset),
         "Rmgr-Size": str(chunk.size),
@@ -67,7 +61,21 @@ async def logs(call: Call, id: str, query: LogsQuery) -> web.Response:
     return web.Response(body=chunk.data, content_type="text/plain", headers=headers)
 
 
-async def _from_host(call: Call, job: Job, stream: Stream, offset: int) -> LogChunk:
+async def read_output(call: Serving, job: Job, stream: Stream, offset: int) -> LogChunk:
+    """With the rights of the job's user, whoever asks."""
+    record, launch = job.record, job.record.launch
+    if launch.snapshot:
+        return await _of_all_attempts(
+            call, job, "stdout" if launch.stderr in (None, launch.stdout) else stream, offset
+        )
+    if record.parts and (
+        record.started_at is not None or (record.finished and record.result and not record.result.unstarted)
+    ):
+        return await _from_host(call, job, stream, offset)
+    return LogChunk(b"", max(offset, 0), 0)
+
+
+async def _from_host(call: Serving, job: Job, stream: Stream, offset: int) -> LogChunk:
     host = call.state.hosts.find(job.record.parts[0].host)
     outline = orders.outline_of(job)
     outline.allow_root = orders.may_run_as_root(call.state)
@@ -85,7 +93,7 @@ def _saved(record: JobRecord, stream: Stream, running: bool) -> list[Output]:
     return [each for each in outputs if not (running and each.attempt == record.attempt)]
 
 
-async def _of_all_attempts(call: Call, job: Job, stream: Stream, offset: int) -> LogChunk:
+async def _of_all_attempts(call: Serving, job: Job, stream: Stream, offset: int) -> LogChunk:
     """As one file, in which each attempt's follows the last's."""
     record, attempt = job.record, job.record.attempt
     if record.parts and record.parts[0].stage != "ended" and record.started_at is not None:
@@ -114,7 +122,9 @@ async def _of_all_attempts(call: Call, job: Job, stream: Stream, offset: int) ->
     )
 
 
-async def _from_store(call: Call, user: str, outputs: Sequence[Output], offset: int, size: int) -> LogChunk:
+async def _from_store(
+    call: Serving, user: str, outputs: Sequence[Output], offset: int, size: int
+) -> LogChunk:
     files, within = call.master.files, offset
     shelf = files.shelf(user)
     for output in outputs:

@@ -13,6 +13,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from rmgr import __version__
 from rmgr.api.call import Call
+from rmgr.api.notices import NOTIFIER, sender_for
 from rmgr.api.queues import LIVE_STATES
 from rmgr.api.routing import Routes
 from rmgr.api.watch import WATCH
@@ -104,6 +105,15 @@ def _of_master(call: Call) -> Iterator[Metric]:
     yield from PROCESS_COLLECTOR.collect()
 
 
+def _of_notices(call: Call) -> Iterator[Metric]:
+    outbox, progress = call.state.outbox, sender_for(call).progress
+    yield _gauge("notices_waiting", "Notices yet to be sent.", sum(each.count() for each in outbox.values()))
+    failing = sum(bool(progress[key].error) for key in outbox if key in progress)
+    yield _gauge("notice_destinations_failing", "Destinations with notices whose last try failed.", failing)
+    totals = call.request.app[NOTIFIER].totals
+    yield _family("notices_total", "Notices that were sent, or dropped.", "result", totals)
+
+
 class _Scrape(CollectorRegistry):
     def __init__(self, metrics: list[Metric]) -> None:
         super().__init__()
@@ -117,5 +127,5 @@ class _Scrape(CollectorRegistry):
 async def metrics(call: Call) -> web.Response:
     """Metrics, in Prometheus's text format."""
     headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
-    scrape = _Scrape([*await _of_hosts(call), *_of_queues(call.state), *_of_master(call)])
+    scrape = _Scrape([*await _of_hosts(call), *_of_queues(call.state), *_of_notices(call), *_of_master(call)])
     return web.Response(body=generate_latest(scrape), headers=headers)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rmgr.api.call import Call
+from rmgr.api.call import Call, Serving
 from rmgr.api.jobviews import job_view, learn_fits
 from rmgr.api.rows import row_of
 from rmgr.core.jobs import dependencies, lookup
@@ -12,7 +12,7 @@ from rmgr.model.conditions import is_job_id, leaves, parse_condition
 from rmgr.store.history import History
 
 
-def latest(call: Call, job: Job) -> Job:
+def latest(call: Serving, job: Job) -> Job:
     return lookup.in_memory(call.state, job.id) or job
 
 

@@ -22,6 +22,7 @@ from rmgr.model.configfile import redact
 from rmgr.model.errors import Refusal
 from rmgr.model.indices import BUILT_IN_INDICES
 from rmgr.model.records import TokenRecord
+from rmgr.model.redaction import hide_destinations, hide_urls
 from rmgr.model.views import Page
 from rmgr.wire.jointoken import JoinToken, fingerprint
 
@@ -158,9 +159,10 @@ def _configuration(call: Call) -> views.Configuration:
         table["selector"]: {key: table["settings"][key] for key in table["given"]}
         for table in settings["hosts"]
     }
-    return views.Configuration(
-        redact(loaded.text), settings, call.master.options.config_path, loaded.warnings
-    )
+    for table in filter(None, (settings["mail"], *settings["notify"])):
+        table |= {key: hide_urls(table[key]) for key in ("url", "to", "command") if table.get(key)}
+    text = redact(hide_destinations(loaded.text, loaded.config))
+    return views.Configuration(text, settings, call.master.options.config_path, loaded.warnings)
 
 
 @routes.add("GET", "/v1/config")

@@ -8,7 +8,7 @@ from rmgr.cli.options import add_changeable_options, check_alternatives, draft_o
 from rmgr.client.messages import path_of
 from rmgr.client.transport import Connection
 from rmgr.frontend.arguments import Parser, quantity
-from rmgr.frontend.output import counted, reasons_text, say, show_json, warn
+from rmgr.frontend.output import counted, reasons_text, say, show_json, show_warnings, warn
 from rmgr.model.units import parse_signal
 
 TYPE_CHECKING = False
@@ -61,6 +61,8 @@ def run(argv: list[str]) -> int:
     jobs = []
     for job in answers:
         jobs.append(job)
+        if body.keys() & {"notify", "mail_to"}:
+            show_warnings(job)
         if not as_json:
             say(outcome(job, command, body))
     if as_json and jobs:

@@ -14,6 +14,7 @@ from rmgr.frontend.arguments import (
     positive_duration,
     quantity,
     slot_range,
+    words_of,
 )
 from rmgr.frontend.draft import Draft
 from rmgr.frontend.origin import utf8
@@ -103,6 +104,12 @@ def _names(text: str) -> list[str]:
     return text.replace(",", " ").split()
 
 
+def _occasions(text: str) -> list[str]:
+    return [
+        word for word in words_of("start", "end", "fail", "suspend", "all", "none")(text) if word != "none"
+    ]
+
+
 def _resources(text: str) -> list[tuple[str, int]]:
     pairs = [part.partition("=") for part in text.split(",")]
     if not all(name.strip() for name, _, _ in pairs):
@@ -145,6 +152,8 @@ _KINDS: dict[str, tuple[Callable[[str], object], str, str]] = {
     "Paths": (_path, "PATH", "append"),
     "Globs": (_glob, "GLOB", "append"),
     "HostOrder": (_names, "INDEX,...", "store"),
+    "Occasions": (_occasions, "EVENTS", "store"),
+    "Addresses": (_names, "LIST", "store"),
     "HostList": (_host_list, "LIST", "store"),
     "Resources": (_resources, "NAME=N", "extend"),
     "Variables": (_variable, "K=V", "append"),

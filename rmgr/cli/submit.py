@@ -10,7 +10,7 @@ from rmgr.client.transport import Connection
 from rmgr.frontend.arguments import Parser
 from rmgr.frontend.caller import Caller
 from rmgr.frontend.origin import current_dir, environment, utf8
-from rmgr.frontend.output import say, show_json, warn, warn_if_it_never_fits
+from rmgr.frontend.output import say, show_json, show_warnings, warn, warn_if_it_never_fits
 from rmgr.frontend.script import check_command, check_directives, read_script, with_own_interpreter
 from rmgr.model.errors import Refusal, invalid, quoted
 from rmgr.model.limits import MAX_SCRIPT_BYTES
@@ -49,8 +49,12 @@ def run(argv: list[str]) -> int:
 
 
 def submit(caller: Caller, connection: Connection, draft: Draft) -> Json:
-    if not draft.send:
-        return caller.submit(connection, draft)
+    job = _submit_with_files(caller, connection, draft) if draft.send else caller.submit(connection, draft)
+    show_warnings(job)
+    return job
+
+
+def _submit_with_files(caller: Caller, connection: Connection, draft: Draft) -> Json:
     from rmgr.client.files.sending import send
     from rmgr.frontend.progress import progress_bar
 

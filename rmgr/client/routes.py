@@ -528,6 +528,14 @@ class SiteRoutes:
         return fetch(views.Token, "DELETE", path_of("tokens", token_id))
 
     @route
+    def notices(self) -> Steps[list[views.Destination]]:
+        return fetch_all(views.Page[views.Destination], "/v1/notices")
+
+    @route
+    def test_notices(self, user: str | None = None) -> Steps[views.NoticeTests]:
+        return fetch(views.NoticeTests, "POST", "/v1/notices/test", {"user": user})
+
+    @route
     def config(self) -> Steps[views.Configuration]:
         return fetch(views.Configuration, "GET", "/v1/config")
 

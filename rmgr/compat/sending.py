@@ -6,7 +6,7 @@ import os
 
 from rmgr.client.messages import path_of
 from rmgr.compat.listing import has_reason
-from rmgr.frontend.output import warn_if_it_never_fits
+from rmgr.frontend.output import show_warnings, warn_if_it_never_fits
 from rmgr.model.errors import Refusal, quoted
 
 TYPE_CHECKING = False
@@ -39,7 +39,16 @@ def send(call: Invocation, draft: Draft, wanted: list[str]) -> Json:
     # Tools must get the reply alone.
     if os.isatty(1):
         warn_if_it_never_fits(job)
+    if job.get("warnings") and (os.isatty(2) or not _errors_join_output()):
+        show_warnings(job)
     return job
+
+
+def _errors_join_output() -> bool:
+    try:
+        return os.path.sameopenfile(1, 2)
+    except OSError:
+        return True
 
 
 def matching_queues(connection: Connection, wanted: list[str]) -> list[str]:

@@ -14,11 +14,11 @@ from rmgr.frontend.draft import Draft
 from rmgr.frontend.origin import current_dir, environment
 from rmgr.frontend.paths import expand_directory
 from rmgr.model.errors import Refusal, nearest, quoted
-from rmgr.model.limits import MAX_NAME_CHARS, MAX_TEXT_CHARS
+from rmgr.model.limits import MAX_ADDRESSES, MAX_NAME_CHARS, MAX_TEXT_CHARS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterable
 
     from rmgr.client.transport import Connection
     from rmgr.compat.options import Given
@@ -98,6 +98,19 @@ class Submission:
             case "-r":
                 self.draft.rerunnable = values.yes(value)
 
+    def read_mail_letters(self, letters: str, meanings: dict[str, str]) -> None:
+        """The `-m` of either qsub. A letter with an empty meaning asks for no mail."""
+        if not letters or set(letters) - {*meanings, ","}:
+            raise values.not_a(f"some of the letters {', '.join(meanings)}", letters)
+        self.note("mail_events", letters)
+        self.ask_for_mail(filter(None, map(meanings.get, letters)))
+
+    def ask_for_mail(self, occasions: Iterable[str]) -> None:
+        if wanted := list(dict.fromkeys(occasions)):
+            self.draft.notify = wanted
+        else:
+            vars(self.draft).pop("notify", None)
+
     def set_variables(self, listed: str) -> None:
         """`A=1,B`: a name alone takes its value here."""
         for item in split_list(listed):
@@ -152,6 +165,8 @@ class Submission:
         named = self.notes.get("project") or self.notes.get("account")
         has_projects = named and call.connection.get("/v1/cluster").get("projects")
         draft.project = (named if has_projects else os.environ.get("RMGR_PROJECT")) or None
+        if draft.notify and (listed := self.notes.get("mail_user", "").replace(",", " ").split()):
+            draft.mail_to = [address[:MAX_NAME_CHARS] for address in listed[:MAX_ADDRESSES]]
         if self.script:
             draft.take_script(self.script)
         draft.take_process({name: inherited[name] for name in inherited.keys() - self.withheld} | self.env)

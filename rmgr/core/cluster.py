@@ -15,7 +15,7 @@ from collections.abc import Callable
 from itertools import islice
 from typing import Concatenate, ParamSpec, TypeVar
 
-from rmgr.core.jobs import control, dependencies, orders
+from rmgr.core.jobs import control, dependencies, notices, orders
 from rmgr.core.ops import modes
 from rmgr.core.ops.access import Caller
 from rmgr.core.ops.restore import Snapshot, restore
@@ -100,6 +100,8 @@ class Cluster:
         # Orders must not leave before the locks and stops that apply to them.
         self._review_hosts()
         orders.send_orders(state)
+        if state.compiled.destinations.of_site:
+            notices.route_events(state)
         effects, state.effects = state.effects, Effects()
         while state.todo.shares_to_save:
             account = state.todo.shares_to_save.pop()

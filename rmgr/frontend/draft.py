@@ -26,6 +26,7 @@ class Draft(JobFields):
         hosts: Sequence[str | Json]  # type: ignore[assignment]
         ulimits: Mapping[str, int | None]  # type: ignore[assignment]
         each: Json | None  # type: ignore[assignment]
+        notify: Sequence[str]  # type: ignore[assignment]
         terminal: Json | None  # type: ignore[assignment]
         script_base64: str | None  # type: ignore[assignment]
         env_base64: Sequence[str]  # type: ignore[assignment]

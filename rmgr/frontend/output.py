@@ -61,6 +61,12 @@ def warn_if_it_never_fits(job: Json) -> None:
             warn(f"job {job['id']} will wait: {reason['text']}")
 
 
+def show_warnings(job: Json) -> None:
+    # An older master has none.
+    for text in job.get("warnings", ()):
+        warn(f"job {job['id']}: {text}")
+
+
 def show_json(value: object) -> None:
     write(json.dumps(value, indent=2 if sys.stdout.isatty() else None))
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from rmgr.master.notices.delivery import check_services
 from rmgr.master.strangers import unknown_names
 from rmgr.model.config import Config
 from rmgr.model.configfile import parse_config
@@ -40,6 +41,7 @@ def load_text(text: str) -> Loaded:
 def load_file(path: str) -> Loaded:
     try:
         loaded = load_text(read_text(path, "the configuration", MAX_CONFIG_BYTES))
+        check_services(loaded.config)
     except Refusal as refusal:
         raise Refusal("invalid_config", f"{path}: {refusal.message}") from None
     loaded.warnings.extend(unknown_names(loaded.config))

@@ -264,7 +264,7 @@ class Master:
         """A file replaces the stored configuration, unless it only says where the store is."""
         if self._file and not sets_only_store(self._file.text):
             self.loaded = self._file
-        elif (text := await self._write(self._store.meta, "config", str)) is not None:
+        elif (text := await self._write(self._store.configuration)) is not None:
             try:
                 self.loaded = load_text(text)
             except Refusal as refusal:
@@ -275,7 +275,7 @@ class Master:
     def _compiled(self, loaded: Loaded) -> CompiledConfig:
         for warning in loaded.warnings:
             log.warning("configuration: %s", warning)
-        # The text is stored, and so goes into backups.
+        # The text is stored, where no master needs this password.
         store = loaded.config.cluster.store
         return CompiledConfig(
             loaded.config, loaded.text.replace(store, redact(store)), local_zone_name(), loaded.hooks

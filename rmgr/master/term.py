@@ -66,6 +66,7 @@ class Term:
         # It ended because the core met what it could not handle.
         self.faulted = False
         self.over = asyncio.Event()
+        self.notices_due = asyncio.Event()
         self.requeuing = asyncio.Lock()
         self._commit = commit
         self._clock = clock
@@ -160,6 +161,7 @@ class Term:
         for link in list(self.links.values()):
             link.close()
         self.events.wake()
+        self.notices_due.set()
         self.over.set()
 
     def _fault(self, error: BaseException) -> None:
@@ -250,6 +252,8 @@ class Term:
         self.cluster.committed(effects)
         if effects.events:
             self.events.add(effects.events)
+        if effects.has_notices:
+            self.notices_due.set()
         for warning in filter(self._warnings.allows, effects.warnings):
             log.warning("%s", warning)
         self._arm_timer()

@@ -61,6 +61,25 @@ class FilesConfig(Struct, frozen=True):
     retention: Duration = 14 * 86400.0
 
 
+class MailConfig(Struct, frozen=True):
+    url: str = "smtp://localhost:25"
+    # Each of these two defaults from the other, as the file is read.
+    sender: str | None = field(default=None, name="from")
+    domain: str | None = None
+    addresses: dict[str, str] = field(default_factory=dict)
+    output_lines: Annotated[int, Meta(ge=0, le=200)] = 20
+    timeout: Duration = 60.0
+
+
+class NotifyConfig(Struct, frozen=True):
+    """One `[[notify]]` table."""
+
+    on: tuple[str, ...]
+    to: str | None = None
+    command: str | None = None
+    timeout: Duration = 60.0
+
+
 class HostConfig(Struct, frozen=True):
     slots: Count | None = None
     mem: Size | None = None
@@ -234,6 +253,8 @@ class Config(Struct, frozen=True):
     # By user, %group or *.
     limits: dict[str, LimitsConfig] = field(default_factory=dict)
     projects: dict[str, ProjectConfig] = field(default_factory=dict)
+    mail: MailConfig | None = None
+    notify: tuple[NotifyConfig, ...] = ()
 
 
 def index_table(site: dict[str, IndexConfig]) -> dict[str, Index]:

@@ -19,6 +19,8 @@ from rmgr.model.config import (
     HostTable,
     IndexConfig,
     LimitsConfig,
+    MailConfig,
+    NotifyConfig,
     PeConfig,
     QueueConfig,
     index_table,
@@ -27,6 +29,7 @@ from rmgr.model.configvalues import Reader, as_table, schema_of, toml_key, wrong
 from rmgr.model.errors import Refusal, invalid, nearest, quoted
 from rmgr.model.indices import BUILT_IN_INDICES
 from rmgr.model.limits import MAX_CONFIG_BYTES
+from rmgr.model.redaction import hide_urls
 
 MAX_CPU = 65535
 
@@ -39,7 +42,7 @@ def parse_config(text: str) -> Config:
             misplaced = "; it belongs under [cluster]" if key in schema_of(ClusterConfig) else ""
             hint = misplaced or nearest(key, sections) or f"; the tables are {', '.join(sections)}"
             raise wrong((key,), f"unknown key{hint}")
-    tables = {name: as_table(document.get(name, {}), (name,)) for name in sections}
+    tables = {name: as_table(document.get(name, {}), (name,)) for name in sections if name != "notify"}
     # Thresholds are read in their index's unit, so the indices come first.
     indices = {name: _read_index(name, table) for name, table in tables["indices"].items()}
     reader = Reader(index_table(indices))
@@ -61,6 +64,8 @@ def parse_config(text: str) -> Config:
         modes=reader.value(sections["modes"], tables["modes"], ("modes",)),
         limits={who: _read_limits(reader, who, table) for who, table in tables["limits"].items()},
         projects=reader.value(sections["projects"], tables["projects"], ("projects",)),
+        mail=_read_mail(reader, tables["mail"]) if "mail" in document else None,
+        notify=_read_notify(reader, document.get("notify", [])),
     )
 
 
@@ -118,6 +123,8 @@ def _explain_syntax(error: str, text: str) -> str:
     number = min(int(place[1]), len(lines)) if place and place[1] else len(lines)
     cause = error[: place.start()] if place else error
     line = redact(lines[number - 1].strip())
+    if not re.search("(?i)postgres(ql)?://", line):
+        line = hide_urls(line)
     hint = ""
     if header := re.match(r"\[hosts\.([^\"'#]{1,200})\]", line):
         hint = "" if "twice" in cause else f"; quote the hosts: [hosts.{toml_key(header[1])}]"
@@ -178,6 +185,22 @@ def _read_limits(reader: Reader, who: str, value: object) -> LimitsConfig:
                 (*path, key), f"unknown key; quote a name with dots: [limits.{toml_key(f'{who}.{key}')}]"
             )
     return reader.struct(LimitsConfig, value, path)
+
+
+def _read_mail(reader: Reader, table: object) -> MailConfig:
+    mail = reader.struct(MailConfig, table, ("mail",))
+    domain = mail.domain
+    if domain is None and "@" in (mail.sender or ""):
+        domain = (mail.sender or "").rpartition("@")[2].rstrip("> ")
+    return structs.replace(mail, domain=domain, sender=mail.sender or f"rmgr@{domain}")
+
+
+def _read_notify(reader: Reader, tables: object) -> tuple[NotifyConfig, ...]:
+    if not isinstance(tables, list):
+        raise wrong(("notify",), "there may be several; write [[notify]] with double brackets")
+    return tuple(
+        reader.struct(NotifyConfig, table, ("notify", str(number))) for number, table in enumerate(tables, 1)
+    )
 
 
 def _read_pe(reader: Reader, name: str, table: object) -> PeConfig:

@@ -15,6 +15,7 @@ from msgspec import Meta, Struct
 
 from rmgr.model.errors import Refusal, invalid, nearest, quoted
 from rmgr.model.indices import Index
+from rmgr.model.redaction import hide_urls
 from rmgr.model.units import parse_duration, parse_signal, parse_size
 
 S = TypeVar("S", bound=Struct)
@@ -49,7 +50,13 @@ def at(*path: str) -> Iterator[None]:
 @functools.cache
 def schema_of(struct: type[Struct]) -> dict[str, Any]:
     hints = get_type_hints(struct, include_extras=True)
-    return {name: hints[name] for name in struct.__struct_fields__}
+    return {key: hints[name] for key, name in _names_by_key(struct).items()}
+
+
+@functools.cache
+def _names_by_key(struct: type[Struct]) -> dict[str, str]:
+    """They differ where a key is a word of Python's."""
+    return dict(zip(struct.__struct_encode_fields__, struct.__struct_fields__, strict=True))
 
 
 def as_table(value: object, path: KeyPath) -> dict[str, Any]:
@@ -72,7 +79,7 @@ class Reader:
             if key not in schema:
                 hint = nearest(key, schema) or f"; the keys here are {', '.join(schema)}"
                 raise wrong((*path, key), f"unknown key{hint}")
-            fields[key] = self.value(schema[key], item, (*path, key))
+            fields[_names_by_key(struct)[key]] = self.value(schema[key], item, (*path, key))
         for key in struct.__struct_fields__[: len(schema) - len(struct.__struct_defaults__)]:
             if key not in fields:
                 raise wrong((*path, key), "is required")
@@ -131,7 +138,7 @@ def _shown(value: object) -> str:
         return "a table" if isinstance(value, dict) else "a list"
     if isinstance(value, int) and abs(value) >= 2**63:
         return "a number that large"
-    return f"the text {quoted(value)}" if isinstance(value, str) else str(value)
+    return f"the text {quoted(hide_urls(value))}" if isinstance(value, str) else str(value)
 
 
 def _is_number(value: object) -> bool:

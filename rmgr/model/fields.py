@@ -298,6 +298,16 @@ class Queueing(Group):
         "Whether it may be started again elsewhere.",
         null="as the queue says, but false with `attach`",
     )
+    notify: kinds.Occasions = option(
+        (),
+        "mail you at any of start, end, fail, suspend; or all, or none",
+        "When its user gets mail. `end` includes `fail`. An array sends each once, and its elements none.",
+    )
+    mail_to: kinds.Addresses = option(
+        (),
+        "send that mail to these users or addresses of the site's domain; default: you",
+        "Who gets that mail in place of its user: names, or addresses in the site's domain.",
+    )
 
 
 class Changeable(Queueing, Sizing):

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from rmgr.model.limits import MAX_HOSTS, MAX_NAME_CHARS, MAX_TEXT_CHARS, OPEN_SLOTS
+from rmgr.model.limits import MAX_ADDRESSES, MAX_HOSTS, MAX_NAME_CHARS, MAX_TEXT_CHARS, OPEN_SLOTS
 from rmgr.model.units import MAX_BYTES, MAX_SECONDS
 
 Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME_CHARS)]
@@ -70,6 +70,8 @@ Paths = Annotated[
 ]
 Globs = Paths
 Digest = Annotated[str, Meta(pattern="^[0-9a-f]{64}$", max_length=64)]
+Occasions = Annotated[Sequence[Literal["start", "end", "fail", "suspend", "all"]], Meta(max_length=5)]
+Addresses = Annotated[Sequence[Name], Meta(max_length=MAX_ADDRESSES)]
 Programs = Annotated[Sequence[Text], Meta(max_length=8)]
 Resources = Annotated[Mapping[Name, Quantity], Meta(max_length=64)]
 Texts = Annotated[Mapping[Name, Text], Meta(max_length=64)]

@@ -26,3 +26,5 @@ MAX_WAIT_SECONDS = 300
 MAX_CHUNK_BYTES = 256 * 2**10
 # These hold credentials, so they are never stored with a job or given to a probe.
 SECRET_VARIABLES = ("RMGR_TOKEN", "RMGR_JOIN")
+# That one job's mail goes to.
+MAX_ADDRESSES = 8

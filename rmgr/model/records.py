@@ -22,6 +22,8 @@ from rmgr.model.views import JobState, ModeState
 FINAL_STATES = ("done", "failed", "cancelled")
 # Who holds the jobs of a restored backup. It is no job's owner, so only an admin can release them.
 RESTORE_HOLDER = "rmgr restore"
+# The key of the configuration's whole text, where `config` has had secrets taken out.
+SECRET_CONFIG = "config with secrets"
 
 
 def job_id(number: int, index: int | None) -> str:
@@ -164,6 +166,7 @@ class ArrayRecord(Struct, omit_defaults=True):
     lowest_failure: tuple[int, Result] | None = None
     # Bounds of the positions of elements that have a record, and finished without having started.
     skipped: list[int] = field(default_factory=list)
+    suspension_mailed: bool = False
 
 
 class Output(Struct, frozen=True):
@@ -203,6 +206,8 @@ class Revision(Struct, frozen=True, omit_defaults=True):
     begin: float | None = None
     from_start: bool = False
     project: str | None = None
+    notify: tuple[str, ...] | None = None
+    mail_to: tuple[str, ...] | None = None
 
 
 class JobRecord(Struct, omit_defaults=True):
@@ -267,6 +272,8 @@ class JobRecord(Struct, omit_defaults=True):
     project: str | None = None
     # It has booked what these jobs still hold, and is not ordered until they have left its hosts.
     displaces: tuple[str, ...] = ()
+    notify: tuple[str, ...] = ()
+    mail_to: tuple[str, ...] = ()
 
     def snapshots(self) -> list[SnapshotRef]:
         saved = self.saved or Saved()
@@ -441,6 +448,26 @@ class ReservationRecord(Struct, omit_defaults=True):
     reason: str | None = None
     # Its beginning has been announced.
     begun: bool = False
+
+
+class NoticeRecord(Struct, frozen=True, omit_defaults=True):
+    """An event that has yet to be sent to one destination. With no subject, it only counts such events."""
+
+    destination: str
+    type: str
+    at: float
+    subject: str = ""
+    by: str = ""
+    text: str = ""
+    # Of the job that it is about.
+    name: str | None = None
+    user: str | None = None
+    count: int = 1
+    # The rest is for mail that a job asked for.
+    address: str | None = None
+    details: tuple[tuple[str, str], ...] = ()
+    # The job, or the element, whose output goes with it.
+    output_of: str | None = None
 
 
 class UserRecord(Struct):

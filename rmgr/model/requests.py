@@ -38,12 +38,18 @@ class JobRequest(JobFields, Body, metaclass=AsRequest):
 
 
 class JobChanges(Changeable, Body, metaclass=AsChanges):
-    """What `modify` changes. Only `name`, `time`, `priority` and `rerunnable` once the job has started."""
+    """What `modify` changes. Only `name`, `time`, `priority`, `rerunnable` and its mail once the job has started."""
 
     array_limit: Quantity | None = None
 
     def __post_init__(self) -> None:
         _convert_changes(self)
+
+
+class NoticeTestRequest(Body):
+    user: Annotated[
+        Name | None, Meta(description="Only mail this user. null: every destination, and the caller.")
+    ] = None
 
 
 class MissingRequest(Body):

@@ -45,6 +45,10 @@ def _words(value: Any) -> Any:
     return value if isinstance(value, str) else _paths(value)
 
 
+def _names(value: Any) -> Any:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
 def _variables(value: Any) -> Any:
     if type(value) is dict and set(map(type, value.values())) <= {str}:
         return value
@@ -59,6 +63,7 @@ _BY_KIND: dict[str, Callable[[Any], Any]] = {
     "Variables": _variables,
     **dict.fromkeys(("FilePattern", "Text"), _path),
     **dict.fromkeys(("Paths", "Globs", "Programs"), _paths),
+    **dict.fromkeys(("Occasions", "Addresses"), _names),
 }
 
 

@@ -215,6 +215,8 @@ class Request(Placement, Process, Struct, metaclass=AsView):
     begin: datetime | None = None
     priority: int = 0
     rerunnable: bool = False
+    notify: list[str] = field(default_factory=list)
+    mail_to: list[str] = field(default_factory=list)
     retries: int = 0
     ulimits: dict[str, int | None] = field(default_factory=dict)
     terminal: Terminal | None = None
@@ -261,6 +263,9 @@ class Job(Struct):
         None
     )
     project: str | None = None
+    warnings: Annotated[
+        list[str], Meta(description="What will not be as it asked, such as that no mail will come.")
+    ] = field(default_factory=list)
 
 
 class NotRequeued(Struct):
@@ -624,6 +629,29 @@ class Configuration(Struct):
     settings: Annotated[dict[str, Any], Meta(description="Every setting with its default filled in.")]
     path: str | None
     warnings: list[str]
+
+
+class Destination(Struct):
+    """Its counts are since the master began to lead."""
+
+    name: Annotated[str, Meta(description="With any password or token hidden.")]
+    kind: Literal["mail", "webhook", "command"]
+    user: Annotated[str | None, Meta(description="For the mail that a user's jobs ask for.")]
+    on: list[str]
+    waiting: int
+    sent: int
+    dropped: int
+    sent_at: datetime | None
+    error: Annotated[str | None, Meta(description="Why the last try failed.")]
+
+
+class NoticeTest(Struct):
+    name: str
+    error: Annotated[str | None, Meta(description="Null if it was sent.")]
+
+
+class NoticeTests(Struct):
+    items: list[NoticeTest]
 
 
 class Event(Struct):

@@ -27,6 +27,7 @@ from rmgr.model.hostnames import Selector, check_host_name
 from rmgr.model.indices import BUILT_IN_FACTS, BUILT_IN_INDICES, Index, Kind
 from rmgr.model.pecommands import expand_pe_command
 from rmgr.model.units import format_duration, format_value
+from rmgr.policy.checknotices import check_notices
 from rmgr.policy.checkwarnings import find_warnings
 from rmgr.policy.expression import compile_expression
 from rmgr.policy.windows import parse_window
@@ -65,6 +66,7 @@ def check_config(config: Config) -> list[str]:
         _check_users(("limits", who), [who])
     for name, project in config.projects.items():
         _check_users(("projects", name, "members"), project.members)
+    check_notices(config)
     return find_warnings(config)
 
 

@@ -17,6 +17,7 @@ import msgspec
 from msgspec import Struct
 
 from rmgr.model.errors import invalid
+from rmgr.model.records import SECRET_CONFIG
 from rmgr.store.database import Connection, Database, Row
 from rmgr.store.schema import FORMAT_VERSION
 
@@ -63,8 +64,14 @@ def write_backup(database: Database) -> Generator[bytes, None, None]:
         yield MAGIC + frame(Header(BACKUP_VERSION, FORMAT_VERSION, epoch, time.time()))
         for name in TABLES:
             for rows in _pages(connection, name):
-                yield frame((name, rows))
+                if rows := list(filter(_is_kept, rows)) if name == "records" else rows:
+                    yield frame((name, rows))
     yield packer.flush()
+
+
+def _is_kept(record: Row) -> bool:
+    """Unsent notices would be stale news by the time of a restore."""
+    return record[0] != "notice" and tuple(record[:2]) != ("meta", SECRET_CONFIG)
 
 
 def _pages(connection: Connection, name: str) -> Iterator[list[Row]]:

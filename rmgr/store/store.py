@@ -10,8 +10,10 @@ import msgspec
 
 from rmgr.core.ops.restore import Snapshot
 from rmgr.model.records import (
+    SECRET_CONFIG,
     HostRecord,
     JobRecord,
+    NoticeRecord,
     OutcomeRecord,
     QueueRecord,
     ReplyRecord,
@@ -65,6 +67,9 @@ class Store:
             raise UnusableStore(
                 f"{self.database.name} is damaged: its record {key} cannot be read: {error}"
             ) from None
+
+    def configuration(self) -> str | None:
+        return self.meta(SECRET_CONFIG, str) or self.meta("config", str)
 
     def meta_or_set(self, key: str, value: T) -> T:
         """Whoever sets it first has set it for good."""
@@ -124,6 +129,7 @@ class Store:
         snapshot.stored = records("stored", StoredRecord)
         snapshot.reservations = list(records("reservation", ReservationRecord).values())
         snapshot.users = records("user", UserRecord)
+        snapshot.notices = records("notice", NoticeRecord)
         snapshot.retired_keys = set(records("retired", str))
         snapshot.replies = records("reply", ReplyRecord)
         rows = execute(

@@ -33,3 +33,22 @@ tests:
       - expr: 'count by (queue) (ALERTS{alertname="RmgrQueueStalled", alertstate="firing"})'
         eval_time: 125m
         exp_samples: [{labels: '{queue="day"}', value: 1}]
+
+  - name: one host of six is missed, but not for a reboot
+    interval: 1m
+    input_series:
+      - {series: 'rmgr_hosts{status="ok"}', values: 5x4 6x9 5x20}
+      - {series: 'rmgr_hosts{status="unavail"}', values: 1x4 0x9 1x20}
+    promql_expr_test:
+      - {expr: 'count(ALERTS{alertstate="firing", alertname=~".*OutOfReach"})', eval_time: 14m, exp_samples: []}
+      - {expr: 'count(ALERTS{alertname="RmgrHostOutOfReach", alertstate="firing"})', eval_time: 30m, exp_samples: [{value: 1}]}
+
+  - name: one host of a thousand is no alarm, and notices that fail are
+    interval: 1m
+    input_series:
+      - {series: 'rmgr_hosts{status="ok"}', values: 999x30}
+      - {series: 'rmgr_hosts{status="unavail"}', values: 1x30}
+      - {series: 'rmgr_notice_destinations_failing', values: 1x30}
+    promql_expr_test:
+      - {expr: 'count(ALERTS{alertname=~".*OutOfReach"})', eval_time: 20m, exp_samples: []}
+      - {expr: 'count(ALERTS{alertname="RmgrNoticesFailing", alertstate="firing"})', eval_time: 20m, exp_samples: [{value: 1}]}

@@ -242,6 +242,7 @@ class FakeStore:
             reservations=list(self.read("reservation", records.ReservationRecord).values()),
             users=self.read("user", records.UserRecord),
             sessions=self.read("session", records.SessionRecord),
+            notices=self.read("notice", records.NoticeRecord),
         )
 
     def check_against(self, state):
@@ -250,3 +251,5 @@ class FakeStore:
                 assert _lasting(job.record) == _lasting(_job_record(self.jobs[id])), f"job {id} is not saved"
         hosts = {key: data for (kind, key), data in self.records.items() if kind == "host"}
         assert hosts == {host.name: _encode(host.record) for host in state.hosts}, "a host is not saved"
+        unsent = {key: notice for backlog in state.outbox.values() for key, notice in backlog.notices.items()}
+        assert unsent == self.read("notice", records.NoticeRecord), "a notice is not saved"

@@ -135,7 +135,7 @@ def toml_default(field):
 def keys(struct, old):
     fields = msgspec.inspect.type_info(getattr(config, struct)).fields
     return with_meanings(
-        ["Key", "Default"], [[f"`{field.name}`", toml_default(field)] for field in fields], old
+        ["Key", "Default"], [[f"`{field.encode_name}`", toml_default(field)] for field in fields], old
     )
 
 

@@ -132,6 +132,7 @@ EVERYONE = {
     "GET /v1/queues", "GET /v1/queues/{name}", "GET /v1/pes", "GET /v1/attempts", "GET /v1/usage", "GET /v1/events",
     "GET /v1/hosts/{name}/owner", "GET /metrics", "POST /v1/dashboard/links", "POST /v1/tunnels/{secret}",
     "GET /v1/dashboard/sessions", "DELETE /v1/dashboard/sessions/{id}",
+    "GET /v1/notices",
     "GET /v1/limits", "GET /v1/projects", "GET /v1/reservations", "GET /v1/reservations/{name}",
 }  # fmt: skip
 OPERATORS = {

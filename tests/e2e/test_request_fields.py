@@ -62,6 +62,8 @@ EXAMPLES = {
     "begin": Example("2099-01-31T18:00:00Z", "--begin 2099-01-31T19:00+01:00"),
     "priority": Example(-5, "--priority -5"),
     "rerunnable": Example(True, "--rerunnable"),
+    "notify": Example(["start", "fail"], "--notify start,fail"),
+    "mail_to": Example(["ada", "bob@example.org"], "--mail-to ada,bob@example.org"),
     "slots": Example(2, "-n 2"),
     "max_slots": Example(8, "-n 1-8"),
     "mem": Example(G, "--mem 1G"),

@@ -28,6 +28,7 @@ _NOTED = {
     "-N": "mail_at_end",
     "-Ne": "mail_on_failure",
 }
+_MAIL = {"-B": "start", "-N": "end", "-Ne": "fail"}
 _SWITCHES = "-K -I -Ip -Is -H -x -r -rn -B -N -Ne -Zs"
 VALUED = "-J -q -n -nnodes -M -W -R -m -w -b -sp -gpu -o -oo -e -eo -i -cwd -env -L -U -P -G -g -Jd -u -We"
 REFUSED = {
@@ -84,6 +85,11 @@ class LsfSubmission(Submission):
         self._gpus_per_task = False
         self.take(given, self._read)
         self.take([("-R", body) for body in self._selections], self._select)
+        given_flags = self.options.keys()
+        self.ask_for_mail(occasion for flag, occasion in _MAIL.items() if flag in given_flags)
+        # LSF mails the report of a job that has no output file without being asked.
+        if "-u" in given_flags and not given_flags & {"-N", "-Ne", "-o", "-oo", "-I", "-Ip", "-Is"}:
+            self.ask_for_mail([*self.draft.notify, "end"])
 
     def _read(self, flag: str, value: str) -> None:
         draft = self.draft

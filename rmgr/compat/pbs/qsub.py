@@ -26,8 +26,10 @@ if TYPE_CHECKING:
     from rmgr.compat.options import Given
     from rmgr.frontend.draft import Draft
 
-_NOTED = {"-A": "account", "-P": "project", "-M": "mail_user", "-m": "mail_events", "-k": "keep_files"}
-_VALUED = "-N -q -l -t -J -W -d -w -o -e -j -v -S -a -p -r -F -c " + " ".join(_NOTED)
+_NOTED = {"-A": "account", "-P": "project", "-M": "mail_user", "-k": "keep_files"}
+# Torque has f and p. PBS Pro's j asks for mail from each element, which an array here does not send.
+_MAIL_LETTERS = {"b": "start", "e": "end", "a": "fail", "f": "fail", "n": "", "p": "", "j": ""}
+_VALUED = "-N -q -l -t -J -W -d -w -o -e -j -v -S -a -p -r -F -c -m " + " ".join(_NOTED)
 GRAMMAR = Grammar(
     "-V -h -n -z -I",
     _VALUED,
@@ -62,6 +64,9 @@ class PbsSubmission(Submission):
         if self._resources:
             self.note("resources", ",".join(f"{name}={text}" for name, text in self._resources.items()))
         read_resources(self, self._resources)
+        # PBS's default is -m a.
+        if "-M" in self.options and "-m" not in self.options:
+            self.ask_for_mail(["fail"])
 
     def _read(self, flag: str, value: str) -> None:
         draft = self.draft
@@ -90,6 +95,8 @@ class PbsSubmission(Submission):
                 self.read_posix_option(flag, value)
             case "-h":
                 draft.hold = True
+            case "-m":
+                self.read_mail_letters(value, _MAIL_LETTERS)
             case "-n":
                 draft.exclusive = True
             case _ if flag in _NOTED:

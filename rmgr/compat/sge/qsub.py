@@ -28,16 +28,16 @@ _NOTED = {
     "-A": "account",
     "-P": "project",
     "-M": "mail_user",
-    "-m": "mail_events",
     "-R": "reservation",
     "-ac": "context",
     "-sc": "context",
     "-js": "job_share",
     "-w": "validation",
 }
+_MAIL_LETTERS = {"b": "start", "e": "end", "a": "fail", "s": "suspend", "n": ""}
 GRAMMAR = Grammar(
     "-cwd -V -terse -notify -h -hard -soft",
-    "-N -q -l -t -tc -hold_jid -hold_jid_ad -wd -o -e -i -j -v -S -a -p -r -b -shell -sync -now -ar "
+    "-N -q -l -t -tc -hold_jid -hold_jid_ad -wd -o -e -i -j -v -S -a -p -r -b -shell -sync -now -ar -m "
     + " ".join(_NOTED),
     pairs="-pe",
     refused={
@@ -179,6 +179,8 @@ class SgeSubmission(Submission):
                 draft.hold = True
             case "-notify":
                 draft.suspend_signal, draft.kill_signal = _USR1, _USR2
+            case "-m":
+                self.read_mail_letters(value, _MAIL_LETTERS)
             case "-ac":
                 self.note("context", f"{self.notes.get('context', '')},{value}".lstrip(","))
             case _ if flag in _NOTED:

@@ -7,7 +7,7 @@ from typing import get_args
 
 from msgspec.structs import replace
 
-from rmgr.core.jobs import pending, quotas
+from rmgr.core.jobs import notices, pending, quotas
 from rmgr.core.state import transitions
 from rmgr.core.state.facts import State
 from rmgr.core.state.job import Job, Pool
@@ -110,6 +110,9 @@ def _show(state: State, job: Job, new: JobState, why: tuple[Reason, ...]) -> Non
     # An array of short jobs is pending for a moment between any two of them.
     elif not (job.array and job.array.ended and {old, new} == {"pending", "running"}):
         state.emit(_EVENT_TYPES[new], job.id, why, _author(why))
+    # Not one that was only out of sight.
+    if record.notify and new == "suspended" and old != "unknown":
+        notices.job_suspended(state, job)
     # One that was finished is counted again by `enter`.
     if job.array or old in FINAL_STATES:
         return
@@ -145,6 +148,9 @@ def note_started(state: State, job: Job, wall: float) -> None:
         if parent.record.started_at is None:
             parent.record.started_at = job.record.started_at
             state.save(parent)
+            notices.job_started(state, parent)
+    elif job.record.notify:
+        notices.job_started(state, job)
     state.watchlist.note(job)
 
 
@@ -156,6 +162,8 @@ def finish(state: State, job: Job, final: JobState, result: Result, ended_at: fl
     # A step of the wall clock must not make a job end before it began.
     record.ended_at = max(ended_at or state.now.wall, record.started_at or record.submitted_at)
     move(state, job, _ENDINGS[final], (result.reason,))
+    if record.notify:
+        notices.job_finished(state, job)
     quotas.hold(state, job, -1)
     state.start_faults.forget(job)
     if not (parent := job.parent):

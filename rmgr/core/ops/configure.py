@@ -6,13 +6,14 @@ from collections.abc import Iterable
 
 from msgspec.structs import asdict
 
-from rmgr.core.jobs import revisions
+from rmgr.core.jobs import notices, revisions
 from rmgr.core.ops import membership, projects
 from rmgr.core.state.config import CompiledConfig
 from rmgr.core.state.facts import SYSTEM, State
 from rmgr.core.state.queues import Queue
 from rmgr.model.errors import Refusal
-from rmgr.model.records import HostRecord, JobRecord, QueueRecord
+from rmgr.model.records import SECRET_CONFIG, HostRecord, JobRecord, QueueRecord
+from rmgr.model.redaction import hide_destinations
 from rmgr.policy.expression import compile_expression
 
 
@@ -78,8 +79,16 @@ def reload(state: State, compiled: CompiledConfig, by: str = SYSTEM) -> None:
     state.line.compile(compiled, state.groups)
     projects.charge_loose_jobs(state)
     state.changes.forget_all()
-    state.effects.records["meta", "config"] = compiled.text
+    notices.drop_unconfigured(state)
+    save_text(state)
     state.emit("config.reloaded", compiled.cluster.name, by=by)
+
+
+def save_text(state: State) -> None:
+    """A standby needs the secrets in it, and a backup must not have them."""
+    text = state.compiled.text
+    public = state.effects.records["meta", "config"] = hide_destinations(text, state.compiled.config)
+    state.effects.records["meta", SECRET_CONFIG] = None if public == text else text
 
 
 def make_queues(state: State, records: dict[str, QueueRecord]) -> None:

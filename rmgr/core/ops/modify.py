@@ -22,8 +22,9 @@ from rmgr.model.limits import MAX_TEXT_CHARS
 from rmgr.model.records import JobRecord, Needs, Revision
 from rmgr.model.requests import JobChanges, QueueChanges
 
-_WHILE_PLACED = {"time", "priority", "rerunnable", "name"}
-_WHOLE_ARRAY_ONLY = {"depend", "array_limit"}
+_OF_MAIL = {"notify", "mail_to"}
+_WHILE_PLACED = {"time", "priority", "rerunnable", "name", *_OF_MAIL}
+_WHOLE_ARRAY_ONLY = {"depend", "array_limit", *_OF_MAIL}
 _OF_ANY_SIZE = {"depend", "where", "name"}
 _OF_NEEDS = {"needs", "queue", "pes", "project"}
 _NEEDS = tuple(fields_of(Sizing))
@@ -180,6 +181,7 @@ def _checked(state: State, caller: Caller, owner: Caller, job: Job, given: dict[
     if job.controlled:
         given = {key: value for key, value in given.items() if key in _WHILE_PLACED}
     fields: dict[str, Any] = {key: given[key] for key in ("name", "priority", "rerunnable") if key in given}
+    fields |= {key: tuple(given[key]) for key in given.keys() & _OF_MAIL}
     if "begin" in given:
         fields["begin"] = given["begin"].timestamp()
     if not given.keys().isdisjoint((*_NEEDS, "queue", "project")):

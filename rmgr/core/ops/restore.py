@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from rmgr.core.jobs import attempts, dependencies, ledger, lifecycle, lookup
+from rmgr.core.jobs import attempts, dependencies, ledger, lifecycle, lookup, notices
 from rmgr.core.ops import configure, liveness, locks, membership, modes, projects, reservations
 from rmgr.core.scheduler import yielding
 from rmgr.core.state.facts import State
@@ -17,6 +17,7 @@ from rmgr.model.ranges import RangeSet
 from rmgr.model.records import (
     HostRecord,
     JobRecord,
+    NoticeRecord,
     OutcomeRecord,
     QueueRecord,
     ReplyRecord,
@@ -50,6 +51,7 @@ class Snapshot:
     reservations: list[ReservationRecord] = field(default_factory=list)
     users: dict[str, UserRecord] = field(default_factory=dict)
     sessions: dict[str, SessionRecord] = field(default_factory=dict)
+    notices: dict[str, NoticeRecord] = field(default_factory=dict)
 
 
 def restore(state: State, snapshot: Snapshot) -> None:
@@ -74,6 +76,7 @@ def restore(state: State, snapshot: Snapshot) -> None:
             modes.time_bar(state, host, name)
 
     state.effects.warnings += snapshot.problems
+    notices.restore(state, snapshot.notices)
     blobs = {digest: Blob(data) for digest, data in snapshot.blobs.items()}
     state.blobs.update(blobs)
     for job_record in snapshot.jobs:
@@ -89,7 +92,7 @@ def restore(state: State, snapshot: Snapshot) -> None:
         if not host.in_reach:
             liveness.note_lost(state, host)
     liveness.be_patient(state)
-    state.effects.records["meta", "config"] = state.compiled.text
+    configure.save_text(state)
 
 
 def _charge_running_jobs(state: State, saved: dict[str, ShareRecord]) -> None:

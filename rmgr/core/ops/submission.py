@@ -104,6 +104,8 @@ def submit(
         depend=request.depend or None,
         condition=condition,
         project=project,
+        notify=tuple(request.notify),
+        mail_to=tuple(request.mail_to),
     )
     record_size, blobs = quotas.size_of(record), [blob for blob in (env_blob, script_blob) if blob]
     quotas.check_bytes(state, caller.user, record_size, blobs)

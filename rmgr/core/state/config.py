@@ -12,6 +12,7 @@ from rmgr.core.state.limits import LimitTable
 from rmgr.model.config import Config, HostConfig, QueueConfig, index_table, vocabulary
 from rmgr.model.configfile import parse_cpus
 from rmgr.model.hostnames import Selector
+from rmgr.model.notices import Destinations
 from rmgr.policy.rules import Calm, Rulebook, Rules
 
 OrderHosts = Callable[[dict[str, Any], list[dict[str, Any]]], Any]
@@ -65,6 +66,7 @@ class CompiledConfig:
             config.cluster.control_interval,
         )
         self.limits = LimitTable(config)
+        self.destinations = Destinations(config)
         self.shared_indices = tuple(name for name, index in config.indices.items() if index.shared)
         self.cpus = {name: parse_cpus(queue.cpus) for name, queue in config.queues.items() if queue.cpus}
         self.preempts = any(queue.preempts for queue in config.queues.values())

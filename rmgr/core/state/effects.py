@@ -33,6 +33,8 @@ class Effects:
     messages: dict[int, list[Message]] = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    # The outbox has gained some.
+    has_notices: bool = False
 
     def needs_commit(self) -> bool:
         return bool(self.jobs or self.records or self.attempts or self.blobs)

@@ -16,6 +16,7 @@ from rmgr.core.state.fairshare import Share
 from rmgr.core.state.holdings import Holdings
 from rmgr.core.state.hosts import Host, HostTable, OpenHosts
 from rmgr.core.state.job import Blob, Job, Pool
+from rmgr.core.state.outbox import Backlog
 from rmgr.core.state.queues import Queue
 from rmgr.core.state.reservations import Reservation
 from rmgr.core.state.startfaults import FaultTable
@@ -69,6 +70,8 @@ class State:
         # Of each user who has submitted a job, as they were last looked up.
         self.groups: dict[str, frozenset[str]] = {}
         self.reservations: dict[str, Reservation] = {}
+        # By the key of their destination.
+        self.outbox: dict[str, Backlog] = {}
 
         self.round = 0
         self.wall_offset = now.wall - now.mono

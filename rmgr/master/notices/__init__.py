@@ -1,0 +1,1 @@
+"""Sends the notices that the core has made."""
