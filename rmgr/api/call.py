@@ -114,6 +114,8 @@ class Call(Serving):
         # A bad key is refused even where the change is safe to repeat without one.
         self.idempotency_key = None if request.method == "GET" else self._read_key()
         self._deadline = math.inf if request.method == "GET" else self._read_deadline()
+        if self.idempotency_key not in term.state.replies:
+            self._require_in_time()
 
     def _read_key(self) -> str | None:
         key = self.request.headers.get("Idempotency-Key")
@@ -128,6 +130,11 @@ class Call(Serving):
         if text and not (text.isascii() and text.isdigit() and len(text) <= 12):
             raise invalid(f"the Rmgr-Deadline {quoted(text)} is not a whole number of seconds since 1970")
         return int(text) if text else math.inf
+
+    def _require_in_time(self) -> None:
+        """Behind a proxy or a tunnel, a client that has given up does not seem to have gone."""
+        if self._deadline < math.inf and self.state.now.wall > self._deadline:
+            raise Refusal("too_late", "the master got the request too late, so nothing was changed")
 
     def _fingerprint(self) -> bytes:
         request = f"{self.request.method} {self.request.raw_path}\0".encode(errors="replace")
@@ -154,9 +161,7 @@ class Call(Serving):
         """A request of several steps is not left half done."""
         if not self._has_begun:
             connection_of(self.request).require_client()
-            # Behind a proxy or a tunnel, a client that has given up does not seem to have gone.
-            if self.state.now.wall > self._deadline:
-                raise Refusal("too_late", "the master got the request too late, so nothing was changed")
+            self._require_in_time()
         self._has_begun = True
         return change()
 

@@ -20,6 +20,7 @@ _SCHEMAS = "#/components/schemas/"
 _INTRODUCTION = (
     "A batch system for machines that people also use. Sizes are bytes, durations seconds and times UTC. "
     "A reply to a change means that it is on disk, and a refused request changes nothing. "
+    "A change with the header Rmgr-Deadline, in seconds since 1970, is refused once the master's clock is past it. "
     "A list in a query is separated by commas. On a daemon's local socket no token is needed."
 )
 _PROBLEMS = {
@@ -54,13 +55,6 @@ _IDEMPOTENCY_KEY = {
     "description": "A repeat of the request with the same key is answered without being carried out again.",
     "schema": {"type": "string", "maxLength": MAX_KEY_CHARS},
 }
-_DEADLINE = {
-    "name": "Rmgr-Deadline",
-    "in": "header",
-    "description": "The change is refused if the master's clock is past this, in seconds since 1970.",
-    "schema": {"type": "integer", "minimum": 0, "maximum": 10**12 - 1},
-}
-_HEADERS = {"IdempotencyKey": _IDEMPOTENCY_KEY, "Deadline": _DEADLINE}
 
 
 def _schemas(kinds: list[Any]) -> tuple[dict[Any, Json], dict[str, Json]]:
@@ -130,8 +124,7 @@ def _operation(route: Route, references: dict[Any, Json], schemas: dict[str, Jso
         "tags": [route.path.removeprefix("/v1").split("/")[1]],
         "summary": summary.removesuffix("."),
         "description": description.strip(),
-        "parameters": parameters
-        + [{"$ref": f"#/components/parameters/{name}"} for name in _HEADERS if changes],
+        "parameters": parameters + [{"$ref": "#/components/parameters/IdempotencyKey"}] * changes,
         "responses": responses,
     }
     if route.body:
@@ -185,7 +178,7 @@ def describe(routes: Sequence[Route]) -> Json:
         "paths": paths,
         "components": {
             "schemas": schemas,
-            "parameters": _HEADERS,
+            "parameters": {"IdempotencyKey": _IDEMPOTENCY_KEY},
             "responses": {str(status): _problem(status) for status in _PROBLEMS},
             "securitySchemes": {"token": bearer},
         },
