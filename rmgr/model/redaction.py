@@ -44,7 +44,9 @@ def hide_destinations(text: str, config: Config) -> str:
         written = match[0]
         if written.startswith("#"):
             return hide_urls(written) if _SETTING_IN_COMMENT.search(written) else written
-        value = tomllib.loads(f"value = {written}")["value"] if values else None
+        value = (
+            tomllib.loads(f"value = {written}")["value"] if values and re.search(r"://|\\", written) else None
+        )
         if value not in values or hide_urls(value) == value:
             return written
         escaped = re.sub(r'["\\\x00-\x1f\x7f]', lambda char: f"\\u{ord(char[0]):04x}", hide_urls(value))

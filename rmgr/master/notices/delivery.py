@@ -55,7 +55,7 @@ async def deliver(
         )
     title = title_of(cluster, notices)
     # A message that is sent again has the same one.
-    id = blake2b(msgspec.msgpack.encode(notices), digest_size=16).hexdigest()
+    id = blake2b(msgspec.msgpack.encode((destination.key, notices)), digest_size=16).hexdigest()
     order = Order(url=target, timeout=destination.timeout)
     if destination.kind == "mail":
         assert mail and mail.sender
