@@ -26,6 +26,7 @@ GROUPS: dict[str, dict[str, tuple[str, str]]] = {
         "files remove": ("rmgr.cli.files", "delete finished jobs' files from the store"),
         "files": ("rmgr.cli.files", "list what your jobs have in the file store"),
         "why": ("rmgr.cli.jobs", "explain why a job waits, is suspended or ended"),
+        "steps": ("rmgr.cli.steps", "list a job's steps"),
         "shell": ("rmgr.cli.inside", "open a shell, or run a command, inside a running job"),
         "forward": ("rmgr.cli.inside", "reach a port of a job's host from this machine"),
         "kill": ("rmgr.cli.control", "end jobs, or send them a signal"),
@@ -120,6 +121,11 @@ def _dispatch(argv: list[str]) -> int:
     if not argv:
         print(_help(), file=sys.stderr)
         return WRONG_USAGE
+    if argv == ["__step"]:
+        # What an agent starts for a step's tasks on its host.
+        from rmgr.frontend.steps.runner import main
+
+        return main()
     if argv[0] == "help":
         argv = [*argv[1:], "--help"]
     if argv[0] in ("-h", "--help"):

@@ -31,6 +31,7 @@ from rmgr.api import (
     reservations,
     signin,
     site,
+    steps,
     tasks,
 )
 from rmgr.api.reports import SHELF, Shelf
@@ -54,6 +55,7 @@ ROUTES = [
         files,
         kept,
         tasks,
+        steps,
         inside,
         queues,
         limits,

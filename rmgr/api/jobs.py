@@ -208,7 +208,9 @@ async def kill(call: Call, id: str, query: WaitQuery, body: requests.KillRequest
     """
     number = body.signal
     await _act(
-        call, id, actions.kill if number is None else lambda s, c, job: actions.signal(s, c, job, number)
+        call,
+        id,
+        actions.kill if number is None else lambda s, c, job: actions.signal(s, c, job, number, to=body.to),
     )
     return await _wait_while(call, id, lambda job: [job], query.wait)
 

@@ -15,11 +15,12 @@ from rmgr.core.jobs import attempts, dependencies, falsestarts, ledger, orders, 
 from rmgr.core.ops import modes, requeue, saves
 from rmgr.core.scheduler import calendar
 from rmgr.core.scheduler.explain import HostTest, brief_reason, explain, learn_fit
-from rmgr.core.state.classes import JobClass
+from rmgr.core.state.classes import JobClass, rule_of, smallest_shape
 from rmgr.core.state.facts import State
 from rmgr.core.state.job import Job
 from rmgr.model import views
 from rmgr.model.clock import format_instant, instant
+from rmgr.model.config import DEFAULT_PES
 from rmgr.model.fields import Placement, Process
 from rmgr.model.hostnames import fold_names
 from rmgr.model.kinds import HostLimit, Terminal
@@ -33,6 +34,7 @@ from rmgr.policy import jobcontrol
 JOB_STATES: tuple[str, ...] = get_args(views.JobState)
 _MAX_RANGES_SHOWN = 1000
 _MAX_BARS_SHOWN = 20
+_SPANNING = DEFAULT_PES["mpi"]
 
 
 def when(wall: float | None) -> datetime | None:
@@ -80,6 +82,7 @@ def job_view(state: State, job: Job, row: Row | None = None) -> views.Job:
         unstarted=unstarted,
         row=row,
         port=record.port,
+        steps=record.step_count,
         project=record.project,
         warnings=mail_warnings(state.compiled.config.mail, record),
     )
@@ -109,12 +112,14 @@ def _allocation(state: State, record: JobRecord, part: Part) -> views.Allocation
         uuids = list(host.cards) if (host := state.hosts.exactly(part.host)) else []
         gpus = [uuids[n] if n < len(uuids) else str(n) for n in part.gpu_positions]
     most = next((pick.max_slots for pick in record.needs.hosts if pick.name == part.host), None)
-    return views.Allocation(part.host, part.slots, most, gpus, list(part.cpus))
+    return views.Allocation(part.host, part.slots, most, gpus, list(part.cpus), part.tasks or None)
 
 
 def _request_view(record: JobRecord) -> views.Request:
     needs, launch = record.needs, record.launch
-    mem = needs.mem_for(sum(part.slots for part in record.parts) or needs.slots)
+    hosts = len(record.parts) or smallest_shape(needs, rule_of(needs, _SPANNING if needs.pe else None))[1]
+    slots = sum(part.tasks * needs.task_slots or part.slots for part in record.parts)
+    mem = needs.mem_for(slots or needs.slots, hosts)
     return views.Request(
         **carried(Placement, needs, pe=record.pe or needs.pe, mem=mem or None),
         **carried(Process, launch),
@@ -131,6 +136,8 @@ def _request_view(record: JobRecord) -> views.Request:
         notify=list(record.notify),
         mail_to=list(record.mail_to),
         retries=record.retries,
+        queues=[choice.queue for choice in record.choices],
+        singleton=record.singleton,
         ulimits=dict(launch.ulimits),
         terminal=Terminal(*launch.terminal) if launch.terminal else None,
         notes=dict(record.notes),
@@ -139,8 +146,16 @@ def _request_view(record: JobRecord) -> views.Request:
 
 
 def _class_of(state: State, job: Job) -> JobClass | None:
-    class_of = state.line.class_of
-    return class_of.get(job) or (class_of.get(job.parent) if job.parent and pending.is_waiting(job) else None)
+    """Of a job with several queues, the first that could ever take it."""
+    line = state.line
+    if job not in line.class_of and job.parent and pending.is_waiting(job):
+        job = job.parent
+    first = line.class_of.get(job)
+    if not first or job not in line.also_in:
+        return first
+    return next(
+        (it for it in (first, *line.also_in[job]) if brief_reason(state, it).code != "never_fits"), first
+    )
 
 
 def _reasons(state: State, job: Job) -> list[Reason]:

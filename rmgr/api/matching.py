@@ -90,7 +90,7 @@ async def kill_jobs(call: Call, body: requests.KillMatchingRequest) -> views.Mat
     matching = body.matching
     if body.signal is None:
         return await _act(call, matching, "kill", partial(actions.kill, states=matching.state))
-    action = partial(actions.signal, number=body.signal, states=matching.state)
+    action = partial(actions.signal, number=body.signal, states=matching.state, to=body.to)
     return await _act(call, matching, "signal", action, states=_LIVE_STATES[1:])
 
 

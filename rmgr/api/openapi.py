@@ -42,6 +42,7 @@ _PATH_PARAMETERS = {
     "reservations": ("The reservation's name.", "drivers"),
     "modes": ("The mode's name.", "benchmark"),
     "tasks": ("The task's id, or `main` for a job that was submitted with `attach`.", "main"),
+    "steps": ("The step's number.", "0"),
     "ports": ("The port's number.", "8888"),
     "tunnels": ("What the master has told the host.", "0" * 32),
     "blobs": ("The SHA-256 of the blob, in lower-case hex.", "0" * 64),

@@ -60,6 +60,14 @@ async def requeue_job(call: Call, id: str, body: requests.RequeueRequest) -> vie
     return await shown(call, await call.job(id))
 
 
+@routes.add("POST", "/v1/jobs/{id}/requeue-self")
+async def requeue_self(call: Call, id: str) -> views.Job:
+    """From inside a running job: end it, and run it again under the same id, however it exits."""
+    job = await call.job(id)
+    call.once(lambda: call.term.apply(requeue.requeue_itself, call.caller, job))
+    return await shown(call, job)
+
+
 def _named_by(record: JobRecord) -> set[int]:
     """The numbers of the jobs that its dependency names."""
     named = leaves(record.condition) if record.condition else ()
@@ -280,7 +288,7 @@ class _Requeue:
             count = finished.get("failed", 0) + (finished.get("cancelled", 0) if record.condition else 0)
         quotas.check_return(state, array, max(0, count - len(array.array.dropped)))
         if count and self.call.caller.role != "admin":
-            queue = admission.find_queue(state, changes.queue or record.queue)
+            queue = admission.find_queues(state, changes.queue or record.queue)[0]
             admission.check_room(state, queue, self.call.caller, changes.project or record.project, count)
 
 

@@ -11,12 +11,13 @@ from msgspec import Meta
 from rmgr.api.call import Call, Query, Wait
 from rmgr.api.hosts import WaitQuery
 from rmgr.api.routing import Routes
-from rmgr.core.ops import access
+from rmgr.core.ops import access, steps
 from rmgr.core.ops.submission import check_strings, check_variables
 from rmgr.core.state.hosts import Host
 from rmgr.model import requests, views
 from rmgr.model.errors import Refusal, invalid, quoted
 from rmgr.model.limits import MAX_COMMAND_BYTES
+from rmgr.model.records import JobRecord
 from rmgr.wire import messages as wire
 
 routes = Routes()
@@ -40,29 +41,33 @@ async def start_task(call: Call, id: str, body: requests.TaskRequest) -> views.T
     job = await call.job(id)
     record, state = job.record, call.state
     access.require_launcher(call.caller, record)
-    if not body.command:
-        raise invalid("a task needs a command")
+    if bool(body.command) == (body.step is not None):
+        raise invalid("a task needs a command, or else the number of a step")
     check_strings([*body.command, body.cwd or ""], "the command", MAX_COMMAND_BYTES)
     check_variables(body.env)
-    if not job.controlled or record.ending or record.parts[0].stage == "booked":
-        raise Refusal("conflict", f"job {id} is not running")
-    names = [part.host for part in record.parts]
-    host = state.hosts.look_up(body.host)
-    if host is None or host.name not in names:
-        raise Refusal(
-            "forbidden", f"{quoted(body.host)} is not one of the hosts of job {id}: {', '.join(names[:20])}"
-        )
-    if record.pe and not state.compiled.config.pes[record.pe].control_slaves:
-        raise Refusal(
-            "forbidden", f"rmgr starts no tasks for job {id}: pes.{record.pe}.control_slaves is false"
-        )
+    steps.require_tasks(state, call.caller, job)
+    host = state.hosts[steps.part_named(state, record, body.host).host]
     # A repeated request names the same task, which the agent starts once.
-    task = f"{record.attempt}-{names.index(host.name)}-{(call.idempotency_key or secrets.token_hex(8))[:16]}"
-    await call.ask(
-        host,
-        wire.StartTask(job.id, record.attempt, task, body.command, body.env, body.cwd, body.oversubscribe),
+    task = _task_id(record, host.name, (call.idempotency_key or secrets.token_hex(8))[:16])
+    question = wire.StartTask(
+        job.id, record.attempt, task, body.command, body.env, body.cwd, body.oversubscribe
     )
-    return views.Task(task, host.name)
+    if body.step is not None:
+        step = steps.running(job, body.step)
+        if not (step and any(part.host == host.name for part in step.parts)):
+            raise Refusal("conflict", f"step {body.step} of job {id} is not running on {host.name}")
+        question.task = step_task(record, host.name, step.number)
+        question.is_step = question.oversubscribe = True
+    await call.ask(host, question)
+    return views.Task(question.task, host.name)
+
+
+def _task_id(record: JobRecord, host: str, unique: str) -> str:
+    return f"{record.attempt}-{[part.host for part in record.parts].index(host)}-{unique}"
+
+
+def step_task(record: JobRecord, host: str, step: int) -> str:
+    return _task_id(record, host, f"{step:016x}")
 
 
 async def _locate(call: Call, id: str, task: str) -> tuple[Host, str, int]:

@@ -7,7 +7,7 @@ from rmgr.cli.matching import add_filters, jobs_counted, take_filters, warn_of_n
 from rmgr.cli.options import add_changeable_options, check_alternatives, draft_of
 from rmgr.client.messages import path_of
 from rmgr.client.transport import Connection
-from rmgr.frontend.arguments import Parser, quantity
+from rmgr.frontend.arguments import Parser, audience, quantity
 from rmgr.frontend.output import counted, reasons_text, say, show_json, show_warnings, warn
 from rmgr.model.units import parse_signal
 
@@ -92,6 +92,9 @@ def _on_matching(connection: Connection, command: str, body: Json, matching: Jso
 def _add_options(parser: Parser, command: str) -> None:
     if command == "kill":
         parser.value("-s", "--signal", read=parse_signal, help="only send this signal, like USR1")
+        parser.value(
+            "--to", read=audience, metavar="script|tasks", help="only to the script, or only to its tasks"
+        )
     elif command == "start":
         parser.add_argument("--urgent", action="store_true", required=True, help="the system never stops it")
         parser.value("--host", help="start it on this host")

@@ -7,6 +7,7 @@ import os
 
 from rmgr.frontend.arguments import (
     Parser,
+    audience,
     future_time,
     integer,
     job_ids,
@@ -34,7 +35,13 @@ if TYPE_CHECKING:
     Options = dict[str, Any]
 
 # Two ways to say one thing: either, on the command line, beats both in a script.
-_ALTERNATIVES = (("mem", "mem_per_slot"), ("hosts", "hostfile"))
+_ALTERNATIVES = (
+    ("mem", "mem_per_slot"),
+    ("mem", "mem_per_host"),
+    ("mem_per_slot", "mem_per_host"),
+    ("slots", "tasks"),
+    ("hosts", "hostfile"),
+)
 _KEYED = ("env", "use")
 # These add up, wherever they are given.
 _REPEATABLE = (*_KEYED, "send", "keep")
@@ -139,6 +146,8 @@ _KINDS: dict[str, tuple[Callable[[str], object], str, str]] = {
     "FilePattern": (expand_pattern, "FILE", "store"),
     "Slots": (positive, "N", "store"),
     "SlotRange": (slot_range, "N|MIN-MAX", "store"),
+    "HostRange": (slot_range, "N|MIN-MAX", "store"),
+    "Audience": (audience, "script|tasks", "store"),
     "Bytes": (parse_size, "SIZE", "store"),
     "MemLimit": (_memory_limit, "SIZE|none", "store"),
     "Seconds": (positive_duration, "DURATION", "store"),
@@ -163,7 +172,7 @@ _KINDS: dict[str, tuple[Callable[[str], object], str, str]] = {
 def check_alternatives(parser: Parser, options: Options) -> None:
     for one, other in _ALTERNATIVES:
         if one in options and other in options:
-            parser.error(f"give --{one} or --{other.replace('_', '-')}, not both")
+            parser.error(f"give --{one.replace('_', '-')} or --{other.replace('_', '-')}, not both")
 
 
 def overlay(under: Options, over: Options) -> Options:
@@ -180,6 +189,8 @@ def draft_of(options: Options) -> Draft:
             setattr(draft, name, dict(value) if name in _KEYED else value)
     if "slots" in options:
         draft.slots, draft.max_slots = options["slots"]
+    if "min_hosts" in options:
+        draft.min_hosts, draft.max_hosts = options["min_hosts"]
     if terms := [f"done({each})" for each in options.get("after_ok", ())]:
         draft.depend = " && ".join([*terms, f"({draft.depend})"] if draft.depend else terms)
     return draft

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 from rmgr.cli.control import add_changes, changes_of, outcome
 from rmgr.cli.matching import add_filters, jobs_counted, take_filters, warn_of_no_match
 from rmgr.client.transport import Connection
@@ -39,6 +41,12 @@ def run(argv: list[str]) -> int:
     matching = take_filters(parser, options, ids)
     if options := options | {name: new for name, new in renames.items() if new is not None}:
         body["changes"] = changes_of(parser, options)
+    if ids == [os.environ.get("RMGR_JOB_ID")] and not any(body.values()):
+        from rmgr.frontend.launcher import requeue_this_job
+
+        job = requeue_this_job()
+        show_json([job]) if as_json else say(outcome(job, "requeue", body))
+        return 0
     connection, jobs, status = Connection(), [], 0
     pages: list[dict[str, object]] = [
         {"jobs": ids[start : start + MAX_PAGE]} for start in range(0, len(ids), MAX_PAGE)

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
         ShellRequest,
         TaskRequest,
     )
+    from rmgr.model.steps import Step, StepRequest, StepResult
     from rmgr.model.views import (
         Allocation,
         Answer,
@@ -129,6 +130,9 @@ __all__ = [
     "Rows",
     "ShellRequest",
     "SignIn",
+    "Step",
+    "StepRequest",
+    "StepResult",
     "StoredFiles",
     "Task",
     "TaskOutput",
@@ -145,6 +149,7 @@ _HOMES = {
     "AsyncClient": "rmgr.client.asynchronous",
     "Executor": "rmgr.client.executor",
     **dict.fromkeys(("JobError", "JobFuture"), "rmgr.client.calls.watching"),
+    **dict.fromkeys(("Step", "StepRequest", "StepResult"), "rmgr.model.steps"),
     "Fetched": "rmgr.client.files.fetching",
     "Forward": "rmgr.client.forwarding",
     "LogChunk": "rmgr.client.routes",

@@ -8,9 +8,10 @@ from rmgr.client.discovery import Endpoint, discover
 from rmgr.client.retry import RETRY_SECONDS
 from rmgr.client.routes import HostRoutes, JobRoutes, SiteRoutes
 from rmgr.client.sharing import SharingRoutes
+from rmgr.client.stepping import StepRoutes
 
 
-class BaseClient(HostRoutes, JobRoutes, SharingRoutes, SiteRoutes, ABC):
+class BaseClient(HostRoutes, JobRoutes, SharingRoutes, SiteRoutes, StepRoutes, ABC):
     def __init__(
         self,
         url: str | None = None,

@@ -21,7 +21,7 @@ from rmgr.client.transport import Connection
 from rmgr.model import views
 from rmgr.model.errors import invalid
 from rmgr.model.folders import check_own_folder
-from rmgr.model.kinds import Role, Rows, Terminal
+from rmgr.model.kinds import Audience, Role, Rows, Terminal
 from rmgr.model.limits import MAX_WAIT_SECONDS
 from rmgr.model.requests import (
     JobChanges,
@@ -322,8 +322,15 @@ class JobRoutes:
         return fetch(views.Job, "PATCH", path_of("jobs", job), changes)
 
     @route
-    def kill(self, job: str, *, signal: int | None = None, wait: float | None = None) -> Steps[views.Job]:
-        return _on_job(job, "kill", wait, signal=signal)
+    def kill(
+        self, job: str, *, signal: int | None = None, to: Audience | None = None, wait: float | None = None
+    ) -> Steps[views.Job]:
+        return _on_job(job, "kill", wait, signal=signal, to=to)
+
+    @route
+    def requeue_self(self, job: str) -> Steps[views.Job]:
+        """From inside the job, which then gets SIGTERM and runs again however it exits."""
+        return _on_job(job, "requeue-self")
 
     @route
     def suspend(self, job: str, *, wait: float | None = None) -> Steps[views.Job]:

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from itertools import islice
 from typing import Concatenate, ParamSpec, TypeVar
 
-from rmgr.core.jobs import control, dependencies, notices, orders
+from rmgr.core.jobs import control, dependencies, notices, orders, pending
 from rmgr.core.ops import modes
 from rmgr.core.ops.access import Caller
 from rmgr.core.ops.restore import Snapshot, restore
@@ -91,6 +91,8 @@ class Cluster:
         prospects.weigh_retries(state)
         prospects.review(state)
         dependencies.tell_dependents(state)
+        while state.todo.namesakes:
+            pending.follow_namesakes(state, *state.todo.namesakes.popitem()[0])
         if state.changes.pass_due or self.memo.unfinished_pass:
             run_pass(state, self.memo)
         if state.todo.to_move and not self.memo.unfinished_pass:

@@ -79,7 +79,7 @@ def check_invariants(state: State, within_limits: bool = True) -> None:
     _same(
         "the classes",
         sum(k.size for k in state.line.classes.values()),
-        sum(job in state.line.class_of for job in live),
+        sum(len(job.record.choices) or 1 for job in live if job in state.line.class_of),
     )
     for job in live:
         array = (job.parent or job).array

@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 _FREE_TEXT = ("--name", "--reason")
 # Other systems' names for options, each with rmgr's own. They are never treated as misspellings of another.
 _OTHER_WORDS = {
-    **dict.fromkeys(("--cpu", "--cpus", "--ncpus", "--cores", "--ntasks", "--cpus-per-task"), "--slots"),
+    **dict.fromkeys(("--cpu", "--cpus", "--ncpus", "--cores"), "--slots"),
+    "--ntasks": "--tasks",
+    "--ntasks-per-node": "--tasks-per-host",
+    "--nodes": "--host-count",
     **dict.fromkeys(("--user", "--users"), "--user"),
 }
 
@@ -144,11 +147,17 @@ def slot_range(text: str) -> tuple[int, int | None]:
     """Returns the minimum and the maximum of `4`, `4-8` or `4-`. A single number has no maximum."""
     match = re.fullmatch(r"([0-9]{1,7})(?:\s*(-)\s*([0-9]{1,7})?)?", text.strip())
     if not match or int(match[1]) == 0:
-        raise invalid(f"{quoted(text)} is not a number of slots; write it like 4, 4-8 or 4-")
+        raise invalid(f"{quoted(text)} is not a number or a range; write it like 4, 4-8 or 4-")
     least, most = int(match[1]), int(match[3] or OPEN_SLOTS) if match[2] else None
     if most is not None and most < least:
         raise invalid(f"the range {text} ends before it starts")
     return least, most
+
+
+def audience(text: str) -> str:
+    if text.lower() not in ("script", "tasks"):
+        raise invalid(f"{quoted(text)} is neither script nor tasks")
+    return text.lower()
 
 
 def words_of(*known: str) -> Callable[[str], list[str]]:

@@ -9,6 +9,7 @@ import threading
 from queue import SimpleQueue
 
 from rmgr.client.discovery import local_endpoints
+from rmgr.client.messages import path_of
 from rmgr.client.transport import Connection
 from rmgr.frontend.origin import current_dir, environment, split_environment, utf8
 from rmgr.frontend.outage import ride_out_restarts
@@ -40,6 +41,13 @@ def this_job(command: str) -> tuple[Connection, str]:
     # The agent that started this job is known to exist, so its absence is a restart: the job must not fail.
     connection.masters.reached = bool(agent_dir)
     return connection, job
+
+
+def requeue_this_job() -> Json:
+    connection, job = this_job("requeue")
+    # The job gets this at once, and its script must still see the command succeed.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    return connection.post(path_of("jobs", job, "requeue-self"))
 
 
 def allow_many_sockets() -> None:

@@ -21,6 +21,7 @@ from rmgr.model.limits import MAX_CHUNK_BYTES
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
+    from typing import Self
 
     from rmgr.client.messages import Json
 
@@ -91,7 +92,7 @@ class RemoteTask:
         self._feeder: threading.Thread | None = None
 
     @classmethod
-    def start(cls, connection: Connection, job: str, request: Json) -> RemoteTask:
+    def start(cls, connection: Connection, job: str, request: Json) -> Self:
         deadline = time.monotonic() + _AGENT_RESTART_SECONDS
         while True:
             try:

@@ -1,4 +1,4 @@
-"""Ends an attached job whose command was killed outright, and so could not do that itself.
+"""Ends an attached job, or a step, whose command was killed outright, and so could not do that itself.
 
 A shell in a session of its own waits for the end of a pipe. Unless it was told that all is well, it then runs
 this module.
@@ -44,6 +44,7 @@ class Watchdog:
         draft.notes = {**draft.notes, _NOTE: self._mark}
 
     def watch(self, connection: Connection, job: str) -> None:
+        """A step is `JOB/NUMBER`."""
         self._tell(f"{job} {connection.masters.endpoints[0].directory or ''}")
 
     def dismiss(self) -> None:
@@ -61,8 +62,9 @@ def _end_job(mark: str, told: str) -> None:
     connection.masters.expected = True
     latest = () if job else connection.items("/v1/jobs", last=_LATEST_JOBS)
     job = next((each["id"] for each in latest if each["request"]["notes"].get(_NOTE) == mark), job)
+    job, _, step = job.partition("/")
     if job:
-        connection.post(path_of("jobs", job, "kill"), {})
+        connection.post(path_of("jobs", job, *(("steps", step) if step else ()), "kill"), {})
 
 
 if __name__ == "__main__":

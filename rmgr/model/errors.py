@@ -22,6 +22,7 @@ STATUS_BY_CODE = {
     "files_missing": 409,
     "files_damaged": 409,
     "no_room": 409,
+    "not_supported": 409,
     "too_late": 409,
     "too_large": 413,
     "idempotency_mismatch": 422,

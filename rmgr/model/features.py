@@ -24,6 +24,7 @@ FEATURES = {
     "warn": "warn a job before it is ended",
     "owner_rules": "keep the rules of the host's owners",
     "inside": "open a shell or a port inside a job",
+    "steps": "run a step, or signal only a job's script or its tasks",
     "image": "run a job in a container",
 }
 

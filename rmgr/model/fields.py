@@ -112,6 +112,9 @@ class Sizing(Group):
     mem_per_slot: kinds.Bytes | None = option(
         None, "memory for each slot", "Memory to reserve for each slot, in place of `mem`."
     )
+    mem_per_host: kinds.Bytes | None = option(
+        None, "memory on each of its hosts", "Memory to reserve on each of its hosts, in place of `mem`."
+    )
     mem_limit: kinds.MemLimit | None = option(
         None,
         "kill the job if it uses more memory; default: what it reserves",
@@ -163,6 +166,28 @@ class Placement(Sizing):
         "exactly this many slots on each host",
         "Exactly this many slots on each host, whatever the parallel environment's rule.",
     )
+    tasks: kinds.Slots | None = option(
+        None,
+        "room for this many tasks, on as few hosts as can be; in place of -n",
+        "Room for this many tasks, on as few hosts as can be. In place of `slots`.",
+        null="one for each host, or `tasks_per_host`",
+    )
+    cpus_per_task: kinds.Slots | None = option(
+        None, "the slots of each task, which are all on one host", null="1"
+    )
+    tasks_per_host: kinds.Slots | None = option(
+        None, "tasks on each host; with --tasks, the most", "The tasks on each host. With `tasks`, the most."
+    )
+    min_hosts: kinds.HostRange | None = option(
+        None,
+        "on this many hosts; with a range (2-4), as many as are available, or as few as --tasks need",
+        "The number of hosts, or the minimum of a range.",
+        flags=("--host-count",),
+    )
+    max_hosts: kinds.Slots | None = field(None, "The maximum of a range of hosts.")
+    gpus_per_task: kinds.Slots | None = option(None, "GPUs for each task")
+    gpus_per_job: kinds.Slots | None = option(None, "GPUs in all, shared evenly among its hosts or its tasks")
+    whole_hosts: bool = option(False, "take all the slots and GPUs of each of its hosts")
     exclusive: bool = option(False, "share its hosts with no other job")
     mode: kinds.Name | None = option(None, "a mode that its hosts must be switched to")
 
@@ -216,6 +241,13 @@ class Process(Group):
         "an eviction.",
         requires="warn",
     )
+    warn_to: kinds.Audience | None = option(
+        None,
+        "who gets that signal: only the script, or only its tasks; default: all that handle it",
+        "Who gets the signal in `warn`: only the script, or only its tasks.",
+        null="all processes that handle it",
+        requires="steps",
+    )
     grace: kinds.Seconds | None = option(
         None,
         "from the signal that ends or evicts it to SIGKILL; default: the time in --warn, or the queue's",
@@ -260,8 +292,8 @@ class Queueing(Group):
 
     queue: kinds.Name | None = option(
         None,
-        "default: the cluster's default queue",
-        "The queue to run in.",
+        "default: the cluster's default queue; with a,b the first that has room",
+        "The queue to run in. With several, like `a,b`, the first that has room.",
         null="the default queue",
         flags=("-q", "--queue"),
     )
@@ -347,6 +379,11 @@ class Content(Group):
         "value. `array` may then choose among the rows, or be only a limit like `%10`.",
     )
     hold: bool = option(False, "wait for `rmgr release`", "The job does not start until it is released.")
+    singleton: bool = option(
+        False,
+        "wait until your earlier jobs of the same name have finished",
+        "The job waits until its user's earlier jobs of the same name have finished.",
+    )
     retries: kinds.Retries = option(
         0, "run it again this many times if it fails", "How many times to run the job again after a failure."
     )

@@ -61,6 +61,25 @@ def fold_names(names: Iterable[str]) -> str:
     return ",".join([str(folded), *sorted(set(distinct).difference(foldable), key=natural_key)])
 
 
+def fold_in_order(names: Iterable[str]) -> str:
+    """Like `fold_names`, but in the order given, and with brackets only at a name's end. MPICH reads no others."""
+    groups: list[tuple[str, list[list[str]]]] = []
+    for name in names:
+        match = re.fullmatch(r"(.*[^0-9])([0-9]{1,9})", name) if short_name(name) == name.lower() else None
+        if not match or ":" in name or _IPV4.fullmatch(name):
+            groups.append((name, []))
+        elif not (groups and groups[-1][0] == match[1] and (runs := groups[-1][1])):
+            groups.append((match[1], [[match[2]]]))
+        elif match[2] == f"{int(runs[-1][-1]) + 1:0{len(runs[-1][-1])}}":
+            runs[-1][1:] = [match[2]]
+        else:
+            runs.append([match[2]])
+    texts = ((stem, ",".join(map("-".join, runs))) for stem, runs in groups)
+    return ",".join(
+        stem + (numbers if numbers.isdigit() or not numbers else f"[{numbers}]") for stem, numbers in texts
+    )
+
+
 class Selector:
     """Hosts as people write them: `node[01-16], login*, @gpu, !node7`.
 

@@ -20,6 +20,9 @@ Selector = Annotated[str, Meta(min_length=1, max_length=2**20)]
 Slots = Annotated[int, Meta(ge=1, le=OPEN_SLOTS)]
 # The command line reads `4-8` into this and `max_slots`.
 SlotRange = Slots
+# The command line reads `2-4` into this and `max_hosts`.
+HostRange = Slots
+Audience = Literal["script", "tasks"]
 Bytes = Annotated[int, Meta(ge=1, le=MAX_BYTES)]
 MemLimit = Annotated[int, Meta(ge=0, le=MAX_BYTES)]
 Seconds = Annotated[float, Meta(gt=0, le=MAX_SECONDS)]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from itertools import chain, count, islice
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, count, groupby, islice
 from typing import Literal, NamedTuple
 
 from rmgr.model.errors import Refusal
@@ -45,3 +45,9 @@ def _in_rotation(room: list[tuple[str, int]]) -> Iterator[str]:
         if not room:
             return
         yield from (host for host, _ in room)
+
+
+def fold_counts(counts: Iterable[int]) -> str:
+    """`2(x3),1` for 2, 2, 2 and 1."""
+    runs = ((count, len(list(alike))) for count, alike in groupby(counts))
+    return ",".join(f"{count}(x{times})" if times > 1 else str(count) for count, times in runs)

@@ -53,9 +53,27 @@ class Needs(Placement, Struct, metaclass=AsRecord, frozen=True, omit_defaults=Tr
     # The features that its hosts' agents must have.
     requires: tuple[str, ...] = ()
 
-    def mem_for(self, slots: int) -> int:
+    # In place of `gpus`, where its hosts may get different numbers of tasks.
+    task_gpus: int = 0
+
+    @property
+    def has_tasks(self) -> bool:
+        """Its size was given in tasks and hosts, from which its slots were worked out."""
+        return bool(
+            self.tasks or self.cpus_per_task or self.tasks_per_host or self.min_hosts
+            or self.gpus_per_task or self.gpus_per_job
+        )  # fmt: skip
+
+    @property
+    def task_slots(self) -> int:
+        return self.cpus_per_task or 1
+
+    def mem_for(self, slots: int, hosts: int = 1) -> int:
         """The whole job's memory at that size; 0 where it asked for none."""
-        return self.mem or (self.mem_per_slot or 0) * slots
+        return self.mem or (self.mem_per_host or 0) * hosts or (self.mem_per_slot or 0) * slots
+
+    def gpus_for(self, slots: int, hosts: int = 1) -> int:
+        return self.gpus * hosts or self.task_gpus * (slots // self.task_slots)
 
 
 class SnapshotRef(Struct, frozen=True):
@@ -106,6 +124,10 @@ class Part(Struct, omit_defaults=True):
     notices: tuple[Reason, ...] = ()
     # Why what the job keeps on this host is lost.
     unsaved: str | None = None
+    # Of a job whose size was given in tasks.
+    tasks: int = 0
+    # The time limit of which the job's other hosts have been told to warn it.
+    warned_of: float | None = None
 
 
 class Ending(Struct, frozen=True, omit_defaults=True):
@@ -115,6 +137,8 @@ class Ending(Struct, frozen=True, omit_defaults=True):
     then: Literal["cancel", "fail", "requeue"]
     # For a job on several hosts, when it was decided: from then on its command may fail for want of its tasks.
     at: float | None = None
+    # The job itself has asked to run again, so it does however its command ends.
+    is_own: bool = False
 
 
 class Result(Struct, frozen=True, omit_defaults=True):
@@ -194,6 +218,44 @@ class Saved(Struct, frozen=True, omit_defaults=True):
     notes: tuple[tuple[int, str], ...] = ()
 
 
+class Choice(Struct, frozen=True):
+    """One of a job's several queues, with what the job needs there."""
+
+    queue: str
+    needs: Needs
+    pes: tuple[str, ...]
+
+
+class StepPart(Struct, omit_defaults=True):
+    host: str
+    tasks: int
+    # Only while the step runs.
+    ranks: tuple[int, ...] = ()
+    slots: int = 0
+    mem: int = 0
+    # By their positions among the job's GPUs on that host.
+    gpus: tuple[int, ...] = ()
+
+
+class StepRecord(Struct, omit_defaults=True):
+    """Tasks that were started together inside a job."""
+
+    job: str
+    number: int
+    attempt: int
+    name: str
+    parts: tuple[StepPart, ...]
+    started_at: float
+    # Other steps wait for what it has, unless one of the two overlaps.
+    overlaps: bool = False
+    gpus_per_task: int | None = None
+    ended_at: float | None = None
+    exit_code: int | None = None
+    signal: int | None = None
+    cpu_seconds: float | None = None
+    peak_mem: int | None = None
+
+
 class Revision(Struct, frozen=True, omit_defaults=True):
     """What a requeue changes of a job's record. None leaves a field as it is."""
 
@@ -206,6 +268,7 @@ class Revision(Struct, frozen=True, omit_defaults=True):
     begin: float | None = None
     from_start: bool = False
     project: str | None = None
+    choices: tuple[Choice, ...] | None = None
     notify: tuple[str, ...] | None = None
     mail_to: tuple[str, ...] | None = None
 
@@ -272,6 +335,12 @@ class JobRecord(Struct, omit_defaults=True):
     project: str | None = None
     # It has booked what these jobs still hold, and is not ordered until they have left its hosts.
     displaces: tuple[str, ...] = ()
+    # If it may run in several queues. `queue` is the first, or the one that it last started in.
+    choices: tuple[Choice, ...] = ()
+    singleton: bool = False
+    # Those that run now, and how many it has had in all of its attempts.
+    steps: tuple[StepRecord, ...] = ()
+    step_count: int = 0
     notify: tuple[str, ...] = ()
     mail_to: tuple[str, ...] = ()
 

@@ -8,6 +8,7 @@ from msgspec import Meta, field
 
 from rmgr.model.fields import Changeable, JobFields
 from rmgr.model.kinds import (
+    Audience,
     Body,
     Digest,
     Instant,
@@ -103,6 +104,13 @@ class KillRequest(Body):
     signal: Annotated[
         SignalNumber | None, Meta(description="Only send this signal to the job's processes.")
     ] = None
+    to: Annotated[
+        Audience | None, Meta(description="With `signal`: only to the job's script, or only to its tasks.")
+    ] = None
+
+    def __post_init__(self) -> None:
+        if self.to and not self.signal:
+            raise ValueError("`to` needs a `signal`")
 
 
 class MatchingRequest(Body):
@@ -145,7 +153,7 @@ class StartRequest(Body):
 
 class TaskRequest(Body):
     host: Name
-    command: list[str]
+    command: list[str] = field(default_factory=list)
     env: Annotated[dict[str, str], Meta(description="Added to the job's environment.")] = field(
         default_factory=dict
     )
@@ -153,6 +161,10 @@ class TaskRequest(Body):
     oversubscribe: Annotated[
         bool, Meta(description="Start it even where the job's tasks already fill its slots.")
     ] = False
+    step: Annotated[
+        Quantity | None,
+        Meta(description="In place of a command: rmgr's own, which starts that step's tasks there."),
+    ] = None
 
 
 class ShellRequest(Body):

@@ -198,6 +198,7 @@ class Allocation(Struct):
     max_slots: int | None
     gpus: list[str]
     cpus: list[int]
+    tasks: Annotated[int | None, Meta(description="null where the job's size was given in slots.")] = None
 
 
 class Request(Placement, Process, Struct, metaclass=AsView):
@@ -218,6 +219,8 @@ class Request(Placement, Process, Struct, metaclass=AsView):
     notify: list[str] = field(default_factory=list)
     mail_to: list[str] = field(default_factory=list)
     retries: int = 0
+    queues: Annotated[list[str], Meta(description="If it may run in several.")] = field(default_factory=list)
+    singleton: bool = False
     ulimits: dict[str, int | None] = field(default_factory=dict)
     terminal: Terminal | None = None
     notes: dict[str, str] = field(default_factory=dict)
@@ -263,6 +266,7 @@ class Job(Struct):
         None
     )
     project: str | None = None
+    steps: Annotated[int, Meta(description="How many it has started.")] = 0
     warnings: Annotated[
         list[str], Meta(description="What will not be as it asked, such as that no mail will come.")
     ] = field(default_factory=list)

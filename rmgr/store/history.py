@@ -13,7 +13,7 @@ import msgspec
 
 from rmgr.model.conditions import MAX_TESTS
 from rmgr.model.limits import MAX_PAGE_BYTES
-from rmgr.model.records import AttemptRecord, JobRecord, SnapshotRef
+from rmgr.model.records import AttemptRecord, JobRecord, SnapshotRef, StepRecord
 from rmgr.store.database import Connection, Database, Row, StoreError
 from rmgr.store.elements import whole
 from rmgr.store.schema import WHOLE
@@ -233,6 +233,16 @@ class History:
                 # It is named in the log at each start, and when it is asked for by id.
                 continue
         return records, (rows[limit - 1][0], rows[limit - 1][1]) if len(rows) > limit else None
+
+    def steps(self, kind: str, numbers: list[int]) -> list[StepRecord]:
+        """Those of one job that have ended. One that cannot be read is left out."""
+        found = []
+        for some in (numbers[start : start + 500] for start in range(0, len(numbers), 500)):
+            sql = f"SELECT body FROM records WHERE kind = ? AND key IN ({','.join('?' * len(some))})"
+            for (body,) in self._execute(sql, [kind, *map(str, some)]):
+                with contextlib.suppress(msgspec.DecodeError):
+                    found.append(msgspec.msgpack.decode(body, type=StepRecord))
+        return found
 
     def attempts(
         self, wanted: AttemptFilter, after: tuple[float, int], limit: int

@@ -159,12 +159,20 @@ class Store:
             "ORDER BY ended_at, number LIMIT 200"
         )
         # An array goes only after all of its elements.
-        rows = f"SELECT number, element FROM jobs WHERE number IN ({expired}) AND element >= 0 LIMIT {_PURGE_ROWS}"
+        rows = f"SELECT number, element FROM jobs WHERE number IN ({expired}) AND element >= 0"
+        rows += f" ORDER BY number, element LIMIT {_PURGE_ROWS}"
+        # See `kind_of_steps`. They go with their job's row, or nothing would find them afterwards.
+        steps = (
+            "DELETE FROM records WHERE kind IN (SELECT 'step ' || number || '.' || element FROM ({}) AS gone)"
+        )
+        wholes = f"SELECT number, element FROM jobs WHERE number IN ({expired})"
         attempts = f"SELECT id FROM attempts WHERE ended_at < ? LIMIT {_PURGE_ROWS}"
         change = self.connection.change
         with self._as_leader():
-            gone = change(f"DELETE FROM jobs WHERE (number, element) IN ({rows})", (before,))
-            gone = gone or change(f"DELETE FROM jobs WHERE number IN ({expired})", (before,))
+            change(steps.format(rows), (before,))
+            if not (gone := change(f"DELETE FROM jobs WHERE (number, element) IN ({rows})", (before,))):
+                change(steps.format(wholes), (before,))
+                gone = change(f"DELETE FROM jobs WHERE number IN ({expired})", (before,))
             return gone + change(f"DELETE FROM attempts WHERE id IN ({attempts})", (before,))
 
     def drop_blobs(self, digests: list[str], unused_below: int) -> None:

@@ -20,6 +20,7 @@ _CANCELLING = frozenset(
         "evicted",
         "moved",
         "requeue",
+        "own_requeue",
         "owner_killed",
         "memory_pressure",
         "displaced",

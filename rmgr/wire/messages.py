@@ -128,6 +128,8 @@ class Report(Message):
     order: Order | None = None
     # With `suspended`: the stamp of the order that this answers. An older agent does not say.
     obeyed: Stamp | None = None
+    # The time limit of which it has been warned.
+    warned_of: Amount | None = None
     # What its user should know for as long as it lasts.
     notices: Annotated[tuple[Reason, ...], Meta(max_length=8)] = ()
 
@@ -344,6 +346,8 @@ class Order(Message):
     evicts: bool = False
     # With `gone`: its user waits for its end, so files that cannot be saved at once are given up.
     cancels: bool = False
+    # With `evicts`: it has asked for this itself, so it gets SIGTERM and not its warning.
+    unwarned: bool = False
 
 
 class Forget(Message):
@@ -355,6 +359,9 @@ class SendSignal(Message):
     job: str
     attempt: int
     signal: int
+    # These two are only for an agent with the feature `steps`. A warning goes to whom the job's `warn_to` says.
+    to: Literal["script", "tasks"] | None = None
+    warns: bool = False
 
 
 class SwitchMode(Message):
@@ -444,6 +451,8 @@ class StartTask(TaskQuestion):
     oversubscribe: bool = False
     # Rows and columns.
     terminal: tuple[int, int] | None = None
+    # In place of a command: rmgr's own, which starts a step's tasks here. Only with the feature `steps`.
+    is_step: bool = False
 
 
 class ReadTask(TaskQuestion):

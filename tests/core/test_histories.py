@@ -103,6 +103,15 @@ class History:
         request |= some(rng, 0.2, **{rng.choice(["mem", "mem_per_slot"]): [G, 3 * G]})
         request |= some(rng, 0.15, use=[{"matlab": 2}, {"fpga": 1}], array=["1-3", "1-3%1"], retries=[1])
         request |= some(rng, 0.1, gpu_model=["small"], gpu_mem=[2 * G], scratch=[G, 3 * G])
+        if rng.random() < 0.25:
+            request = {
+                key: value for key, value in request.items() if key not in ("slots", "max_slots", "pe")
+            }
+            request |= some(rng, 0.4, tasks=[2, 5], cpus_per_task=[2], min_hosts=[2], tasks_per_host=[2])
+            request |= some(
+                rng, 0.15, gpus_per_task=[1], whole_hosts=[True], mem_per_host=[4 * G], max_hosts=[3]
+            )
+        request |= some(rng, 0.1, queue=["normal,high", "high,normal"], singleton=[True], name=["x"])
         other = rng.choice(self.ids)
         depend = [f"done({other})", f"ended({other}[*])", f"started({other}) || failed({other}.2)"]
         depend += [f"!failed({other}) && (done({rng.choice(self.ids)}) || !started({other}[*]))"]

@@ -133,7 +133,7 @@ EVERYONE = {
     "GET /v1/hosts/{name}/owner", "GET /metrics", "POST /v1/dashboard/links", "POST /v1/tunnels/{secret}",
     "GET /v1/dashboard/sessions", "DELETE /v1/dashboard/sessions/{id}",
     "GET /v1/notices",
-    "GET /v1/limits", "GET /v1/projects", "GET /v1/reservations", "GET /v1/reservations/{name}",
+    "GET /v1/steps", "GET /v1/limits", "GET /v1/projects", "GET /v1/reservations", "GET /v1/reservations/{name}",
 }  # fmt: skip
 OPERATORS = {
     "PUT /v1/hosts/{name}/lock", "DELETE /v1/hosts/{name}/lock", "PUT /v1/hosts/{name}/closed",
@@ -158,7 +158,7 @@ BODIES = {
     "ReservationRequest": {"name": "a", "hosts": "a", "seconds": 60, "maintenance": True},
     "TokenRequest": {"user": "ada"},
 }
-QUERIES = {"NamesQuery": "?names=ncpus", "EventsQuery": "?follow=false"}
+QUERIES = {"NamesQuery": "?names=ncpus", "EventsQuery": "?follow=false", "StepsQuery": "?jobs=1"}
 
 
 @pytest.mark.parametrize("role", [None, "viewer", "user", "operator", "admin"])
@@ -177,6 +177,7 @@ def test_every_route_against_every_role(lab, role):
             name="normal" if "queues" in route.path else "a",
             id=id,
             task="main",
+            step=0,
             mode="m",
             port=1,
             digest=digest,

@@ -110,7 +110,12 @@ class Runner:
 
     def send_signal(self, message: SendSignal) -> None:
         if (attempt := self.table.find(message.job, message.attempt)) and not attempt.progress.result:
-            attempt.executor.signal(message.signal)
+            if message.warns:
+                attempt.executor.warn(message.signal, None)
+            elif message.to:
+                self.executors[attempt.name].signal_only(message.signal, message.to)
+            else:
+                attempt.executor.signal(message.signal)
 
     def renew_leases(self, heard_at: float) -> None:
         # A Ping that came with an order has waited for a commit, and may be older than the last.

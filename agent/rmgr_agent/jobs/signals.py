@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import signal
 
+from rmgr.model.kinds import Audience
 from rmgr_agent.jobs.attempt.attempt import Attempt
-from rmgr_agent.jobs.attempt.progress import Process
+from rmgr_agent.jobs.attempt.progress import MAIN, Process
 from rmgr_agent.jobs.files.witness import Witness
 from rmgr_agent.jobs.processes import audience, handlers
 from rmgr_agent.jobs.processes.proctrack import Cgroup, Tree
@@ -53,13 +54,28 @@ class Signals:
                 # It has not got as far as its own session.
                 processes.signal_all([only.pid], number)
 
+    def signal_only(self, number: int, to: Audience) -> None:
+        processes.signal_all(self._only(to, self._everyone().own), number)
+
+    def _only(self, to: Audience, members: list[int]) -> list[int]:
+        if to == "tasks":
+            return audience.of_tasks(members, self._attempt.processes)
+        command = self._attempt.processes.get(MAIN)
+        return (self._inside(command, audience.PARENT) or _live_roots(command)) if command else []
+
     def warn(self, number: int, command: Process | None) -> None:
         members = self._audience()
+        if to := self._attempt.start.launch.warn_to:
+            members = self._only(to, members)
+            if not members and self._attempt.progress.ending and self._attempt.first_host:
+                # Nobody would hear of the eviction before SIGKILL.
+                self.signal(signal.SIGTERM)
+                return
         catchers = handlers.catching(members, number)
         if self._witness:
             self._witness.note_signal([] if catchers else members, bool(catchers))
-        if catchers:
-            processes.signal_all(catchers, number)
+        if catchers or to:
+            processes.signal_all(catchers or members, number)
         elif command:
             processes.signal_all(self._inside(command, audience.PARENT) or _live_roots(command), number)
 

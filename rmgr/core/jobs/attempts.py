@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from rmgr.core.jobs import dependencies, falsestarts, ledger, lifecycle, pending, ports, revisions
+from rmgr.core.jobs import dependencies, falsestarts, ledger, lifecycle, pending, ports, revisions, steps
 from rmgr.core.state.facts import State
 from rmgr.core.state.hosts import Host
 from rmgr.core.state.job import Job
@@ -233,6 +233,8 @@ def _conclude_if_over(state: State, job: Job, ended_ago: float) -> None:
     # What it was worth has mostly been noted at its start, and the host may have gone bad since.
     if ran and job in state.start_faults.own:
         falsestarts.note_run(state, job)
+    for step in record.steps:
+        steps.close(state, job, step)
     ledger.release(state, job)
     if final:
         lifecycle.finish(state, job, final, result, ended_at)
@@ -260,6 +262,8 @@ def _verdict(job: Job) -> tuple[Result, JobState | None]:
     record, ending = job.record, job.record.ending
     result = _result_of(record)
     code = result.reason.code
+    if ending and ending.is_own:
+        return replace(result, reason=ending.reason), None
     if code == "exit" and result.exit_code == 0:
         return result, "done"
     if code == "unsaved" and ending and ending.then == "fail" and ending.reason.code not in _LOST:

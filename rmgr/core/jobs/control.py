@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 
-from rmgr.core.jobs import attempts
+from rmgr.core.jobs import attempts, ledger
 from rmgr.core.state.facts import State
 from rmgr.core.state.hosts import Host
 from rmgr.core.state.job import Job
+from rmgr.model.kinds import Audience
 from rmgr.model.reasons import Reason, word
 from rmgr.model.records import Ending
+from rmgr.model.warning import parse_warning
 from rmgr.policy import jobcontrol
 from rmgr.wire.messages import SendSignal
 
@@ -34,10 +36,20 @@ def review_host(state: State, host: Host, fresh_load: bool) -> None:
         _move_if_overdue(state, job)
 
 
-def send_signal(state: State, job: Job, signal: int) -> None:
-    for part in job.record.parts:
+def send_signal(state: State, job: Job, signal: int, to: Audience | None = None) -> None:
+    for part in job.record.parts[:1] if to == "script" else job.record.parts:
         if part.stage in ("running", "suspended", "sent"):
-            state.send(state.hosts[part.host], SendSignal(job.id, job.record.attempt, signal))
+            state.send(state.hosts[part.host], SendSignal(job.id, job.record.attempt, signal, to))
+
+
+def warn_other_hosts(state: State, job: Job) -> None:
+    """The first host keeps the job's time, and has warned it of its limit."""
+    record = job.record
+    if record.launch.warn and record.launch.warn_to != "script":
+        warning = SendSignal(job.id, record.attempt, parse_warning(record.launch.warn)[0], warns=True)
+        for host, part in ledger.hosts_of(state, job):
+            if part is not record.parts[0] and "steps" in host.machine.features:
+                state.send(host, warning)
 
 
 def _apply_on_stop(state: State, job: Job, reason: Reason) -> None:

@@ -18,9 +18,10 @@ from rmgr.policy.jobcontrol import adopt_reasons
 
 def draws(record: JobRecord, slots: int) -> tuple[tuple[Pool, int], ...]:
     """What a placed job takes from each pool, whether or not that pool has a limit today."""
-    drawn = _draws(
-        record.queue, record.user, record.project, record.needs, record.pe, slots, len(record.parts)
-    )
+    mem = gpus = 0
+    for part in record.parts:
+        mem, gpus = mem + part.mem, gpus + len(part.gpus)
+    drawn = _draws(record.queue, record.user, record.project, record.needs, record.pe, slots, mem, gpus)
     return tuple(draw for draw in drawn if not is_yielded(draw[0])) if record.yielded else drawn
 
 
@@ -38,14 +39,14 @@ def set_yielded(state: State, job: Job, yielded: bool) -> None:
 
 @lru_cache(maxsize=1024)
 def _draws(
-    queue: str, user: str, project: str | None, needs: Needs, pe: str | None, slots: int, hosts: int
+    queue: str, user: str, project: str | None, needs: Needs, pe: str | None, slots: int, mem: int, gpus: int
 ) -> tuple[tuple[Pool, int], ...]:
     amounts = {
         "jobs": 1,
         "slots": slots,
-        "mem": needs.mem_for(slots),
+        "mem": needs.mem or mem,
         "time": math.ceil(needs.time or 0),
-        "gpus": needs.gpus * hosts,
+        "gpus": gpus,
     }
     drawn: list[tuple[Pool, int]] = [
         ((what, *holder), amount)

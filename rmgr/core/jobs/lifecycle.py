@@ -52,11 +52,22 @@ def enter(state: State, job: Job) -> None:
 
 def index_name(state: State, job: Job) -> None:
     state.named.setdefault(job.record.user, {}).setdefault(job.record.name, {})[job.id] = job
+    if job.record.singleton:
+        state.singleton_names.add((job.record.user, job.record.name))
+    # A new job is the latest of its name, and changes nothing for the others.
+    if job.record.number < state.next_number - 1:
+        _name_changed(state, job)
+
+
+def _name_changed(state: State, job: Job) -> None:
+    if state.singleton_names and (key := (job.record.user, job.record.name)) in state.singleton_names:
+        state.todo.namesakes[key] = None
 
 
 def unindex_name(state: State, job: Job) -> None:
     names = state.named[job.record.user]
     del names[job.record.name][job.id]
+    _name_changed(state, job)
     if not names[job.record.name]:
         del names[job.record.name]
 

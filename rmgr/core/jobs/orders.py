@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from rmgr.core.jobs import falsestarts, ledger
+from rmgr.core.jobs import falsestarts, filling, ledger
 from rmgr.core.state.facts import State
 from rmgr.core.state.hosts import Host
 from rmgr.core.state.job import Job
@@ -47,6 +47,7 @@ def send_order(state: State, host: Host, job: Job, part: Part) -> None:
         movable=record.rerunnable,
         time_limit=record.needs.time,
         kill_grace=grace_of(state, record),
+        unwarned=_asked_for_it(record),
         evicts=is_eviction(record.ending),
         cancels=record.ending is not None and record.ending.then == "cancel",
         start=start_of(state, host, job, part) if part.stage == "sent" and want != "gone" else None,
@@ -59,7 +60,14 @@ def is_eviction(ending: Ending | None) -> bool:
 
 
 def grace_of(state: State, record: JobRecord) -> float:
-    return Leaving.of(record).grace_in(state.queues[record.queue].config)
+    leaving = Leaving.of(record)
+    if _asked_for_it(record):
+        leaving = leaving._replace(warn=None)
+    return leaving.grace_in(state.queues[record.queue].config)
+
+
+def _asked_for_it(record: JobRecord) -> bool:
+    return record.ending is not None and record.ending.reason.code == "own_requeue"
 
 
 def may_run_as_root(state: State) -> bool:
@@ -73,15 +81,15 @@ def require_may_run(state: State, user: str) -> None:
         raise Refusal("forbidden", "root may not run jobs: allow_root_jobs in [cluster] is false")
 
 
-def outline_of(job: Job) -> Start:
-    """As much as names the job's files."""
+def outline_of(job: Job, part: Part | None = None) -> Start:
+    """As much as names the job's files: on its first host, or where it has that part."""
     record = job.record
     most = {pick.name: pick.max_slots for pick in record.needs.hosts} if record.needs.hosts else {}
     return Start(
         user=record.user,
         name=record.started_as or record.name,
         queue=record.queue,
-        launch=record.launch,
+        launch=filling.filled(record, part),
         allocation=tuple([Share(part.host, part.slots, most.get(part.host)) for part in record.parts]),
         age=ledger.age(record),
         pe=record.pe,
@@ -92,10 +100,10 @@ def start_of(state: State, host: Host, job: Job, part: Part) -> Start:
     record = job.record
     queue = state.queues[record.queue].config
     pe = state.compiled.config.pes[record.pe] if record.pe else _NO_PE
-    start = outline_of(job)
+    start = outline_of(job, part)
     start.env = job.variables()
     if job.env and record.launch.rows_at is not None and record.index:
-        start.launch = _with_row(record.launch, Packed(job.env.data, record.launch.rows_at), record.index)
+        start.launch = _with_row(start.launch, Packed(job.env.data, record.launch.rows_at), record.index)
     start.first_run = record.attempt == record.unstarted_attempts + 1
     start.allow_root = may_run_as_root(state)
     start.exclusive = record.needs.exclusive

@@ -43,9 +43,33 @@ def own_obstacles(state: State, job: Job) -> list[Reason]:
     )
     if unmet:
         reasons.append(Reason("dependency", detail=owner.record.depend))
+    if record.singleton and (earlier := _earlier_namesake(state, owner)):
+        reasons.append(Reason("singleton", detail=earlier.id))
     if (faults := state.start_faults.own.get(job)) and faults.awaits:
         reasons.append(faults.awaits)
     return reasons
+
+
+def _seniority(job: Job) -> tuple[float, int]:
+    return job.record.live_since, job.record.number
+
+
+def _earlier_namesake(state: State, job: Job) -> Job | None:
+    namesakes = state.named.get(job.record.user, {}).get(job.record.name, {})
+    return next((other for other in namesakes.values() if _seniority(other) < _seniority(job)), None)
+
+
+def follow_namesakes(state: State, user: str, name: str) -> None:
+    """After a job has taken or given up a name that singletons have. Only the first of them can be in line."""
+    namesakes = state.named.get(user, {}).get(name, {}).values()
+    singletons = [job for job in namesakes if job.record.singleton]
+    if not singletons:
+        state.singleton_names.discard((user, name))
+    first = min(namesakes, key=_seniority, default=None)
+    for job in singletons:
+        for member in {job: None, **dict.fromkeys(job.members())}:
+            if job is first or member in state.line.class_of:
+                reconsider(state, member)
 
 
 def array_limit(job: Job) -> Reason | None:
@@ -57,18 +81,22 @@ def array_limit(job: Job) -> Reason | None:
 
 
 def withdraw(state: State, job: Job) -> None:
-    if klass := state.line.class_of.pop(job, None):
-        klass.remove(job)
-        if not klass.size:
-            state.line.close(klass)
-            state.changes.classes.add(klass)
-            state.start_faults.remove_class(klass)
+    if first := state.line.class_of.pop(job, None):
+        for klass in (first, *state.line.also_in.pop(job, ())):
+            klass.remove(job)
+            if not klass.size:
+                state.line.close(klass)
+                state.changes.classes.add(klass)
+                state.start_faults.remove_class(klass)
         # It may have held the reservation.
         state.changes.pass_due = True
 
 
-def class_key(state: State, job: Job) -> ClassKey:
-    return ClassKey.of(job, state.start_faults.troubled(job))
+def class_keys(state: State, job: Job) -> list[ClassKey]:
+    """One for each of its queues."""
+    key = ClassKey.of(job, state.start_faults.troubled(job))
+    choices = enumerate(job.record.choices)
+    return [key._replace(queue=it.queue, needs=it.needs, pes=it.pes, choice=n) for n, it in choices] or [key]
 
 
 def class_for(state: State, job: Job) -> JobClass:
@@ -81,16 +109,21 @@ def reconsider(state: State, job: Job) -> None:
     withdraw(state, job)
     if not is_waiting(job) or own_obstacles(state, job):
         return
-    key = class_key(state, job)
-    klass = state.line.classes.get(key)
-    if klass is None:
-        klass = JobClass(key, state.queues[key.queue], state.compiled, state.groups)
-        state.line.open(klass)
-        state.start_faults.add_class(klass)
-    # Equal jobs keep one copy of what they need.
-    job.record.needs = klass.needs
-    klass.add(job, state.serial())
-    state.line.class_of[job] = klass
+    ticket = state.serial()
+    for key in class_keys(state, job):
+        klass = state.line.classes.get(key)
+        if klass is None:
+            klass = JobClass(key, state.queues[key.queue], state.compiled, state.groups)
+            state.line.open(klass)
+            state.start_faults.add_class(klass)
+        klass.add(job, ticket)
+        if key.choice:
+            state.line.also_in.setdefault(job, []).append(klass)
+        else:
+            state.line.class_of[job] = klass
+    if not job.record.choices:
+        # Equal jobs keep one copy of what they need.
+        job.record.needs = state.line.class_of[job].needs
     state.changes.pass_due = True
 
 
@@ -111,7 +144,7 @@ def unpark(state: State, parent: Job) -> None:
         reconsider(state, job)
         # One that asks for something else may be blocked where the rest are not.
         klass = state.line.class_of.get(job)
-        room -= klass is not None and klass.key == class_key(state, parent)
+        room -= klass is not None and klass.key == class_keys(state, parent)[0]
 
 
 def wait_for_begin(state: State, job: Job) -> None:

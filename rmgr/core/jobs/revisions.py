@@ -7,7 +7,7 @@ from msgspec.structs import asdict, replace
 from rmgr.core.jobs import lifecycle, pending
 from rmgr.core.state.facts import State
 from rmgr.core.state.job import Job
-from rmgr.model.records import JobRecord, Revision
+from rmgr.model.records import Choice, JobRecord, Revision
 
 
 def revised(record: JobRecord, revision: Revision) -> JobRecord:
@@ -18,7 +18,12 @@ def revised(record: JobRecord, revision: Revision) -> JobRecord:
 
 
 def present_and_next(record: JobRecord) -> list[JobRecord]:
-    return [record, revised(record, record.revision)] if record.revision else [record]
+    forms = [record, revised(record, record.revision)] if record.revision else [record]
+    return forms + [revised(record, as_revision(choice)) for form in forms for choice in form.choices]
+
+
+def as_revision(choice: Choice) -> Revision:
+    return Revision(choice.queue, choice.needs, choice.pes)
 
 
 def write(record: JobRecord, revision: Revision) -> None:

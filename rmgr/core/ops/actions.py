@@ -11,6 +11,8 @@ from rmgr.core.scheduler import yielding
 from rmgr.core.state.facts import State
 from rmgr.core.state.job import Job
 from rmgr.model.errors import Refusal
+from rmgr.model.features import FEATURES
+from rmgr.model.kinds import Audience
 from rmgr.model.ranges import RangeSet
 from rmgr.model.reasons import Reason, word
 from rmgr.model.records import RESTORE_HOLDER, Condition, Ending, Result
@@ -49,7 +51,14 @@ def kill(state: State, caller: Caller, job: Job, states: Collection[str] = ()) -
             lifecycle.finish(state, member, "cancelled", Result(reason, unstarted=True))
 
 
-def signal(state: State, caller: Caller, job: Job, number: int, states: Collection[str] = ()) -> None:
+def signal(
+    state: State,
+    caller: Caller,
+    job: Job,
+    number: int,
+    states: Collection[str] = (),
+    to: Audience | None = None,
+) -> None:
     access.require_owner(caller, job.record, "signal")
     started = [m for m in _members_in(job, states) if m.controlled and m.record.started_at is not None]
     if not started and not job.record.finished:
@@ -57,8 +66,10 @@ def signal(state: State, caller: Caller, job: Job, number: int, states: Collecti
     for part in (part for member in started for part in member.record.parts):
         if part.stage != "ended" and state.hosts[part.host].link is None:
             raise Refusal("host_unavailable", f"the signal cannot be sent: {part.host} is not connected")
+        if to and part.stage != "ended" and "steps" not in state.hosts[part.host].machine.features:
+            raise Refusal("not_supported", word(Reason("host_lacks", part.host, detail=FEATURES["steps"])))
     for member in started:
-        control.send_signal(state, member, number)
+        control.send_signal(state, member, number, to)
         state.emit("job.signalled", member.id, f"with signal {number}")
 
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
+from typing import TypeVar
 
 from msgspec.structs import asdict, replace
 
 from rmgr.core.ops import access, modes, reservations
 from rmgr.core.ops.access import Caller
-from rmgr.core.state.classes import FREE_SLOTS, smallest_shape
+from rmgr.core.state.classes import FREE_SLOTS, Rule, rule_of, smallest_shape
 from rmgr.core.state.facts import State
 from rmgr.core.state.hosts import Host
 from rmgr.core.state.limits import UNITS, Holder, Limit, holders
@@ -20,18 +21,40 @@ from rmgr.model.errors import Refusal, invalid, nearest, quoted
 from rmgr.model.hostfile import split_hosts
 from rmgr.model.kinds import HostLimit
 from rmgr.model.limits import MAX_HOSTS
-from rmgr.model.records import HostPick, JobRecord, Launch, Needs
+from rmgr.model.records import Choice, HostPick, JobRecord, Launch, Needs
 from rmgr.model.units import MAX_BYTES, format_value
 from rmgr.model.warning import parse_warning
 from rmgr.policy.expression import compile_expression
 
 _UNBOUNDED = Amounts()
+MAX_CHOICES = 16
+T = TypeVar("T")
 
 
 def find_queue(state: State, name: str) -> Queue:
     if name not in state.queues:
         raise Refusal("not_found", f"there is no queue {quoted(name)}{nearest(name, state.queues)}")
     return state.queues[name]
+
+
+def find_queues(state: State, names: str) -> list[Queue]:
+    queues = [find_queue(state, name.strip()) for name in names.split(",")]
+    if len(queues) > MAX_CHOICES:
+        raise Refusal("over_limit", f"a job may name {MAX_CHOICES} queues")
+    return list(dict.fromkeys(queues))
+
+
+def among(queues: Sequence[T], admit: Callable[[T], Choice]) -> list[Choice]:
+    """Those that would take the job. It is refused only if none would."""
+    choices, refusals = [], []
+    for queue in queues:
+        try:
+            choices.append(admit(queue))
+        except Refusal as refusal:
+            refusals.append(refusal)
+    if not choices:
+        raise Refusal(refusals[0].code, "; ".join(dict.fromkeys(it.message for it in refusals)))
+    return choices
 
 
 def check_entry(queue: Queue, owner: Caller) -> None:
@@ -80,9 +103,9 @@ def check_reservation(state: State, queue: Queue, owner: Caller, project: str | 
 
 def with_defaults(queue: Queue, needs: Needs) -> Needs:
     default = queue.config.default
-    mem = needs.mem if needs.mem or needs.mem_per_slot else default.mem
+    mem = needs.mem if needs.mem_for(1) else default.mem
     # Whoever chooses among GPUs wants one.
-    gpus = needs.gpus or int(bool(needs.gpu_model or needs.gpu_mem))
+    gpus = needs.gpus or int(bool(needs.gpu_model or needs.gpu_mem) and not needs.task_gpus)
     return replace(
         needs, gpus=gpus, mem=mem or None, time=needs.time or default.time or queue.config.max.time
     )
@@ -100,8 +123,7 @@ def check_needs(
 
     `admitted` has those that it may use already, for where the owner's groups are not known.
     """
-    if needs.mem and needs.mem_per_slot:
-        raise invalid("give mem (the whole job's) or mem_per_slot, not both")
+    check_one_memory(needs.mem, needs.mem_per_slot, needs.mem_per_host)
     if needs.mem_for(needs.slots) > MAX_BYTES:
         raise invalid("mem_per_slot times the slots is more memory than can be counted")
     if needs.max_slots is not None and needs.max_slots < needs.slots:
@@ -125,6 +147,11 @@ def check_needs(
     if refusal := _out_of_bounds(queue, limits, needs, "pe_slots"):
         raise refusal
     return ()
+
+
+def check_one_memory(*given: int | None) -> None:
+    if sum(map(bool, given)) > 1:
+        raise invalid("give mem (the whole job's), mem_per_slot or mem_per_host, and only one")
 
 
 def check_ending(queue: Queue, needs: Needs, launch: Launch) -> None:
@@ -151,7 +178,7 @@ def checked_order(state: State, order: Sequence[str]) -> tuple[str, ...]:
     return tuple(order)
 
 
-def _out_of_bounds(queue: Queue, limits: list[Limit], needs: Needs, rule: str | int) -> Refusal | None:
+def _out_of_bounds(queue: Queue, limits: list[Limit], needs: Needs, rule: Rule) -> Refusal | None:
     """The bounds count the whole job, at the smallest that its allocation rule can make it."""
     most = queue.config.max.mem
     if most is not None and needs.mem_limit and needs.mem_limit > most:
@@ -159,7 +186,7 @@ def _out_of_bounds(queue: Queue, limits: list[Limit], needs: Needs, rule: str | 
         limit = format_value(needs.mem_limit, "bytes")
         return Refusal("over_limit", f"{setting}, and the job asks for a memory limit of {limit}")
     slots, hosts = smallest_shape(needs, rule)
-    asked = Amounts(slots, needs.mem_for(slots), needs.time, needs.gpus * hosts)
+    asked = Amounts(slots, needs.mem_for(slots, hosts), needs.time, needs.gpus_for(slots, hosts))
     bounds = [
         (name, limit, f"queues.{queue.name}.{bound}.{name}", bound == "min")
         for bound in ("min", "max")
@@ -176,7 +203,11 @@ def _out_of_bounds(queue: Queue, limits: list[Limit], needs: Needs, rule: str | 
         if amount is None and not is_least:
             return Refusal("over_limit", f"{setting}, so the job needs a time limit")
         if amount is not None and (amount < limit if is_least else amount > limit):
-            spread = f": {needs.gpus} on each of {hosts} hosts" if name == "gpus" and hosts > 1 else ""
+            spread = (
+                f": {needs.gpus} on each of {hosts} hosts"
+                if name == "gpus" and needs.gpus and hosts > 1
+                else ""
+            )
             return Refusal(
                 "over_limit", f"{setting}, and the job asks for {format_value(amount, unit)}{spread}"
             )
@@ -191,7 +222,7 @@ def _usable_pes(
     usable: list[str] = []
     refusals = []
     for name, pe in pes.items():
-        each = needs.slots_per_host or pe.allocation_rule
+        each = rule_of(needs, pe)
         if not fnmatchcase(name, pattern):
             continue
         if queue.config.pes is not None and name not in queue.config.pes:

@@ -165,7 +165,9 @@ def _place(state: State, host: Host, job: Job, report: Report, order: Order, sta
             part.gpus = tuple(uuid for uuid in start.gpus if uuid not in host.gpus_used)
             part.mem = part.mem or (start.mem or 0) * record.adopted
         else:
-            part.gpus = gpus.choose(record.needs, other, gpus.free_gpus(other))
+            part.gpus = gpus.choose(
+                record.needs, record.needs.gpus_for(share.slots), other, gpus.free_gpus(other)
+            )
         parts.append(part)
     lifecycle.move(state, job, "place")
     record.attempt, record.parts, record.port = report.attempt, tuple(parts), start.port

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from msgspec.structs import asdict, replace
@@ -19,14 +20,15 @@ from rmgr.model.errors import Refusal, invalid, quoted
 from rmgr.model.features import required_by
 from rmgr.model.fields import Sizing, fields_of
 from rmgr.model.limits import MAX_TEXT_CHARS
-from rmgr.model.records import JobRecord, Needs, Revision
+from rmgr.model.records import Choice, JobRecord, Needs, Revision
 from rmgr.model.requests import JobChanges, QueueChanges
 
 _OF_MAIL = {"notify", "mail_to"}
 _WHILE_PLACED = {"time", "priority", "rerunnable", "name", *_OF_MAIL}
 _WHOLE_ARRAY_ONLY = {"depend", "array_limit", *_OF_MAIL}
 _OF_ANY_SIZE = {"depend", "where", "name"}
-_OF_NEEDS = {"needs", "queue", "pes", "project"}
+_OF_NEEDS = {"needs", "queue", "pes", "project", "choices"}
+_MEMORY = ("mem", "mem_per_slot", "mem_per_host")
 _NEEDS = tuple(fields_of(Sizing))
 
 
@@ -86,9 +88,9 @@ def _check_move(
 ) -> None:
     """To another queue or project."""
     owner = access.owner_of(state, caller, record)
-    queue = admission.find_queue(state, changes.queue or record.queue)
+    queues = admission.find_queues(state, changes.queue or record.queue)
     project = projects.choose(state, owner, changes.project) if changes.project else record.project
-    if caller.role != "admin":
+    for queue in queues if caller.role != "admin" else ():
         if queue.name != record.queue:
             admission.check_entry(queue, owner)
         admission.check_room(state, queue, owner, project, jobs, record if is_pending else None)
@@ -112,8 +114,9 @@ def _check_consistent(job: Job, given: dict[str, Any]) -> None:
         raise invalid(f"{whole[0]} belongs to the whole array, {job.record.number}")
     if "array_limit" in given and not job.array:
         raise invalid(f"job {job.id} is not an array")
-    if "mem" in given and "mem_per_slot" in given:
-        raise invalid("give mem (the whole job's) or mem_per_slot, not both")
+    admission.check_one_memory(*map(given.get, _MEMORY))
+    if job.record.needs.has_tasks and not given.keys().isdisjoint(("slots", "max_slots")):
+        raise Refusal("conflict", f"the size of job {job.id} was given in tasks, so its slots cannot change")
     check_strings([given.get("name", "")], "the job's name", MAX_TEXT_CHARS)
 
 
@@ -167,9 +170,12 @@ def _may_start_again(job: Job) -> bool:
 
 def _changed_needs(needs: Needs, given: dict[str, Any]) -> Needs:
     fields = {key: given[key] for key in _NEEDS if key in given}
-    for key, other in (("mem", "mem_per_slot"), ("mem_per_slot", "mem"), ("slots", "max_slots")):
-        if key in given:
-            fields.setdefault(other, None)
+    if not given.keys().isdisjoint(_MEMORY):
+        fields = dict.fromkeys(_MEMORY) | fields
+    if "slots" in given:
+        fields.setdefault("max_slots", None)
+    if "gpus" in given:
+        fields |= {"gpus_per_task": None, "gpus_per_job": None, "task_gpus": 0}
     if given.get("gpus") == 0:
         fields |= {"gpu_model": None, "gpu_mem": None}
     return replace(needs, **{key: None if value == "" else value for key, value in fields.items()})
@@ -185,28 +191,43 @@ def _checked(state: State, caller: Caller, owner: Caller, job: Job, given: dict[
     if "begin" in given:
         fields["begin"] = given["begin"].timestamp()
     if not given.keys().isdisjoint((*_NEEDS, "queue", "project")):
-        queue = admission.find_queue(state, given.get("queue", record.queue))
         project = given.get("project", record.project)
-        needs = _changed_needs(record.needs, given)
-        # One that is over no longer binds the job, and must not keep it from being changed.
-        may_bind = "reservation" in given or needs.reservation in state.reservations
-        if needs.reservation and may_bind and not job.controlled:
-            admission.check_reservation(state, queue, owner, project, needs.reservation)
-        if job.controlled:
-            longer = record.needs.time is not None and given["time"] > record.needs.time
-            limits = state.compiled.limits.on(queue.name, owner.user, owner.groups, project)
-            if longer and (total := next((it for it in limits if it.pool[0] == "time"), None)):
-                access.require(caller, f"raise the time limit of a running job under {total.setting}")
-            if caller.role != "admin":
-                admission.check_needs(state, queue, owner, project, needs)
-        else:
-            needs = admission.with_defaults(queue, needs)
-            needs = replace(needs, requires=required_by(needs, record.launch))
-            admitted = () if owner is caller else record.pes
-            fields["pes"] = admission.check_needs(state, queue, owner, project, needs, admitted)
-        admission.check_ending(queue, needs, record.launch)
-        fields.update(queue=queue.name, needs=needs, project=project)
+        present = Choice(record.queue, record.needs, record.pes)
+        choices = record.choices or (present,)
+        if "queue" in given:
+            choices = tuple(
+                replace(present, queue=it.name) for it in admission.find_queues(state, given["queue"])
+            )
+        change = partial(_changed_choice, state, caller, owner, job, given)
+        changed = admission.among(choices, change)
+        first = change(present) if job.controlled else changed[0]
+        fields.update(queue=first.queue, needs=first.needs, pes=first.pes, project=project)
+        fields["choices"] = tuple(changed) if len(changed) > 1 else ()
     return fields
+
+
+def _changed_choice(
+    state: State, caller: Caller, owner: Caller, job: Job, given: dict[str, Any], choice: Choice
+) -> Choice:
+    record, queue, pes = job.record, admission.find_queue(state, choice.queue), choice.pes
+    project, needs = given.get("project", record.project), _changed_needs(choice.needs, given)
+    # One that is over no longer binds the job, and must not keep it from being changed.
+    may_bind = "reservation" in given or needs.reservation in state.reservations
+    if needs.reservation and may_bind and not job.controlled:
+        admission.check_reservation(state, queue, owner, project, needs.reservation)
+    if job.controlled:
+        longer = record.needs.time is not None and given["time"] > record.needs.time
+        limits = state.compiled.limits.on(queue.name, owner.user, owner.groups, project)
+        if longer and (total := next((it for it in limits if it.pool[0] == "time"), None)):
+            access.require(caller, f"raise the time limit of a running job under {total.setting}")
+        if caller.role != "admin":
+            admission.check_needs(state, queue, owner, project, needs)
+    else:
+        needs = admission.with_defaults(queue, needs)
+        needs = replace(needs, requires=required_by(needs, record.launch))
+        pes = admission.check_needs(state, queue, owner, project, needs, () if owner is caller else pes)
+    admission.check_ending(queue, needs, record.launch)
+    return Choice(queue.name, needs, pes)
 
 
 def _update(state: State, job: Job, fields: dict[str, Any]) -> None:

@@ -41,6 +41,10 @@ def take_report(state: State, host: Host, report: Report) -> None:
     if report.finishing and job.controlled and not job.controlled.finishing:
         job.controlled.finishing = True
         control.change_reasons(state, job, drop=JOB_CONTROL_CODES)
+    if report.warned_of != part.warned_of and len(job.record.parts) > 1:
+        part.warned_of = report.warned_of
+        state.save(job)
+        control.warn_other_hosts(state, job)
     if report.notices or part.notices:
         _take_notices(state, host, job, part, report)
     if report.stage == "suspended":

@@ -70,6 +70,20 @@ def requeue_placed(
     return len(placed) + len(resuming)
 
 
+def requeue_itself(state: State, caller: Caller, job: Job) -> None:
+    """The job has asked for it, so it need not be rerunnable, is not warned, and may exit as it likes."""
+    record = job.record
+    access.require_launcher(caller, record)
+    if not job.controlled or (record.ending and record.ending.then != "requeue"):
+        raise Refusal("conflict", f"job {job.id} is not running, so it cannot requeue itself")
+    if record.ending:
+        record.ending = replace(record.ending, is_own=True)
+        state.save(job)
+    else:
+        record.dependency_met = True
+        attempts.end(state, job, Ending(Reason("own_requeue"), "requeue", is_own=True))
+
+
 def _will_resume(job: Job) -> bool:
     record = job.record
     if job.controlled:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from posixpath import basename
 
 import msgspec
 from msgspec.structs import replace
 
 from rmgr.core.jobs import dependencies, lifecycle, orders, quotas
-from rmgr.core.ops import access, admission, projects, saves
+from rmgr.core.ops import access, admission, projects, saves, shaping
 from rmgr.core.ops.access import Caller
 from rmgr.core.state.facts import State
 from rmgr.core.state.job import Blob, Job
@@ -24,7 +25,7 @@ from rmgr.model.images import check_image
 from rmgr.model.kinds import Rows
 from rmgr.model.patterns import check_pattern
 from rmgr.model.ranges import ArrayIndices
-from rmgr.model.records import ArrayRecord, JobRecord, Launch, Needs, SnapshotRef
+from rmgr.model.records import ArrayRecord, Choice, JobRecord, Launch, Needs, SnapshotRef
 from rmgr.model.requests import JobRequest
 from rmgr.model.structs import carried
 from rmgr.model.textfile import clean_script
@@ -47,19 +48,15 @@ def submit(
     """`recalled` has the finished jobs that the dependency names, and `sent` is the request's snapshot."""
     access.require(caller, "submit jobs", "user")
     orders.require_may_run(state, caller.user)
-    queue = admission.find_queue(state, request.queue or state.compiled.cluster.default_queue)
+    queues = admission.find_queues(state, request.queue or state.compiled.cluster.default_queue)
     if request.each:
         request = _with_indices(request, request.each)
     array = _read_array(state, request.array) if request.array is not None else None
     size = array.size if array else 1
-    admission.check_entry(queue, caller)
     project = projects.choose(state, caller, request.project)
-    admission.check_room(state, queue, caller, project, size)
-    if request.reservation:
-        admission.check_reservation(state, queue, caller, project, request.reservation)
+    choices = admission.among(queues, partial(_admit, state, caller, request, project, size))
+    queue, needs = state.queues[choices[0].queue], choices[0].needs
     quotas.check_jobs(state, caller.user, 1)
-    needs = _needs(state, queue, caller, request)
-    pes = admission.check_needs(state, queue, caller, project, needs)
     script = _script(request)
     _check_launch(request, script is not None)
     _check_files(request, needs, sent)
@@ -83,17 +80,20 @@ def submit(
     if each:
         launch = replace(launch, columns=tuple(each.columns), rows_at=rows_at)
     requires = required_by(needs, launch, request)
-    admission.check_ending(queue, needs, launch)
+    choices = admission.among(choices, partial(_completed, state, launch, requires))
+    queue = state.queues[choices[0].queue]
     record = JobRecord(
         number=state.next_number,
         name=request.name or ("script" if script_blob else basename(request.command[0])[:64] or "job"),
         user=caller.user,
         queue=queue.name,
-        needs=replace(needs, requires=requires) if requires else needs,
+        needs=choices[0].needs,
         launch=launch,
         submitted_at=state.now.wall,
         array=ArrayRecord(request.array or "", array.limit, [0, size]) if array else None,
-        pes=pes,
+        pes=choices[0].pes,
+        choices=tuple(choices) if len(choices) > 1 else (),
+        singleton=request.singleton,
         priority=request.priority,
         # Nobody could give a second attempt the input that the first has read.
         rerunnable=bool(runs_again) or (rerunnable and not (request.attach and request.rerunnable is None)),
@@ -123,6 +123,22 @@ def submit(
     state.emit("job.submitted", job.id, f"to queue {queue.name}")
     dependencies.watch(state, job)
     return job
+
+
+def _admit(
+    state: State, caller: Caller, request: JobRequest, project: str | None, jobs: int, queue: Queue
+) -> Choice:
+    admission.check_entry(queue, caller)
+    admission.check_room(state, queue, caller, project, jobs)
+    if request.reservation:
+        admission.check_reservation(state, queue, caller, project, request.reservation)
+    needs = _needs(state, queue, caller, request)
+    return Choice(queue.name, needs, admission.check_needs(state, queue, caller, project, needs))
+
+
+def _completed(state: State, launch: Launch, requires: tuple[str, ...], choice: Choice) -> Choice:
+    admission.check_ending(state.queues[choice.queue], choice.needs, launch)
+    return replace(choice, needs=replace(choice.needs, requires=requires)) if requires else choice
 
 
 def _with_indices(request: JobRequest, each: Rows) -> JobRequest:
@@ -169,7 +185,8 @@ def _needs(state: State, queue: Queue, caller: Caller, request: JobRequest) -> N
         use=tuple(sorted((name, count) for name, count in request.use.items() if count)),
         hosts=admission.pick_hosts(state, queue, caller.user, request.hosts) if request.hosts else (),
     )
-    return admission.with_defaults(queue, needs)
+    may_span = queue.config.pes is None or "mpi" in queue.config.pes
+    return admission.with_defaults(queue, shaping.shaped(request, needs, may_span))
 
 
 def _script(request: JobRequest) -> bytes | None:
@@ -243,6 +260,8 @@ def _check_launch(request: JobRequest, has_script: bool) -> None:
     for what, pattern in (*paths.items(), *request.env_patterns.items()):
         if pattern and "%" in pattern:
             check_pattern(pattern, what)
+    if request.warn_to and not request.warn:
+        raise invalid("warn_to says who gets the signal of `warn`, and the job has none")
     if request.image is not None:
         check_image(request.image)
     if request.cwd is not None and not request.cwd.startswith("/"):

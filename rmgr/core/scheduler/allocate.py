@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from rmgr.core.scheduler import gpus
 from rmgr.core.scheduler.fit import Free
-from rmgr.core.state.classes import JobClass, Shape
+from rmgr.core.state.classes import JobClass, Rule, Shape, Tasks
 from rmgr.core.state.hosts import Host
 from rmgr.model.records import Part
 
@@ -24,7 +24,7 @@ class Placement(NamedTuple):
 
 
 def lay_out(
-    rule: str | int, offers: Iterable[tuple[Host, int]], least: int, most: int, most_hosts: int | None = None
+    rule: Rule, offers: Iterable[tuple[Host, int]], least: int, most: int, most_hosts: int | None = None
 ) -> Layout | None:
     """`offers` are hosts, best first, with the slots that each could give. It reads no more than it needs."""
     if most_hosts is not None:
@@ -34,6 +34,8 @@ def lay_out(
             offers = [offer for offer in offers if offer[0] in largest]
     if rule == "pe_slots":
         layout = _on_one_host(offers, most)
+    elif isinstance(rule, Tasks):
+        layout = _in_tasks(offers, most, rule)
     elif rule == "round_robin":
         layout = _round_robin(offers, most)
     else:
@@ -41,7 +43,7 @@ def lay_out(
     return layout if sum(slots for _, slots in layout) >= least else None
 
 
-def usable_slots(rule: str | int, offered: int) -> int:
+def usable_slots(rule: Rule, offered: int) -> int:
     """What one host's offer adds to a job on several."""
     return offered if not isinstance(rule, int) else rule if offered >= rule else 0
 
@@ -65,6 +67,26 @@ def _fill_up(offers: Iterable[tuple[Host, int]], most: int, each: int | None) ->
         if most < (each or 1):
             break
     return layout
+
+
+def _in_tasks(offers: Iterable[tuple[Host, int]], slots: int, rule: Tasks) -> Layout:
+    """On as few hosts as can be. Where the job says how many, they get as nearly equal numbers as they can."""
+    size, fewest = rule
+    even = -(-slots // size // fewest) * size
+    ample: Layout = []
+    others: Layout = []
+    for host, offered in offers:
+        (ample if offered >= even else others).append((host, offered))
+        if len(ample) == fewest:
+            break
+    else:
+        ample = sorted((offer for offer in ample + others if offer[1]), key=lambda offer: -offer[1])
+    if len(ample) < fewest:
+        return []
+    if sum(offered for _, offered in ample[:fewest]) < slots:
+        return _fill_up(ample, slots, None)
+    dealt = _round_robin([(host, offered // size) for host, offered in ample[:fewest]], slots // size)
+    return [(host, tasks * size) for host, tasks in dealt]
 
 
 def _round_robin(offers: Iterable[tuple[Host, int]], most: int) -> Layout:
@@ -96,24 +118,41 @@ def part_on(
     needs = klass.needs
     # Rounded down, so that the parts together never take more than the job asked for.
     mem = max(1, needs.mem * slots // total) if needs.mem else needs.mem_for(slots)
-    part = Part(host.name, slots, mem)
-    if needs.gpus:
-        part.gpus = gpus.choose(needs, host, (free or Free(host, klass)).gpus, preferred)
+    part = Part(host.name, host.slots_total if needs.whole_hosts else slots, mem)
+    if needs.has_tasks or needs.whole_hosts:
+        part.tasks = slots // needs.task_slots
+    if count := needs.gpus_for(slots):
+        part.gpus = gpus.choose(needs, count, host, (free or Free(host, klass)).gpus, preferred)
+    if klass.takes_all_gpus:
+        part.gpus = gpus.choose(needs, len(host.gpus), host, (free or Free(host, klass)).gpus)
     if klass.queue.config.bind:
-        part.cpus = tuple((free or Free(host, klass)).cpus(klass)[:slots])
+        part.cpus = tuple((free or Free(host, klass)).cpus(klass)[: part.slots])
     return part
 
 
 def parts_of(
-    klass: JobClass, placement: Placement, spares: Sequence[Mapping[Host, Free]] = ()
+    klass: JobClass,
+    placement: Placement,
+    spares: Sequence[Mapping[Host, Free]] = (),
+    rooms: Mapping[Host, Free] | None = None,
 ) -> tuple[Part, ...]:
-    """`spares` are what backfill's holds leave to this job."""
+    """`spares` are what backfill's holds leave to this job, and `rooms` what its victims will."""
     layout = placement.layout
-    if len(layout) == 1 and not spares:
+    if len(layout) == 1 and not (spares or rooms):
         host, slots = layout[0]
         return (part_on(klass, host, slots, slots),)
+    if klass.needs.has_tasks and not klass.picks:
+        # So that its hosts fold into ranges, and keep their order.
+        layout = sorted(layout, key=lambda share: share[0].sort_key)
     total = placement.slots
     return tuple(
-        part_on(klass, host, slots, total, preferred=[spare[host].gpus for spare in spares if host in spare])
+        part_on(
+            klass,
+            host,
+            slots,
+            total,
+            rooms[host] if rooms else None,
+            [it[host].gpus for it in spares if host in it],
+        )
         for host, slots in layout
     )

@@ -25,6 +25,7 @@ from rmgr.core.scheduler.fit import (
     obstacle,
     slots_on,
     slots_within,
+    whole_hosts_over,
 )
 from rmgr.core.scheduler.hold import BackfillHold
 from rmgr.core.scheduler.place import open_hosts
@@ -156,7 +157,7 @@ class _LookAhead:
         most_hosts = hosts_within(self.klass, self.pools)
         if most_hosts is None or self.one_host or self.slots < self.shape.least:
             return min(most, self.slots)
-        return min(most, slots_on(self.offers.values(), most_hosts))
+        return min(most, slots_on(self.offers.values(), most_hosts, self.shape.fewest_hosts))
 
     def run(self, first: Job, hosts: list[Host], endings: list[_Ending]) -> Work[BackfillHold | None]:
         state, wanted = self.state, self.shape.urgency
@@ -191,7 +192,7 @@ class _LookAhead:
             return None
         most = -(-slots // rule) * rule if isinstance(rule, int) else slots
         layout = lay_out(rule, self.offers.items(), klass.needs.slots, most, hosts_within(klass, self.pools))
-        if layout is None:
+        if layout is None or whole_hosts_over(klass, self.shape, dict(layout), self.pools):
             return None
         spare, wall = {}, self.now.to_wall(start)
         for host, taken in layout:
@@ -204,6 +205,6 @@ class _LookAhead:
             spare[host] = free
             yield
         for cap in self.shape.caps:
-            per_job = klass.needs.gpus * len(layout) if cap.pool[0] == "gpus" else cap.per_job
+            per_job = dict(klass.host_caps).get(cap, 0) * len(layout) or cap.per_job
             self.pools[cap.pool] += math.ceil(per_job + cap.per_slot * slots)
         return BackfillHold(first, start, spare, self.pools, {cap.pool for cap in self.shape.caps if spare})

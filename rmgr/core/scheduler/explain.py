@@ -21,6 +21,7 @@ from rmgr.core.scheduler.fit import (
     obstacle,
     shortage,
     slots_on,
+    whole_hosts_over,
 )
 from rmgr.core.scheduler.hold import BackfillHold
 from rmgr.core.scheduler.memo import Memo
@@ -33,7 +34,7 @@ from rmgr.core.scheduler.place import (
     queue_obstacle,
 )
 from rmgr.core.scheduler.ranking import Ranking
-from rmgr.core.state.classes import Cap, JobClass, Shape
+from rmgr.core.state.classes import Cap, JobClass, Shape, smallest_shape
 from rmgr.core.state.facts import State
 from rmgr.core.state.hosts import Host
 from rmgr.core.state.limits import is_private
@@ -148,7 +149,9 @@ def _in_the_way(state: State, klass: JobClass) -> Reason | None:
 
 
 def _least_per_host(klass: JobClass, shape: Shape) -> int:
-    return klass.needs.slots if shape.rule == "pe_slots" else shape.rule if isinstance(shape.rule, int) else 1
+    if shape.rule == "pe_slots":
+        return klass.needs.slots
+    return shape.rule if isinstance(shape.rule, int) else klass.needs.task_slots
 
 
 def _never_fits(state: State, klass: JobClass) -> Work[str | None]:
@@ -169,9 +172,9 @@ def _never_fits(state: State, klass: JobClass) -> Work[str | None]:
                     return None
             yield
         if total >= shape.least:
-            if slots_on(offers, most_hosts) >= shape.least:
+            if slots_on(offers, most_hosts, shape.fewest_hosts) >= shape.least:
                 return None
-            return _too_many_gpus(klass, offers, shape.least)
+            return _wrong_number_of_hosts(klass, shape, offers)
         totals.append(total)
     shape, best = klass.shapes[0], None
     for host in hosts:
@@ -189,7 +192,7 @@ def _never_fits(state: State, klass: JobClass) -> Work[str | None]:
     needed, there = (format_value(amount or 0, best.unit) for amount in (best.threshold, best.value))
     hint = (
         "; with --pe a job can span hosts"
-        if best.detail == "slots" and not shape.pe and len(hosts) > 1
+        if best.detail == "slots" and not (shape.pe or klass.needs.has_tasks) and len(hosts) > 1
         else ""
     )
     hint += f"; {best.note}" if best.note else ""
@@ -200,11 +203,19 @@ def _hosts_needed(offers: list[int], slots: int) -> int:
     return bisect_left(list(accumulate(sorted(offers, reverse=True))), slots) + 1
 
 
-def _too_many_gpus(klass: JobClass, offers: list[int], slots: int) -> str:
-    hosts, most = _hosts_needed(offers, slots), klass.queue.config.max.gpus
-    bounds = [(cap.limit, cap.setting) for cap in klass.gpu_caps]
-    limit, setting = min(bounds if most is None else [*bounds, (most, f"queues.{klass.queue.name}.max.gpus")])
-    return f"it needs {hosts} hosts and so {hosts * klass.needs.gpus} GPUs, and {setting} is {limit}"
+def _wrong_number_of_hosts(klass: JobClass, shape: Shape, offers: list[int]) -> str:
+    needs, hosts = klass.needs, max(_hosts_needed(offers, shape.least), shape.fewest_hosts)
+    if (usable := sum(map(bool, offers))) < shape.fewest_hosts:
+        return f"it needs {shape.fewest_hosts} hosts, and only {usable} could take a task"
+    bounds = [(cap.limit // each, each, cap.limit, cap.setting, cap.unit) for cap, each in klass.host_caps]
+    for what, each, unit in (("gpus", needs.gpus, "number"), ("mem", needs.mem_per_host, "bytes")):
+        if each and (most := getattr(klass.queue.config.max, what)) is not None:
+            bounds.append((most // each, each, most, f"queues.{klass.queue.name}.max.{what}", unit))
+    if not bounds or min(bounds)[0] >= hosts:
+        return f"its tasks need {hosts} hosts, and it asks for at most {klass.most_hosts}"
+    _, each, limit, setting, unit = min(bounds)
+    amount = f"{format_value(hosts * each, unit)} {'of memory' if unit == 'bytes' else 'GPUs'}"
+    return f"it needs {hosts} hosts and so {amount}, and {setting} is {format_value(limit, unit)}"
 
 
 def _distance(reason: Reason) -> float:
@@ -228,7 +239,7 @@ def _miss(state: State, klass: JobClass, host: Host) -> Reason | None:
 def _test_hosts(state: State, klass: JobClass) -> Work[tuple[list[HostTest], Reason | None]]:
     """Each host counts under the first test that it fails. With them, the reason if it is for want of hosts."""
     failed: dict[tuple[str, str | None], HostTest] = {}
-    shape, offers = klass.shapes[0], []
+    shape, offers, roomy = klass.shapes[0], [], []
     for host in list(possible_hosts(state, klass)):
         if miss := _miss(state, klass, host):
             key = miss.code, miss.detail if miss.code == "host_short" else miss.index
@@ -236,18 +247,24 @@ def _test_hosts(state: State, klass: JobClass) -> Work[tuple[list[HostTest], Rea
             failed[key] = HostTest(miss.code, count + 1, min(nearest, miss, key=_distance))
         else:
             offers.append(usable_slots(shape.rule, capacity(klass, Free(host, klass), False)))
+            roomy += [host] * klass.needs.whole_hosts
         yield
     tests = sorted(
         failed.values(), key=lambda test: (test.code != "mode_failed", _distance(test.nearest), -test.hosts)
     )
     if not offers:
         return tests, tests[0].nearest if tests else None
+    smallest = sorted(roomy, key=lambda host: host.slots_total)[: smallest_shape(klass.needs, shape.rule)[1]]
+    if over := whole_hosts_over(klass, shape, smallest, state.pools):
+        return tests, _over(state, over, sum(host.slots_total for host in smallest))
+    if len(offers) < shape.fewest_hosts:
+        return tests, Reason("too_few_hosts", value=len(offers), threshold=shape.fewest_hosts)
     free = slots_on(offers, hosts_within(klass, state.pools))
     if shape.rule == "pe_slots" or free >= shape.least or _fits_another_way(state, klass):
         return tests, None
-    if klass.gpu_caps and slots_on(offers, klass.most_hosts) >= shape.least:
-        tightest = min(klass.gpu_caps, key=lambda cap: cap.limit - state.pools[cap.pool])
-        return tests, _over(state, tightest, _hosts_needed(offers, shape.least) * klass.needs.gpus)
+    if klass.host_caps and slots_on(offers, klass.most_hosts) >= shape.least:
+        cap, each = min(klass.host_caps, key=lambda it: (it[0].limit - state.pools[it[0].pool]) // it[1])
+        return tests, _over(state, cap, _hosts_needed(offers, shape.least) * each)
     return tests, Reason("too_few_slots", value=free, threshold=klass.needs.slots)
 
 

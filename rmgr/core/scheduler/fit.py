@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from rmgr.core.scheduler import calendar, gpus
-from rmgr.core.state.classes import Cap, JobClass
+from rmgr.core.state.classes import Cap, JobClass, Shape, smallest_shape
 from rmgr.core.state.facts import State
 from rmgr.core.state.hosts import Host
 from rmgr.core.state.job import Job, Pool
@@ -164,11 +164,17 @@ def capacity(klass: JobClass, free: Free, one_host: bool) -> int:
         return 0
     if needs.scratch and needs.scratch > free.scratch:
         return 0
+    if needs.whole_hosts and not free.host.slots_total <= min(slots, _most_on_a_whole_host(klass)):
+        return 0
+    if needs.task_gpus:
+        slots = min(
+            slots, gpus.count_suitable(needs, free.host, free.gpus) // needs.task_gpus * needs.task_slots
+        )
     for name, count in klass.host_use:
         if free.resource(name) < count:
             return 0
-    if needs.mem and one_host:
-        if needs.mem > free.mem:
+    if needs.mem_per_host or (needs.mem and one_host):
+        if needs.mem_for(0) > free.mem:
             return 0
     elif each := mem_per_slot(needs):
         slots = min(slots, free.mem // each)
@@ -179,7 +185,26 @@ def capacity(klass: JobClass, free: Free, one_host: bool) -> int:
     if klass.picks:
         pick = klass.picks.get(free.host.name)
         slots = min(slots, pick.slots or slots) if pick else 0
-    return max(slots, 0)
+    if needs.tasks_per_host:
+        slots = min(slots, needs.tasks_per_host * needs.task_slots)
+    return max(slots - slots % needs.task_slots, 0)
+
+
+def _most_on_a_whole_host(klass: JobClass) -> float:
+    return klass.most_whole_slots // smallest_shape(klass.needs, klass.shapes[0].rule)[1]
+
+
+def whole_hosts_over(
+    klass: JobClass, shape: Shape, hosts: Iterable[Host], used: Mapping[Pool, int]
+) -> Cap | None:
+    """A job that takes whole hosts counts for all of their slots."""
+    if not klass.needs.whole_hosts:
+        return None
+    slots = sum(host.slots_total for host in hosts)
+    return next(
+        (cap for cap in shape.caps if cap.pool[0] in ("slots", "pe") and used[cap.pool] + slots > cap.limit),
+        None,
+    )
 
 
 def shortage(klass: JobClass, free: Free, slots: int, one_host: bool) -> Reason | None:
@@ -189,9 +214,14 @@ def shortage(klass: JobClass, free: Free, slots: int, one_host: bool) -> Reason 
         return Reason("host_exclusive", host.name, by=host.exclusive_job)
     if needs.exclusive and free.jobs:
         return Reason("host_not_empty", host.name)
-    mem = needs.mem if needs.mem and one_host else mem_per_slot(needs) * slots
-    amounts = [("slots", free.slots, slots), ("memory", free.mem, mem)]
-    amounts.append((gpus.wanted(needs), gpus.count_suitable(needs, host, free.gpus), needs.gpus))
+    if needs.whole_hosts and host.slots_total > (most := _most_on_a_whole_host(klass)):
+        return Reason("host_too_large", host.name, value=host.slots_total, threshold=most)
+    mem = needs.mem_per_host or (needs.mem if needs.mem and one_host else mem_per_slot(needs) * slots)
+    amounts = [
+        ("slots", free.slots, max(slots, host.slots_total * needs.whole_hosts)),
+        ("memory", free.mem, mem),
+    ]
+    amounts.append((gpus.wanted(needs), gpus.count_suitable(needs, host, free.gpus), needs.gpus_for(slots)))
     amounts.append(("scratch space", free.scratch, needs.scratch or 0))
     amounts += [(name, free.resource(name), count) for name, count in klass.host_use]
     if klass.queue.config.bind or klass.cpus is not None:
@@ -233,17 +263,19 @@ def lasting_load_room(host: Host) -> int:
 
 
 def hosts_within(klass: JobClass, used: Mapping[Pool, int]) -> int | None:
-    """GPUs are asked for on each host, so the queue's `max` and every total of them bound a job's hosts."""
     most = klass.most_hosts
-    for cap in klass.gpu_caps:
-        room = int(max(0, cap.limit - used[cap.pool]) // klass.needs.gpus)
+    for cap, each in klass.host_caps:
+        room = int(max(0, cap.limit - used[cap.pool]) // each)
         most = room if most is None else min(room, most)
     return most
 
 
-def slots_on(offers: Iterable[int], most_hosts: int | None) -> int:
+def slots_on(offers: Iterable[int], most_hosts: int | None, fewest_hosts: int = 1) -> int:
     """The most that a job on several hosts can have of those offers."""
-    return sum(offers if most_hosts is None else heapq.nlargest(most_hosts, offers))
+    some = (
+        list(filter(None, offers)) if most_hosts is None else heapq.nlargest(most_hosts, filter(None, offers))
+    )
+    return sum(some) if len(some) >= fewest_hosts else 0
 
 
 def slots_within(caps: tuple[Cap, ...], used: Mapping[Pool, int], least: int, most: int) -> int | Cap:

@@ -41,11 +41,13 @@ def count_suitable(needs: Needs, host: Host, free: Set[str]) -> int:
     return sum(uuid in host.gpus and suits(needs, host.gpus[uuid]) for uuid in free)
 
 
-def choose(needs: Needs, host: Host, free: Set[str], preferred: Sequence[Set[str]] = ()) -> tuple[str, ...]:
+def choose(
+    needs: Needs, count: int, host: Host, free: Set[str], preferred: Sequence[Set[str]] = ()
+) -> tuple[str, ...]:
     """Those in every one of `preferred` first. Then the smallest, which leaves the large to jobs that need them."""
     cards = [card for card in host.gpus.values() if card.uuid in free and suits(needs, card)]
     cards.sort(key=lambda card: (not all(card.uuid in some for some in preferred), card.mem, card.model))
-    chosen = {card.uuid for card in cards[: needs.gpus]}
+    chosen = {card.uuid for card in cards[:count]}
     return tuple(uuid for uuid in host.gpus if uuid in chosen)
 
 

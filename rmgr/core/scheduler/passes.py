@@ -11,7 +11,7 @@ from __future__ import annotations
 import heapq
 from collections import defaultdict
 
-from rmgr.core.jobs import attempts, dependencies, ledger, lifecycle, pending
+from rmgr.core.jobs import attempts, dependencies, ledger, lifecycle, pending, revisions
 from rmgr.core.scheduler import preempt
 from rmgr.core.scheduler.allocate import Placement, parts_of
 from rmgr.core.scheduler.backfill import reserve
@@ -140,7 +140,8 @@ class _Pass:
         job = klass.first()
         if pending.array_limit(job):
             pending.park(state, job)
-            return True
+            self.line_changed |= bool(job.record.choices)
+            return not self.line_changed
         # A job learns only here that jobs like it cannot start somewhere, so that the news costs no search.
         if state.start_faults.troubled(job) != klass.key.troubled:
             self._regroup(klass)
@@ -238,6 +239,10 @@ class _Pass:
             position = pending.next_position(job)
             assert position is not None
             job = lifecycle.split_off(state, job, position)
+        if job.record.choices:
+            pending.withdraw(state, job)
+            revisions.revise(state, job, revisions.as_revision(job.record.choices[klass.key.choice]))
+            self.line_changed = True
         binding = [hold for hold in self.holds.values() if hold.binds(state, klass)]
         if victims:
             preempt.start_over(state, klass, job, placement, victims)

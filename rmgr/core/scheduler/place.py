@@ -8,7 +8,15 @@ from functools import partial
 
 from rmgr.core.scheduler import calendar
 from rmgr.core.scheduler.allocate import Placement, lay_out
-from rmgr.core.scheduler.fit import Free, capacity, hosts_within, load_room, obstacle, slots_within
+from rmgr.core.scheduler.fit import (
+    Free,
+    capacity,
+    hosts_within,
+    load_room,
+    obstacle,
+    slots_within,
+    whole_hosts_over,
+)
 from rmgr.core.scheduler.hold import BackfillHold
 from rmgr.core.scheduler.preempt import Victim, plan_preemption
 from rmgr.core.state.classes import FREE_SLOTS, Cap, JobClass, Shape
@@ -51,7 +59,7 @@ def cap_in_the_way(state: State, klass: JobClass) -> Cap | None:
 
 def limits_may_be_the_cause(state: State, klass: JobClass) -> bool:
     """Of a class that found no room although one of its shapes is within the limits."""
-    if klass.gpu_caps:
+    if klass.host_caps or (klass.needs.whole_hosts and klass.shapes[0].caps):
         return True
     return len(klass.shapes) > 1 and any(
         isinstance(slots_within(shape.caps, state.pools, shape.least, klass.most_slots), Cap)
@@ -172,7 +180,8 @@ def _place_shape(
             offers = list(offers)
             if lay_out(shape.rule, offers, least, most):
                 offers = _ordered_by_hook(state, klass, shape.pe or "", offers)
-        if layout := lay_out(shape.rule, offers, least, most, hosts_within(klass, state.pools)):
+        layout = lay_out(shape.rule, offers, least, most, hosts_within(klass, state.pools))
+        if layout and not whole_hosts_over(klass, shape, dict(layout), state.pools):
             return Placement(shape, layout)
     return None
 

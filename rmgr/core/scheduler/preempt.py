@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from rmgr.core.jobs import attempts, control, ledger, pending
-from rmgr.core.scheduler.allocate import Placement, lay_out, part_on
-from rmgr.core.scheduler.fit import Free, capacity, hosts_within, load_room
+from rmgr.core.scheduler.allocate import Placement, lay_out, parts_of
+from rmgr.core.scheduler.fit import Free, capacity, hosts_within, load_room, whole_hosts_over
 from rmgr.core.state.classes import JobClass, Shape
 from rmgr.core.state.facts import State
 from rmgr.core.state.hosts import Host
@@ -90,9 +90,11 @@ def plan_preemption(
     candidates = {host: victims_on(state, klass, host, queues) for host in hosts if not obstacle(host)}
     order = list(candidates) if klass.picks else sorted(candidates, key=cost)
     offers = ((host, offer(host, candidates[host])) for host in order)
-    most_hosts = hosts_within(klass, state.pools) if limited else None
+    most_hosts = (
+        hosts_within(klass, state.pools) if limited else klass.most_hosts if klass.needs.has_tasks else None
+    )
     layout = lay_out(shape.rule, offers, shape.least, shape.least, most_hosts)
-    if layout is None:
+    if layout is None or (limited and whole_hosts_over(klass, shape, dict(layout), state.pools)):
         return None
     victims: dict[Victim, None] = {}
     for host, slots in layout:
@@ -112,10 +114,8 @@ def plan_preemption(
 
 def start_over(state: State, klass: JobClass, job: Job, placement: Placement, victims: list[Victim]) -> None:
     """Begins the job's attempt in the room that the victims make."""
-    parts = tuple(
-        part_on(klass, host, slots, placement.slots, _free_with(klass, host, victims))
-        for host, slots in placement.layout
-    )
+    rooms = {host: _free_with(klass, host, victims) for host, _ in placement.layout}
+    parts = parts_of(klass, placement, rooms=rooms)
     # A victim that has not been ordered yet may itself be waiting for others, which are then in this job's way too.
     in_the_way = {
         id: None for victim, leaves in victims if leaves for id in (*victim.record.displaces, victim.id)

@@ -15,7 +15,7 @@ from rmgr.core.state.facts import State
 # The usage of the project, and of the user within it, each for its weight.
 Claim = tuple[float, float]
 # Lower goes first.
-Rank = tuple[int, Claim, Place, Standing]
+Rank = tuple[int, Claim, Place, Standing, int]
 
 
 class Ranking:
@@ -53,7 +53,7 @@ class Ranking:
             priorities, places = self._last[_group(klass)]
             if higher := bisect_left(priorities, standing[0]):
                 place = max(place, places[higher - 1])
-        return -klass.queue.config.priority, claim(self._state, klass), place, standing
+        return -klass.queue.config.priority, claim(self._state, klass), place, standing, klass.key.choice
 
 
 def claim(state: State, klass: JobClass) -> Claim:

@@ -24,12 +24,21 @@ class Agenda(Generic[S]):
         self.to_order: dict[str, Job] = {}
         # Suspended jobs that would rather start again on another host.
         self.to_move: dict[Job, None] = {}
+        # Users and names whose singletons may have to wait, or no longer.
+        self.namesakes: dict[tuple[str, str], None] = {}
         # Accounts whose usage can no longer be worked out from what is stored.
         self.shares_to_save: set[str] = set()
 
     def __bool__(self) -> bool:
         """Whether anything is due, timers apart."""
-        return bool(self.to_order or self.to_review or self.to_switch or self.deferred or self.to_move)
+        return bool(
+            self.to_order
+            or self.to_review
+            or self.to_switch
+            or self.deferred
+            or self.to_move
+            or self.namesakes
+        )
 
 
 class Changes:

@@ -14,6 +14,7 @@ from rmgr.core.state.job import Job, Pool
 from rmgr.core.state.leaving import Leaving
 from rmgr.core.state.limits import Limit, is_private
 from rmgr.core.state.queues import Queue
+from rmgr.model.config import PeConfig
 from rmgr.model.limits import OPEN_SLOTS
 from rmgr.model.reasons import Reason
 from rmgr.model.records import Needs
@@ -41,6 +42,8 @@ class ClassKey(NamedTuple):
     troubled: TrialLaunch | None
     project: str | None
     leaving: Leaving
+    # Its queue's place among those of its jobs.
+    choice: int = 0
 
     @classmethod
     def of(cls, job: Job, troubled: TrialLaunch | None = None) -> ClassKey:
@@ -69,22 +72,56 @@ class Cap(NamedTuple):
     per_slot: float = 0
 
 
+class Tasks(NamedTuple):
+    """The allocation rule of a job whose hosts may get different numbers of tasks."""
+
+    slots_each: int
+    fewest_hosts: int
+
+
+# A parallel environment's rule, or the slots on each host.
+Rule = str | int | Tasks
+
+
 class Shape(NamedTuple):
     """One way to lay a job out over hosts."""
 
     pe: str | None
-    rule: str | int
+    rule: Rule
     caps: tuple[Cap, ...]
     # The fewest slots that the rule can give it.
     least: int
     # The size at which a range is ranked and reserved for.
     urgency: int
 
+    @property
+    def fewest_hosts(self) -> int:
+        """Beyond what its slots need."""
+        return self.rule.fewest_hosts if isinstance(self.rule, Tasks) else 1
 
-def smallest_shape(needs: Needs, rule: str | int) -> tuple[int, int]:
+
+def host_bounds(needs: Needs) -> tuple[int, int]:
+    """Of a job whose size was given in tasks."""
+    fewest, most = needs.min_hosts or 1, needs.max_hosts or needs.min_hosts
+    if needs.tasks is None:
+        return fewest, most or 1
+    if needs.tasks_per_host:
+        fewest = max(fewest, -(-needs.tasks // needs.tasks_per_host))
+    return fewest, min(most or needs.tasks, needs.tasks)
+
+
+def rule_of(needs: Needs, pe: PeConfig | None) -> Rule:
+    if pe is None or needs.slots_per_host:
+        return (pe and needs.slots_per_host) or "pe_slots"
+    if needs.has_tasks and pe.allocation_rule != "pe_slots":
+        return Tasks(needs.task_slots, host_bounds(needs)[0])
+    return pe.allocation_rule
+
+
+def smallest_shape(needs: Needs, rule: Rule) -> tuple[int, int]:
     """The fewest slots, and the fewest hosts, that an allocation rule can give the job."""
     if not isinstance(rule, int):
-        return needs.slots, 1
+        return needs.slots, rule.fewest_hosts if isinstance(rule, Tasks) else 1
     hosts = -(-needs.slots // rule)
     return hosts * rule, hosts
 
@@ -95,9 +132,9 @@ def caps_of(limits: list[Limit], needs: Needs, hosts: int) -> list[Cap]:
         "jobs": (1, 0),
         "pending": (0, 0),
         "slots": (0, 1),
-        "mem": (needs.mem or 0, needs.mem_per_slot or 0),
+        "mem": (needs.mem_for(0, hosts), needs.mem_per_slot or 0),
         "time": (math.ceil(needs.time or 0), 0),
-        "gpus": (needs.gpus * hosts, 0),
+        "gpus": (needs.gpus_for(needs.slots, hosts), 0),
     }
     return [
         Cap(limit.pool, limit.most, limit.setting, limit.unit, *drawn)
@@ -152,23 +189,40 @@ class JobClass:
             most = min(most, config.max.mem // needs.mem_per_slot)
         self.most_slots = max(most, needs.slots)
         self.shapes = tuple(self._shape(compiled, limits, pe) for pe in self.key.pes or (None,))
-        self.gpu_caps = [cap for cap in self.shapes[0].caps if cap.pool[0] == "gpus"]
-        self.private_pools = [cap.pool for cap in self.shapes[0].caps if is_private(cap.pool)]
-        # GPUs are asked for on each host, so the queue's `max.gpus` bounds the job's hosts.
-        self.most_hosts = None
-        if needs.gpus and config.max.gpus is not None:
-            fewest = min(smallest_shape(needs, shape.rule)[1] for shape in self.shapes)
-            self.most_hosts = max(fewest, config.max.gpus // needs.gpus)
+        caps = self.shapes[0].caps
+        self.private_pools = [cap.pool for cap in caps if is_private(cap.pool)]
+        self._bound_hosts()
+        # It takes all GPUs of a whole host only where no limit would then have to count them.
+        self.takes_all_gpus = (
+            needs.whole_hosts
+            and config.max.gpus is None
+            and not any(limit.pool[0] == "gpus" for limit in limits)
+        )
+        slot_limits = [cap.limit for cap in caps if cap.pool[0] in ("slots", "pe")]
+        self.most_whole_slots = min([config.max.slots or OPEN_SLOTS, *slot_limits])
         self.on_one_host = all(shape.rule == "pe_slots" for shape in self.shapes)
         self.is_hooked = any(pe in compiled.hooks for pe in self.key.pes)
         self.watches_load = self.where_reads_load or config.load_balance or self.is_hooked
         # It takes a fixed number of slots on whichever host comes first.
-        self.is_plain = not (self.key.pes or needs.gpus or config.load_balance or most > needs.slots)
+        self.is_plain = not (
+            self.key.pes or needs.gpus or needs.whole_hosts or config.load_balance or most > needs.slots
+        )
         self._standing: Standing | None = None
+
+    def _bound_hosts(self) -> None:
+        """What is asked for on each host bounds the job's hosts, by the queue's `max` and by every total of it."""
+        needs, config, shape = self.needs, self.queue.config, self.shapes[0]
+        on_each = {"gpus": needs.gpus, "mem": needs.mem_per_host or 0}
+        self.host_caps = [(cap, each) for cap in shape.caps if (each := on_each.get(cap.pool[0]))]
+        bounds = [host_bounds(needs)[1]] if isinstance(shape.rule, Tasks) else []
+        for what, each in on_each.items():
+            if each and (most := getattr(config.max, what)) is not None:
+                bounds.append(max(most // each, min(smallest_shape(needs, it.rule)[1] for it in self.shapes)))
+        self.most_hosts = min(bounds, default=None)
 
     def _shape(self, compiled: CompiledConfig, limits: list[Limit], pe: str | None) -> Shape:
         needs, environment = self.needs, compiled.config.pes[pe] if pe else None
-        rule = (needs.slots_per_host or environment.allocation_rule) if environment else "pe_slots"
+        rule = rule_of(needs, environment)
         least, hosts = smallest_shape(needs, rule)
         caps = caps_of(limits, needs, hosts)
         for name, count in needs.use:
@@ -225,6 +279,8 @@ class Line:
     def __init__(self) -> None:
         self.classes: dict[ClassKey, JobClass] = {}
         self.class_of: dict[Job, JobClass] = {}
+        # For a job with several queues, its classes in the others.
+        self.also_in: dict[Job, list[JobClass]] = {}
         # How many of the classes any load vector may let start.
         self.watching_load = 0
 

@@ -91,6 +91,8 @@ class State:
         self.returning: dict[Job, None] = {}
         # By user, then name.
         self.named: dict[str, dict[str, dict[str, Job]]] = {}
+        # Each user and name that a singleton may have.
+        self.singleton_names: set[tuple[str, str]] = set()
         self.watchlist = Watchlist()
         self.holdings: defaultdict[str, Holdings] = defaultdict(Holdings)
         self.start_faults = FaultTable()

@@ -167,7 +167,9 @@ class Attempt(AttemptState):
         progress = self.progress
         evicted = progress.order.evicts or (progress.ending and progress.ending.code in EVICTION_CODES)
         begun = MAIN in self.processes or not self.first_host
-        return self._warning[0] if self._warning and evicted and begun else None
+        return (
+            self._warning[0] if self._warning and evicted and begun and not progress.order.unwarned else None
+        )
 
     def ending_signal(self) -> int:
         return self._eviction_signal() or self.start.launch.kill_signal or signal.SIGTERM

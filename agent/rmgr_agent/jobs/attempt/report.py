@@ -29,6 +29,7 @@ def report_of(attempt: AttemptState, now: float) -> Report:
         progress.result,
     )
     report.notices = tuple(attempt.notices.values())
+    report.warned_of = progress.warned_of[0] if progress.warned_of else None
     if stage == "suspended":
         report.obeyed = progress.order.stamp
     if progress.result:

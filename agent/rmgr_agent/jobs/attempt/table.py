@@ -57,8 +57,15 @@ class AttemptTable:
     def news(self, attempt: Attempt, now: float) -> Report | None:
         """Its report, if that says anything that the last did not."""
         report = report_of(attempt, now)
-        gist = (report.stage, report.started, report.finishing, report.obeyed, report.notices)
-        if self._told.get(attempt.name, ("starting", False, False, None, ())) == gist:
+        gist = (
+            report.stage,
+            report.started,
+            report.finishing,
+            report.obeyed,
+            report.notices,
+            report.warned_of,
+        )
+        if self._told.get(attempt.name, ("starting", False, False, None, (), None)) == gist:
             return None
         self._told[attempt.name] = gist
         return report

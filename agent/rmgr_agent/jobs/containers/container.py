@@ -21,6 +21,7 @@ from rmgr_agent.jobs.files.tasks import IMAGE_ROOT, Identify, Outcome, Unpack
 from rmgr_agent.jobs.files.transfers import Transfers
 from rmgr_agent.jobs.programs.commands import DEFAULT_PATH, Commands
 from rmgr_agent.jobs.programs.jobfiles import JobFiles
+from rmgr_agent.jobs.programs.spawns import STEP_RUNNER
 from rmgr_agent.keeper.protocol import Spawn
 
 _NOTICE_SECONDS = 1.0
@@ -171,6 +172,8 @@ class Container:
             )
         env |= {"PATH": self._path(), "TMPDIR": forced["TMPDIR"]}
         request["env"] = env | {f"APPTAINERENV_{name}": value for name, value in forced.items()}
+        if request["argv"] == STEP_RUNNER:
+            request["argv"] = [f"{client.BIN}/rmgr", STEP_RUNNER[-1]]
         request["argv"] = [*words, self._attempt.progress.image or "", *request["argv"]]
         # A task's directory may be one that only the image has.
         request["cwd"], request["programs"], request["is_script"] = commands.cwd, (), False

@@ -45,3 +45,11 @@ def of(members: list[int], processes: Mapping[str, Process], has_image: bool) ->
     members = without_runtime(members, processes) if has_image else members
     visitors = whose(_SESSION, shells, members)
     return Audience([pid for pid in members if pid not in visitors], visitors)
+
+
+def of_tasks(members: list[int], processes: Mapping[str, Process]) -> list[int]:
+    """Those in a task's session. A step's task with a terminal has one of its own."""
+    leaders = [
+        it.pid for name, it in processes.items() if name.startswith(TASK_PREFIX) and it.pid and not it.ended
+    ]
+    return whose(_SESSION, [*leaders, *whose(PARENT, whose(_SESSION, leaders, members), members)], members)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 from rmgr.system.accounts import Account
 from rmgr.wire.messages import StartTask
 from rmgr_agent.jobs.attempt.attempt import Attempt
@@ -11,6 +13,8 @@ from rmgr_agent.jobs.attempt.progress import MAIN
 from rmgr_agent.jobs.programs.commands import Commands
 from rmgr_agent.keeper.protocol import Credentials, Program
 from rmgr_agent.keeper.streams import NAMES
+
+STEP_RUNNER = [sys.executable, "-I", "-m", "rmgr", "__step"]
 
 
 def credentials(account: Account) -> Credentials:
@@ -65,7 +69,7 @@ def of_step(attempt: Attempt, commands: Commands, step: str) -> Program:
 def of_task(commands: Commands, task: StartTask, cwd: str) -> Program:
     env = {**commands.env, **task.env, **commands.own_variables, "PWD": cwd}
     return {
-        "argv": task.command,
+        "argv": STEP_RUNNER if task.is_step else task.command,
         "env": env,
         "cwd": cwd,
         "stdin": None,
