@@ -145,7 +145,7 @@ def test_memory_is_booked_for_the_job_or_by_the_slot():
     jobs = [lab.submit(slots=2, mem_per_slot=3 * G), lab.submit(mem=4 * G), lab.submit(mem=1)]
     assert [lab.agents["a"].attempt(job).start.mem for job in jobs[:2]] == [6 * G, 4 * G]
     assert lab.why(jobs[2]).detail == "memory"
-    with refused("invalid", "not both"):
+    with refused("invalid", "only one"):
         lab.submit(mem=1, mem_per_slot=1)
 
 
