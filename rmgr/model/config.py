@@ -54,8 +54,13 @@ class ClusterConfig(Struct, frozen=True):
 
 class FilesConfig(Struct, frozen=True):
     # None: a folder in the master's directory.
-    store: Annotated[str, Meta(pattern="^(/|s3://[^/])")] | None = None
-    endpoint: Annotated[str, Meta(pattern="^https?://")] | None = None
+    store: (
+        Annotated[str, Meta(pattern="^(/|s3://[^/])", description="an absolute path or s3://BUCKET/PREFIX")]
+        | None
+    ) = None
+    endpoint: Annotated[str, Meta(pattern="^https?://", description="an http:// or https:// URL")] | None = (
+        None
+    )
     quota: Size = 50 * 2**30
     cache: Size = 20 * 2**30
     retention: Duration = 14 * 86400.0
@@ -87,7 +92,7 @@ class HostConfig(Struct, frozen=True):
     keep_mem: Size | None = None
     # None: a share of each disk.
     keep_disk: Size | None = None
-    scratch_dir: Annotated[str, Meta(pattern="^/")] | None = None
+    scratch_dir: Annotated[str, Meta(pattern="^/", description="an absolute path")] | None = None
     scratch_volumes: bool = True
     private_shm: bool = True
     keep_awake: bool = True

@@ -158,14 +158,16 @@ def _scalar(kind: type, value: Any) -> Any:
     raise invalid(f"must be {_WANTED[kind]}, not {_shown(value)}{hint}")
 
 
-def _within(meta: Meta, number: float) -> float:
-    if meta.gt is not None and number <= meta.gt:
-        raise invalid(f"must be more than {meta.gt}, not {number}")
-    if meta.ge is not None and number < meta.ge:
-        raise invalid(f"must be at least {meta.ge}, not {number}")
-    if meta.le is not None and number > meta.le:
-        raise invalid(f"must be at most {meta.le}, not {number}")
-    return number
+def _within(meta: Meta, value: Any) -> Any:
+    if meta.pattern and not re.search(meta.pattern, value):
+        raise invalid(f"must be {meta.description}, not {_shown(value)}")
+    if meta.gt is not None and value <= meta.gt:
+        raise invalid(f"must be more than {meta.gt}, not {value}")
+    if meta.ge is not None and value < meta.ge:
+        raise invalid(f"must be at least {meta.ge}, not {value}")
+    if meta.le is not None and value > meta.le:
+        raise invalid(f"must be at most {meta.le}, not {value}")
+    return value
 
 
 def _choice(choices: tuple[str, ...], value: object, others: str) -> str:

@@ -182,3 +182,19 @@ def test_any_value_of_any_key_is_read_or_refused_with_its_place(key, value):
         assert re.match(r"line \d|(cluster|hosts|indices|queues|pes|resources|modes)\.", refusal.message)
     else:
         assert config.cluster.default_queue in config.queues
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted"),
+    [
+        ('[files]\nstore = "files"', "files.store: must be an absolute path or s3://"),
+        ('[files]\nendpoint = "minio:9000"', "files.endpoint: must be an http://"),
+        ('[hosts.a]\nscratch_dir = "~/tmp"', "hosts.a.scratch_dir: must be an absolute path"),
+        ("[limits]\nmax_running = 1", r'such as \[limits."\*"\]'),
+        ("[limits.ada]\ngpus = 2", "write it as total = { gpus"),
+        ("[limits.%students]", r'quote the name: \[limits."%students"\]'),
+    ],
+)
+def test_a_setting_of_the_wrong_form_is_refused_with_the_right_one(text, wanted):
+    with pytest.raises(Refusal, match=wanted):
+        parse_config(text)
