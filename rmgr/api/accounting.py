@@ -9,10 +9,10 @@ from typing import Annotated
 from msgspec import Meta
 
 from rmgr.api.call import Call, Paging, bad_cursor, comma_list
-from rmgr.api.jobviews import attempt_view
 from rmgr.api.reports import SHELF, work_out
 from rmgr.api.routing import Routes
-from rmgr.model import views
+from rmgr.api.statsviews import attempt_view
+from rmgr.model import usageviews
 from rmgr.model.kinds import Instant
 from rmgr.model.records import split_job_id
 from rmgr.model.views import Page
@@ -25,12 +25,15 @@ routes = Routes()
 class _Period(Paging):
     user: Annotated[str | None, Meta(description="Only this user's.")] = None
     queue: Annotated[str | None, Meta(description="Only this queue's.")] = None
+    project: Annotated[str | None, Meta(description="Only this project's.")] = None
     since: Annotated[Instant | None, Meta(description="Only those that ended at or after this.")] = None
     until: Annotated[Instant | None, Meta(description="Only those that ended before this.")] = None
 
     def filter(self) -> AttemptFilter:
         since, until = (None if moment is None else moment.timestamp() for moment in (self.since, self.until))
-        return AttemptFilter(None, self.user or None, self.queue or None, since, until)
+        return AttemptFilter(
+            None, self.user or None, self.queue or None, since, until, project=self.project or None
+        )
 
 
 class AttemptsQuery(_Period):
@@ -38,12 +41,14 @@ class AttemptsQuery(_Period):
 
 
 class UsageQuery(_Period):
-    by: Annotated[str, Meta(description="Any of user, queue, host, name, day, week and month.")] = "user"
+    by: Annotated[str, Meta(description="Any of user, project, queue, host, name, day, week and month.")] = (
+        "user"
+    )
     host: Annotated[str | None, Meta(description="Only what ran on this host.")] = None
 
 
 @routes.add("GET", "/v1/attempts")
-async def list_attempts(call: Call, query: AttemptsQuery) -> Page[views.Attempt]:
+async def list_attempts(call: Call, query: AttemptsQuery) -> Page[usageviews.Attempt]:
     """List attempts that have ended, by when they ended."""
     cursor = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]{1,20})?):([0-9]{1,18})", query.cursor or "0:0")
     if cursor is None:
@@ -60,7 +65,7 @@ async def list_attempts(call: Call, query: AttemptsQuery) -> Page[views.Attempt]
 
 
 @routes.add("GET", "/v1/usage")
-async def usage(call: Call, query: UsageQuery) -> Page[views.Usage]:
+async def usage(call: Call, query: UsageQuery) -> Page[usageviews.Usage]:
     """Sum up what jobs have used."""
     by, zone = comma_list(query.by, GROUPINGS, "something to group by"), call.state.compiled.book.zone
     known = call.state.hosts.look_up(query.host) if query.host else None
@@ -76,7 +81,7 @@ async def usage(call: Call, query: UsageQuery) -> Page[views.Usage]:
     kept = shelf.get(key) if query.cursor else None
     report = kept or await work_out(call.master, Tally(wanted, by, host, zone))
     rows = report.rows[start : start + query.size]
-    page: Page[views.Usage] = call.page([])
+    page: Page[usageviews.Usage] = call.page([])
     page.items, count = await call.page_views(rows, lambda _, row: row)
     page.damaged = 0 if start else report.damaged
     if start + count < len(report.rows):

@@ -32,6 +32,7 @@ from rmgr.api import (
     signin,
     site,
     steps,
+    stats,
     tasks,
 )
 from rmgr.api.reports import SHELF, Shelf
@@ -62,6 +63,7 @@ ROUTES = [
         reservations,
         notices,
         accounting,
+        stats,
         backup,
         events,
         metrics,

@@ -35,6 +35,7 @@ routes = Routes()
 class JobsQuery(Paging):
     user: Annotated[str | None, Meta(description="Only this user's.")] = None
     queue: Annotated[str | None, Meta(description="Only this queue's.")] = None
+    project: Annotated[str | None, Meta(description="Only this project's.")] = None
     state: Annotated[
         str | None,
         Meta(description="Any of pending, running, suspended, unknown, done, failed and cancelled."),
@@ -93,6 +94,7 @@ async def list_jobs(call: Call, query: JobsQuery) -> Page[views.Job]:
     wanted = JobFilter(
         user=query.user or None,
         queue=query.queue or None,
+        project=query.project or None,
         name=query.name or None,
         host=host.name if host else query.host or None,
         states=states,

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from rmgr.api.call import Call
 from rmgr.api.rows import Row, row_of
-from rmgr.core.jobs import attempts, dependencies, falsestarts, ledger, orders, pending
+from rmgr.core.jobs import attempts, dependencies, falsestarts, ledger, orders, pending, use
 from rmgr.core.ops import modes, requeue, saves
 from rmgr.core.scheduler import calendar
 from rmgr.core.scheduler.explain import HostTest, brief_reason, explain, learn_fit
@@ -25,8 +25,9 @@ from rmgr.model.fields import Placement, Process
 from rmgr.model.hostnames import fold_names
 from rmgr.model.kinds import HostLimit, Terminal
 from rmgr.model.notices import mail_warnings
+from rmgr.model.measures import combine, cpu_use
 from rmgr.model.reasons import Reason, word
-from rmgr.model.records import FINAL_STATES, RESTORE_HOLDER, AttemptRecord, JobRecord, Part
+from rmgr.model.records import FINAL_STATES, RESTORE_HOLDER, JobRecord, Part
 from rmgr.model.structs import carried
 from rmgr.model.units import format_duration
 from rmgr.policy import jobcontrol
@@ -55,6 +56,14 @@ def job_view(state: State, job: Job, row: Row | None = None) -> views.Job:
         counts = _counts(job)
         few = len(job.array.unstarted.bounds) <= 2 * _MAX_RANGES_SHOWN
         unstarted = job.array.indices.describe(job.array.unstarted) if few else None
+    parts = record.parts
+    run_seconds = job.run_seconds(mono) if live else record.run_seconds
+    cpu_seconds, peak_mem = (
+        sum((part.cpu_seconds for part in parts), 0.0),
+        sum(part.peak_mem for part in parts),
+    )
+    of_tasks = sum(part.task_cpu_seconds for part in parts)
+    measures = combine([part.measures for part in parts])
     return views.Job(
         id=job.id,
         name=record.name,
@@ -74,10 +83,10 @@ def job_view(state: State, job: Job, row: Row | None = None) -> views.Job:
         submitted_at=instant(record.submitted_at),
         started_at=when(record.started_at),
         ended_at=when(record.ended_at),
-        run_seconds=round(job.run_seconds(mono) if live else record.run_seconds, 3),
+        run_seconds=round(run_seconds, 3),
         suspended_seconds=round(job.suspended_seconds(mono) if live else record.suspended_seconds, 3),
-        cpu_seconds=round(sum((part.cpu_seconds for part in record.parts), 0.0), 3),
-        peak_mem=sum(part.peak_mem for part in record.parts),
+        cpu_seconds=round(cpu_seconds, 3),
+        peak_mem=peak_mem,
         counts=counts,
         unstarted=unstarted,
         row=row,
@@ -85,6 +94,13 @@ def job_view(state: State, job: Job, row: Row | None = None) -> views.Job:
         steps=record.step_count,
         project=record.project,
         warnings=mail_warnings(state.compiled.config.mail, record),
+        # With the run time of the same report.
+        cpu_use=cpu_use(
+            cpu_seconds + of_tasks, peak_mem, record.run_seconds, sum(part.slots for part in parts)
+        ),
+        gpu_seconds=None if job.array else round(use.count_gpus(parts) * run_seconds, 3),
+        gpu_use=measures.gpu_use if measures else None,
+        peak_gpu_mem=measures.peak_gpu_mem if measures else None,
     )
 
 
@@ -329,29 +345,3 @@ def _lifted_by(state: State, job: Job) -> list[Reason]:
         elif reason.code == "preempted":
             needed.append(Reason("needs_slots", ", ".join(part.host for part in job.record.parts)))
     return needed
-
-
-def attempt_view(attempt: AttemptRecord) -> views.Attempt:
-    return views.Attempt(
-        job=attempt.job,
-        attempt=attempt.attempt,
-        task=attempt.task,
-        name=attempt.name,
-        user=attempt.user,
-        queue=attempt.queue,
-        hosts=attempt.hosts,
-        slots=attempt.slots,
-        time_limit=attempt.time_limit,
-        submitted_at=instant(attempt.submitted_at),
-        started_at=when(attempt.started_at),
-        ended_at=instant(attempt.ended_at),
-        run_seconds=attempt.run_seconds,
-        suspended_seconds=attempt.suspended_seconds,
-        cpu_seconds=attempt.cpu_seconds,
-        peak_mem=attempt.peak_mem,
-        exit_code=attempt.result.exit_code,
-        signal=attempt.result.signal,
-        end_reason=attempt.result.reason.code,
-        end_text=word(attempt.result.reason),
-        project=attempt.project,
-    )

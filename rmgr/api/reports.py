@@ -11,7 +11,7 @@ from aiohttp import web
 
 from rmgr.master.master import Master
 from rmgr.master.readers import ASKER
-from rmgr.model.views import Usage
+from rmgr.model.usageviews import Usage
 from rmgr.store.usage import Tally
 
 # Of one user, since each holds its sums in memory.

@@ -26,10 +26,22 @@ if TYPE_CHECKING:
         TaskRequest,
     )
     from rmgr.model.steps import Step, StepRequest, StepResult
+    from rmgr.model.usageviews import (
+        Asked,
+        Attempt,
+        AttemptStats,
+        Booked,
+        ElementStats,
+        Spread,
+        Stats,
+        Suggestion,
+        Usage,
+        UseSeries,
+        Waste,
+    )
     from rmgr.model.views import (
         Allocation,
         Answer,
-        Attempt,
         Closure,
         Cluster,
         Configuration,
@@ -69,7 +81,6 @@ if TYPE_CHECKING:
         Task,
         TaskOutput,
         Token,
-        Usage,
         Use,
         Why,
     )
@@ -77,13 +88,17 @@ if TYPE_CHECKING:
 __all__ = [
     "Allocation",
     "Answer",
+    "Asked",
     "AsyncClient",
     "Attempt",
+    "AttemptStats",
+    "Booked",
     "Client",
     "Closure",
     "Cluster",
     "Configuration",
     "Destination",
+    "ElementStats",
     "Environment",
     "Event",
     "Executor",
@@ -133,7 +148,10 @@ __all__ = [
     "Step",
     "StepRequest",
     "StepResult",
+    "Spread",
+    "Stats",
     "StoredFiles",
+    "Suggestion",
     "Task",
     "TaskOutput",
     "TaskRequest",
@@ -141,6 +159,8 @@ __all__ = [
     "Token",
     "Usage",
     "Use",
+    "UseSeries",
+    "Waste",
     "Why",
 ]  # fmt: skip
 
@@ -165,6 +185,22 @@ _HOMES = {
             "TaskRequest",
         ),
         "rmgr.model.requests",
+    ),
+    **dict.fromkeys(
+        (
+            "Asked",
+            "Attempt",
+            "AttemptStats",
+            "Booked",
+            "ElementStats",
+            "Spread",
+            "Stats",
+            "Suggestion",
+            "Usage",
+            "UseSeries",
+            "Waste",
+        ),
+        "rmgr.model.usageviews",
     ),
 }
 

@@ -18,7 +18,7 @@ from rmgr.client.forwarding import Forward
 from rmgr.client.messages import Call, Reply, path_of
 from rmgr.client.steps import Steps, decode, fetch, fetch_all, route, transfer
 from rmgr.client.transport import Connection
-from rmgr.model import views
+from rmgr.model import usageviews, views
 from rmgr.model.errors import invalid
 from rmgr.model.folders import check_own_folder
 from rmgr.model.kinds import Audience, Role, Rows, Terminal
@@ -265,12 +265,14 @@ class JobRoutes:
         elements: bool = False,
         by_element: bool = False,
         array: str | None = None,
+        project: str | None = None,
     ) -> Steps[list[views.Job]]:
         filters = {"user": user, "queue": queue, "state": state, "name": name, "host": host, "array": array}
         return fetch_all(
             views.Page[views.Job],
             "/v1/jobs",
             **filters,
+            project=project,
             all=all or None,
             since=_instant(since),
             elements=elements or None,
@@ -294,6 +296,11 @@ class JobRoutes:
                 return found
             if time.monotonic() >= deadline:
                 raise TimeoutError(f"job {job} is still {found.state}")
+
+    @route
+    def stats(self, job: str, *, attempt: int | None = None) -> Steps[usageviews.Stats]:
+        """What it asked for and used. `attempt` says whose use over time to give; the default is the last."""
+        return fetch(usageviews.Stats, "GET", path_of("jobs", job, "stats"), attempt=attempt)
 
     @route
     def why(self, job: str) -> Steps[views.Why]:
@@ -443,12 +450,21 @@ class JobRoutes:
         *,
         job: str | None = None,
         user: str | None = None,
+        project: str | None = None,
         queue: str | None = None,
         since: datetime | None = None,
         until: datetime | None = None,
-    ) -> Steps[list[views.Attempt]]:
+    ) -> Steps[list[usageviews.Attempt]]:
         period = {"since": _instant(since), "until": _instant(until)}
-        return fetch_all(views.Page[views.Attempt], "/v1/attempts", job=job, user=user, queue=queue, **period)
+        return fetch_all(
+            views.Page[usageviews.Attempt],
+            "/v1/attempts",
+            job=job,
+            project=project,
+            user=user,
+            queue=queue,
+            **period,
+        )
 
     @route
     def usage(
@@ -456,14 +472,22 @@ class JobRoutes:
         by: Names = "user",
         *,
         user: str | None = None,
+        project: str | None = None,
         queue: str | None = None,
         host: str | None = None,
         since: datetime | None = None,
         until: datetime | None = None,
-    ) -> Steps[list[views.Usage]]:
+    ) -> Steps[list[usageviews.Usage]]:
         period = {"since": _instant(since), "until": _instant(until)}
         return fetch_all(
-            views.Page[views.Usage], "/v1/usage", by=by, user=user, queue=queue, host=host, **period
+            views.Page[usageviews.Usage],
+            "/v1/usage",
+            by=by,
+            project=project,
+            user=user,
+            queue=queue,
+            host=host,
+            **period,
         )
 
 

@@ -15,7 +15,9 @@ from rmgr.model import views
 from rmgr.model.errors import invalid, quoted
 from rmgr.model.fields import Placement, Process
 from rmgr.model.indices import Fact
+from rmgr.model.measures import Measures
 from rmgr.model.reasons import Reason
+from rmgr.model.series import Series
 from rmgr.model.structs import AsRecord
 from rmgr.model.views import JobState, ModeState
 
@@ -128,6 +130,9 @@ class Part(Struct, omit_defaults=True):
     tasks: int = 0
     # The time limit of which the job's other hosts have been told to warn it.
     warned_of: float | None = None
+    measures: Measures | None = None
+    # Of the tasks that have records of their own, which `cpu_seconds` leaves out.
+    task_cpu_seconds: float = 0.0
 
 
 class Ending(Struct, frozen=True, omit_defaults=True):
@@ -387,6 +392,27 @@ class AttemptRecord(Struct, omit_defaults=True):
     cpu_seconds: float = 0.0
     peak_mem: int = 0
     project: str | None = None
+    # What it had booked on all of its hosts. Store format 2 did not say.
+    mem: int | None = None
+    gpus: int | None = None
+    measures: Measures | None = None
+    # On several hosts: the highest share of its memory there that it used on any.
+    fullest: float | None = None
+    series: Series | None = None
+    # Of the tasks that have records of their own, which `cpu_seconds` leaves out.
+    task_cpu_seconds: float = 0.0
+
+    @property
+    def gpu_seconds(self) -> float | None:
+        return None if self.gpus is None else round(self.gpus * self.run_seconds, 3)
+
+    @property
+    def gpu_use(self) -> float | None:
+        return self.measures.gpu_use if self.measures else None
+
+    @property
+    def peak_gpu_mem(self) -> int | None:
+        return self.measures.peak_gpu_mem if self.measures else None
 
 
 class LockRecord(Struct, frozen=True, omit_defaults=True):

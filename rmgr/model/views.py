@@ -17,6 +17,14 @@ T = TypeVar("T")
 HostStatus = Literal["unavail", "unreach", "locked", "closed", "reserved", "busy", "ok"]
 JobState = Literal["pending", "running", "suspended", "unknown", "done", "failed", "cancelled"]
 ModeState = Literal["off", "entering", "on", "leaving"]
+CpuUse = Annotated[
+    float | None, Meta(description="CPU time over slot time. 1 is every slot busy throughout.")
+]
+GpuSeconds = Annotated[float | None, Meta(description="Its GPUs times its run time. null: not recorded.")]
+GpuUse = Annotated[
+    float | None, Meta(description="The mean share of its run time in which its GPUs were busy, from 0 to 1.")
+]
+PeakGpuMem = Annotated[int | None, Meta(description="The most memory that was used on any one GPU.")]
 
 
 class Page(Struct, Generic[T]):
@@ -270,6 +278,10 @@ class Job(Struct):
     warnings: Annotated[
         list[str], Meta(description="What will not be as it asked, such as that no mail will come.")
     ] = field(default_factory=list)
+    cpu_use: CpuUse = None
+    gpu_seconds: GpuSeconds = None
+    gpu_use: GpuUse = None
+    peak_gpu_mem: PeakGpuMem = None
 
 
 class NotRequeued(Struct):
@@ -325,51 +337,6 @@ class Why(Struct):
         dict[str, str] | None,
         Meta(description="An element's values from `each`. Only for its user and admins."),
     ] = None
-
-
-class Attempt(Struct):
-    job: str
-    attempt: int
-    task: Annotated[str | None, Meta(description="Set where a parallel environment accounts for each task.")]
-    name: str
-    user: str
-    queue: str
-    hosts: dict[str, int]
-    slots: int
-    time_limit: float | None
-    submitted_at: datetime
-    started_at: datetime | None
-    ended_at: datetime
-    run_seconds: float
-    suspended_seconds: float
-    cpu_seconds: float
-    peak_mem: int
-    exit_code: int | None
-    signal: int | None
-    end_reason: str
-    end_text: str
-    project: str | None = None
-
-
-class Usage(Struct):
-    group: Annotated[
-        dict[str, str],
-        Meta(description="The values of what was grouped by: user, queue, host, name, day, week or month."),
-    ]
-    attempts: Annotated[int, Meta(description="With those that failed or were cancelled.")]
-    failed: int
-    slot_seconds: float
-    cpu_seconds: float
-    run_seconds: float
-    suspended_seconds: float
-    peak_mem: int
-    cancelled: Annotated[
-        int, Meta(description="Killed, or ended or requeued by a person or by the queue's policy.")
-    ] = 0
-    unstarted: Annotated[
-        int,
-        Meta(description="Times that a host could not start the command. These are not among the attempts."),
-    ] = 0
 
 
 class Environment(Struct):

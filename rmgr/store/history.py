@@ -67,6 +67,7 @@ class JobFilter:
     array: int | None = None
     # Arrays that have begun pass whatever their state, since their elements may be in others.
     any_array: bool = False
+    project: str | None = None
 
 
 @dataclass
@@ -78,6 +79,7 @@ class AttemptFilter:
     until: float | None = None
     # Only those that were in the store when `last_attempt` gave this.
     up_to: int | None = None
+    project: str | None = None
 
 
 def _literally(text: str) -> str:
@@ -86,6 +88,11 @@ def _literally(text: str) -> str:
 
 def _glob(text: str) -> str:
     return _literally(text).replace("*", "%").replace("?", "_")
+
+
+def _as_stored(project: str | None) -> bytes | None:
+    """Every body of that project holds these bytes, so the database can pass over nearly all of the others."""
+    return msgspec.msgpack.encode({"project": project})[1:] if project else None
 
 
 def _where(tests: dict[str, object | None]) -> tuple[str, list[object]]:
@@ -209,6 +216,7 @@ class History:
                 "hosts LIKE ? ESCAPE '\\'": wanted.host and f"% {_literally(wanted.host.lower())} %",
                 "element >= 0 AND number = ?": wanted.array,
                 "(ended_at IS NULL OR ended_at >= ?)": wanted.since,
+                self._database.types["body_holds"]: _as_stored(wanted.project),
             }
         )
         if wanted.states:
@@ -232,6 +240,7 @@ class History:
             except (msgspec.DecodeError, TypeError, StoreError):
                 # It is named in the log at each start, and when it is asked for by id.
                 continue
+        records = [record for record in records if wanted.project in (None, record.project)]
         return records, (rows[limit - 1][0], rows[limit - 1][1]) if len(rows) > limit else None
 
     def steps(self, kind: str, numbers: list[int]) -> list[StepRecord]:
@@ -258,6 +267,7 @@ class History:
                 "owner = ?": wanted.user,
                 "queue = ?": wanted.queue,
                 "ended_at < ?": wanted.until,
+                self._database.types["body_holds"]: _as_stored(wanted.project),
                 # The sum keeps it from being searched by this column.
                 "id + 0 <= ?": wanted.up_to,
             }
@@ -273,7 +283,18 @@ class History:
                 if self._complaints.allows(str(id)):
                     log.warning("row %s of attempts in %s cannot be read: %s", id, self._database.name, error)
         more = (rows[limit - 1][0], rows[limit - 1][1]) if len(rows) > limit else None
-        return attempts, more, len(rows[:limit]) - len(attempts)
+        damaged = len(rows[:limit]) - len(attempts)
+        return [each for each in attempts if wanted.project in (None, each.project)], more, damaged
+
+    def attempts_of(self, number: int, index: int | None, limit: int) -> tuple[list[AttemptRecord], bool]:
+        """The last of a job's, or of its elements', by element and then oldest first; and whether those are all."""
+        where, parameters = _where({"number = ?": number, "element = ?": index})
+        sql = f"SELECT body FROM attempts WHERE {where} ORDER BY element DESC, id DESC LIMIT ?"
+        rows, attempts = self._execute(sql, [*parameters, limit + 1]), []
+        for (body,) in reversed(rows[:limit]):
+            with contextlib.suppress(msgspec.DecodeError, TypeError):
+                attempts.append(_decode_attempt(body))
+        return attempts, len(attempts) == len(rows)
 
     def last_attempt(self) -> int:
         return int(self._execute("SELECT coalesce(max(id), 0) FROM attempts")[0][0])

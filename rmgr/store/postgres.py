@@ -65,6 +65,7 @@ class Postgres:
             "serial": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
             "bytes": "BYTEA",
             "for_share": "FOR SHARE",
+            "body_holds": "position(? in body) > 0",
         }
 
     def connect(self, create: bool = False) -> Connection:

@@ -23,7 +23,12 @@ class Sqlite:
                 f"this Python has SQLite {sqlite3.sqlite_version}, and rmgr needs {_OLDEST[0]}.{_OLDEST[1]} or later"
             )
         self.name = path
-        self.types = {"serial": "INTEGER PRIMARY KEY", "bytes": "BLOB", "for_share": ""}
+        self.types = {
+            "serial": "INTEGER PRIMARY KEY",
+            "bytes": "BLOB",
+            "for_share": "",
+            "body_holds": "instr(body, ?) > 0",
+        }
 
     def connect(self, create: bool = False) -> Connection:
         # SQLite would write a new database over it, and delete its log.

@@ -7,11 +7,11 @@ from datetime import datetime, tzinfo
 
 from rmgr.model.limits import MAX_PAGE
 from rmgr.model.records import AttemptRecord
-from rmgr.model.views import Usage
+from rmgr.model.usageviews import Booked, Usage
 from rmgr.store.history import AttemptFilter, History
 
 _PERIODS = {"day": "%Y-%m-%d", "week": "%G-W%V", "month": "%Y-%m"}
-GROUPINGS = ("user", "queue", "host", "name", *_PERIODS)
+GROUPINGS = ("user", "project", "queue", "host", "name", *_PERIODS)
 # Someone, or the queue's policy, ended it on purpose.
 _CANCELLING = frozenset(
     {
@@ -46,6 +46,11 @@ class Tally:
         return after is not None
 
     def rows(self) -> list[Usage]:
+        for usage in self._totals.values():
+            if usage.gpus_unknown:
+                # A sum that leaves some out is a lower bound, and one of 0 says nothing.
+                usage.gpu_seconds = usage.gpu_seconds or None
+                usage.suspended_gpu_seconds = usage.suspended_gpu_seconds or None
         return [self._totals[key] for key in sorted(self._totals)]
 
     def _shares(self, attempt: AttemptRecord) -> dict[str, float]:
@@ -71,11 +76,47 @@ class Tally:
                 usage.slot_seconds += attempt.run_seconds * attempt.slots * share
                 usage.run_seconds += attempt.run_seconds
                 usage.suspended_seconds += attempt.suspended_seconds
+            # Each of its hosts has as many GPUs as any other.
+            _add_gpus(usage, attempt, 1 / len(attempt.hosts) if host else 1.0)
+            _add_waste(usage, attempt, share)
 
     def _value(self, attempt: AttemptRecord, field: str) -> str:
         if field in _PERIODS:
             return datetime.fromtimestamp(attempt.ended_at, self._zone).strftime(_PERIODS[field])
-        return str(getattr(attempt, field))
+        return str(getattr(attempt, field) or "")
+
+
+def _plus(sum_so_far: Booked | None, booked: float, used: float) -> Booked:
+    total = sum_so_far or Booked()
+    total.attempts += 1
+    total.booked += booked
+    total.used += min(used, booked)
+    return total
+
+
+def _add_gpus(usage: Usage, attempt: AttemptRecord, share: float) -> None:
+    if attempt.gpus is None and attempt.task is None and not attempt.result.unstarted:
+        usage.gpus_unknown += 1
+        return
+    gpus = (attempt.gpus or 0) * share
+    seconds = gpus * attempt.run_seconds
+    usage.gpu_seconds = (usage.gpu_seconds or 0.0) + seconds
+    usage.suspended_gpu_seconds = (usage.suspended_gpu_seconds or 0.0) + gpus * attempt.suspended_seconds
+    if seconds and (peak := attempt.peak_gpu_mem) is not None:
+        usage.peak_gpu_mem = max(usage.peak_gpu_mem or 0, peak)
+    if seconds and (use := attempt.gpu_use) is not None:
+        usage.waste.gpu = _plus(usage.waste.gpu, seconds, seconds * use)
+
+
+def _add_waste(usage: Usage, attempt: AttemptRecord, share: float) -> None:
+    """An attempt with no peak was never measured, as when its host was lost at once."""
+    waste, seconds = usage.waste, attempt.run_seconds * share
+    if attempt.task is not None or not (seconds and attempt.peak_mem):
+        return
+    used = (attempt.cpu_seconds + attempt.task_cpu_seconds) * share
+    waste.cpu = _plus(waste.cpu, attempt.slots * seconds, used)
+    if attempt.mem:
+        waste.mem = _plus(waste.mem, attempt.mem * seconds, attempt.peak_mem * seconds)
 
 
 def _count(usage: Usage, attempt: AttemptRecord) -> None:

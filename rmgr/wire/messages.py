@@ -25,8 +25,10 @@ from msgspec import Meta, Struct, field
 from rmgr.model.config import MAX_PROCESSES, FilesConfig, HostConfig, IndexConfig, QueueConfig
 from rmgr.model.errors import Refusal
 from rmgr.model.indices import Fact, Index, Kind
+from rmgr.model.measures import Measures
 from rmgr.model.reasons import Reason
 from rmgr.model.records import Launch, LockRecord, Machine, OwnerRules, Result, SnapshotRef
+from rmgr.model.series import Series
 from rmgr.model.views import Answer, InputTaken, TaskOutput
 
 WIRE_VERSION = 1
@@ -132,6 +134,9 @@ class Report(Message):
     warned_of: Amount | None = None
     # What its user should know for as long as it lasts.
     notices: Annotated[tuple[Reason, ...], Meta(max_length=8)] = ()
+    measures: Measures | None = None
+    # Only with `ended`, and in the answer to AskStats.
+    series: Series | None = None
 
 
 class LockChange(Struct, omit_defaults=True):
@@ -205,6 +210,7 @@ class Reply(Message):
     output: TaskOutput | None = None
     taken: InputTaken | None = None
     uses: list[JobUse] | None = None
+    report: Report | None = None
 
 
 # From the master.
@@ -421,6 +427,13 @@ class AskUse(Question):
     """What each job uses now. Only for an agent with the feature `owner_rules`."""
 
 
+class AskStats(Question):
+    """An attempt's report, with its use over time. Only for an agent with the feature `stats`."""
+
+    job: str
+    attempt: int
+
+
 class ReadLog(Question):
     job: str
     attempt: int
@@ -479,5 +492,5 @@ FromAgent = (
 FromMaster = (
     Ca | Joined | Refused | Session | Welcome | Settings | Locks | Order | Forget | SendSignal | SwitchMode
     | AskLoad | DatagramsArrive | Ping | Query | ReadLog | StartTask | ReadTask | WriteTask | ControlTask
-    | Checked | Trial | AskUse | OpenPort
+    | Checked | Trial | AskUse | OpenPort | AskStats
 )  # fmt: skip

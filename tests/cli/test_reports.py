@@ -5,7 +5,7 @@ import json
 import pytest
 
 from rmgr.frontend.output import table_lines
-from rmgr.model import views
+from rmgr.model import usageviews, views
 from rmgr.system.sockets import boot_id
 from tests.client.scripted import NOW, event_stream, host, job, log, page, problem, reason, view
 
@@ -53,7 +53,7 @@ def test_jobs_shows_counts_and_no_escape_codes(rmgr, master):
         ("queues", "GET /v1/queues", page([view(views.Queue, idle_since=NOW)]), b"", "idle since 2027"),
         ("queue pause q", "PATCH /v1/queues/q", view(views.Queue, paused=True), {"paused": True}, "and paused"),
         ("pes", "GET /v1/pes", page([view(views.Pe, allocation_rule="fill_up")]), b"", "fill_up"),
-        ("usage", "GET /v1/usage", page([view(views.Usage, cpu_seconds=5400)]), b"", "1h30m"),
+        ("usage", "GET /v1/usage", page([view(usageviews.Usage, cpu_seconds=5400)]), b"", "1h30m"),
         ("token list", "GET /v1/tokens", page([view(views.Token, role="join")]), b"", "join"),
         ("token revoke t", "DELETE /v1/tokens/t", view(views.Token, id="t"), b"", "t is revoked"),
         ("config show", "GET /v1/config", view(views.Configuration, text="a\r\n\tb\n"), b"", "a\n\tb\n"),
@@ -129,7 +129,7 @@ def test_logs_follow_through_an_outage_and_a_new_attempt(rmgr, master):
 
 def test_a_formula_stays_text_in_csv(rmgr, master):
     master.on(
-        "GET /v1/usage", page([view(views.Usage, group={"name": x}) for x in ('=1,"2"', "\t=1", "a-b")])
+        "GET /v1/usage", page([view(usageviews.Usage, group={"name": x}) for x in ('=1,"2"', "\t=1", "a-b")])
     )
     rows = list(csv.DictReader(rmgr("usage", "--by", "name", "--csv").out.splitlines()))
     assert [row["name"] for row in rows] == ['\'=1,"2"', "\\t=1", "a-b"]
@@ -139,7 +139,7 @@ def test_swf_is_ordered_by_submission(rmgr, master):
     def attempt(id, submitted, started, ended, **fields):
         times = {"submitted_at": submitted, "started_at": started, "ended_at": ended}
         times = {name: f"2027-01-31T12:00:{second:02}Z" for name, second in times.items()}
-        return view(views.Attempt, job=id, slots=2, run_seconds=ended - started, **times, **fields)
+        return view(usageviews.Attempt, job=id, slots=2, run_seconds=ended - started, **times, **fields)
 
     attempts = [
         attempt("2", 5, 6, 9, exit_code=0, time_limit=60),

@@ -5,7 +5,7 @@ import pytest
 
 import rmgr.client
 from rmgr.client import AsyncClient, Client, JobChanges, JobRequest, Refusal, TaskRequest
-from rmgr.model import views
+from rmgr.model import usageviews, views
 from tests.client.scripted import DROP, event_stream, host, job, log, page, problem, view
 
 RESULT = view(views.HostsResult)
@@ -26,6 +26,7 @@ ROUTES = [
     ("job", ("1",), "GET /v1/jobs/1", job()),
     ("modify", ("1", JobChanges(priority=0)), "PATCH /v1/jobs/1", job()),
     ("why", ("1",), "GET /v1/jobs/1/why", view(views.Why)),
+    ("stats", ("1",), "GET /v1/jobs/1/stats", view(usageviews.Stats)),
     ("environment", ("1",), "GET /v1/jobs/1/environment", view(views.Environment)),
     *((name, ("1",), f"POST /v1/jobs/1/{name}", job()) for name in JOB_ACTIONS),
     ("start_urgent", ("1",), "POST /v1/jobs/1/start", job()),
@@ -33,8 +34,8 @@ ROUTES = [
     ("task_output", ("1", "t"), "GET /v1/jobs/1/tasks/t/output", view(views.TaskOutput)),
     ("task_input", ("1", "t", 1, b"x"), "POST /v1/jobs/1/tasks/t/input", view(views.InputTaken)),
     ("control_task", ("1", "t"), "POST /v1/jobs/1/tasks/t/control", view(views.Task)),
-    ("attempts", (), "GET /v1/attempts", page([view(views.Attempt)])),
-    ("usage", (), "GET /v1/usage", page([view(views.Usage)])),
+    ("attempts", (), "GET /v1/attempts", page([view(usageviews.Attempt)])),
+    ("usage", (), "GET /v1/usage", page([view(usageviews.Usage)])),
     ("queues", (), "GET /v1/queues", page([view(views.Queue)])),
     ("queue", ("q",), "GET /v1/queues/q", view(views.Queue)),
     ("change_queue", ("q",), "PATCH /v1/queues/q", view(views.Queue)),

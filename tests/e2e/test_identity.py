@@ -130,6 +130,7 @@ EVERYONE = {
     "GET /v1/cluster", "GET /v1/hosts", "GET /v1/load", "GET /v1/hosts/{name}", "GET /v1/hosts/{name}/query",
     "GET /v1/hosts/{name}/history", "GET /v1/modes", "GET /v1/jobs", "GET /v1/jobs/{id}", "GET /v1/jobs/{id}/why",
     "GET /v1/queues", "GET /v1/queues/{name}", "GET /v1/pes", "GET /v1/attempts", "GET /v1/usage", "GET /v1/events",
+    "GET /v1/jobs/{id}/stats",
     "GET /v1/hosts/{name}/owner", "GET /metrics", "POST /v1/dashboard/links", "POST /v1/tunnels/{secret}",
     "GET /v1/dashboard/sessions", "DELETE /v1/dashboard/sessions/{id}",
     "GET /v1/notices",

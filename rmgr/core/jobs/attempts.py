@@ -9,11 +9,12 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from rmgr.core.jobs import dependencies, falsestarts, ledger, lifecycle, pending, ports, revisions, steps
+from rmgr.core.jobs import dependencies, falsestarts, ledger, lifecycle, pending, ports, revisions, steps, use
 from rmgr.core.state.facts import State
 from rmgr.core.state.hosts import Host
 from rmgr.core.state.job import Job
 from rmgr.core.state.transitions import JobEvent
+from rmgr.model.measures import combine
 from rmgr.model.ranges import RangeSet
 from rmgr.model.reasons import CROWDED_OUT_CODES, EVICTION_CODES, Reason, word
 from rmgr.model.records import AttemptRecord, Ending, JobRecord, Part, Result
@@ -230,6 +231,7 @@ def _conclude_if_over(state: State, job: Job, ended_ago: float) -> None:
     if ran or final or result.reason.code in (*falsestarts.CAUSES, "host_fault"):
         state.effects.attempts.append(attempt_record(state, job, result, ended_at))
     record.unstarted_attempts += not ran
+    job.ended_series = None
     # What it was worth has mostly been noted at its start, and the host may have gone bad since.
     if ran and job in state.start_faults.own:
         falsestarts.note_run(state, job)
@@ -316,11 +318,13 @@ def _queue_again(state: State, job: Job, why: Reason) -> None:
 
 def attempt_record(state: State, job: Job, result: Result, ended_at: float) -> AttemptRecord:
     record = job.record
-    hosts, cpu_seconds, peak_mem = {}, 0.0, 0
+    hosts, cpu_seconds, task_cpu_seconds, peak_mem, mem = {}, 0.0, 0.0, 0, 0
     for part in record.parts:
         hosts[part.host] = part.slots
         cpu_seconds += part.cpu_seconds
         peak_mem += part.peak_mem
+        mem += part.mem
+        task_cpu_seconds += part.task_cpu_seconds
     pe = state.compiled.config.pes.get(record.pe or "")
     # As in Grid Engine: where tasks are not counted, a script that is not one of them costs a slot more.
     extra = pe is not None and not pe.job_is_first_task and not pe.control_slaves
@@ -342,4 +346,10 @@ def attempt_record(state: State, job: Job, result: Result, ended_at: float) -> A
         cpu_seconds=cpu_seconds,
         peak_mem=peak_mem,
         project=record.project,
+        mem=mem,
+        gpus=use.count_gpus(record.parts) if record.needs.gpus else 0,
+        measures=combine([part.measures for part in record.parts]) if record.parts[0].measures else None,
+        fullest=use.fullest(record.parts),
+        series=use.whole_series(job),
+        task_cpu_seconds=task_cpu_seconds,
     )

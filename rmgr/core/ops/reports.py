@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
-from rmgr.core.jobs import attempts, control, falsestarts, lifecycle
+from rmgr.core.jobs import attempts, control, falsestarts, lifecycle, use
 from rmgr.core.ops import locks
 from rmgr.core.state.facts import SYSTEM, State
 from rmgr.core.state.hosts import Host
@@ -105,7 +105,7 @@ def _disown(state: State, host: Host, report: Report, superseded: bool) -> None:
 
 def _take_counts(state: State, job: Job, part: Part, report: Report) -> None:
     record = job.record
-    part.cpu_seconds, part.peak_mem = report.cpu_seconds, report.peak_mem
+    use.take_figures(part, report)
     if part is not record.parts[0]:
         return
     record.run_seconds, record.suspended_seconds = report.run_seconds, report.suspended_seconds
@@ -135,9 +135,13 @@ def _take_end(state: State, host: Host, job: Job, part: Part, report: Report) ->
         usage.task, usage.hosts, usage.slots = task.task, {host.name: 1}, 0
         usage.run_seconds, usage.suspended_seconds = task.run_seconds, 0.0
         usage.cpu_seconds, usage.peak_mem = task.cpu_seconds, task.peak_mem
+        usage.mem, usage.gpus, usage.task_cpu_seconds = 0, 0, 0.0
+        usage.measures = usage.fullest = usage.series = None
         state.effects.attempts.append(usage)
         # The job's own record must not count it again.
         part.cpu_seconds = max(0.0, part.cpu_seconds - task.cpu_seconds)
+        part.task_cpu_seconds += task.cpu_seconds
+    use.take_last_series(job, report, state.now.wall)
     attempts.end_part(state, job, part, result, report.ended_ago)
 
 

@@ -9,6 +9,7 @@ from hashlib import blake2b
 from rmgr.model.ranges import ArrayIndices, RangeSet
 from rmgr.model.reasons import Reason
 from rmgr.model.records import ArrayRecord, JobRecord, Part
+from rmgr.model.series import Series
 from rmgr.model.views import JobState
 from rmgr.policy.controlled import ControlledJob
 from rmgr.wire.messages import Stamp
@@ -81,6 +82,7 @@ class Job:
         "cost",
         "counted_at",
         "draws",
+        "ended_series",
         "env",
         "frozen_under",
         "id",
@@ -131,6 +133,8 @@ class Job:
         # By stamps of orders: when it was last told to resume, and which order each host's `suspended` answered.
         self.resumed_under: Stamp | None = None
         self.frozen_under: dict[str, Stamp] | None = None
+        # How many of this attempt's hosts have ended and given their use over time, and the sum of that.
+        self.ended_series: tuple[int, Series] | None = None
         self.timeline_key: tuple[float, int] | None = None
         # On the monotonic clock.
         self.begins_at = -math.inf
