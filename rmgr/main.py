@@ -27,6 +27,7 @@ GROUPS: dict[str, dict[str, tuple[str, str]]] = {
         "files": ("rmgr.cli.files", "list what your jobs have in the file store"),
         "why": ("rmgr.cli.jobs", "explain why a job waits, is suspended or ended"),
         "steps": ("rmgr.cli.steps", "list a job's steps"),
+        "stats": ("rmgr.cli.stats", "show what a job asked for and used, and a better request"),
         "shell": ("rmgr.cli.inside", "open a shell, or run a command, inside a running job"),
         "forward": ("rmgr.cli.inside", "reach a port of a job's host from this machine"),
         "kill": ("rmgr.cli.control", "end jobs, or send them a signal"),

@@ -163,6 +163,7 @@ class Agent:
                 a.progress.result for a in self._runner.attempts.values()
             ):
                 self._services.files.remove_all()
+            self._runner.save_samples()
             await self._meter.close()
 
     # Load.
@@ -458,6 +459,8 @@ class Agent:
                     reply.answers = self._meter.answer(question.names, self._owner.settings)
                 case wire.AskUse():
                     reply.uses = await measure_use(self._runner)
+                case wire.AskStats():
+                    reply.report = self._runner.report_now(question)
                 case wire.ReadLog():
                     reply.log = await tasks.read_log(question)
                 case wire.OpenPort():

@@ -9,9 +9,18 @@ from rmgr.client.messages import path_of
 from rmgr.client.transport import Connection
 from rmgr.frontend.arguments import Parser, job_id, words_of
 from rmgr.frontend.filters import check_names
-from rmgr.frontend.output import counted, local_time, say, show_json, show_table, warn, with_local_times
+from rmgr.frontend.output import (
+    counted,
+    local_time,
+    percent,
+    say,
+    show_json,
+    show_table,
+    warn,
+    with_local_times,
+)
 from rmgr.model.errors import Refusal
-from rmgr.model.units import format_duration
+from rmgr.model.units import format_duration, format_size
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -49,14 +58,18 @@ def _jobs(argv: list[str]) -> int:
     parser.value("-u", "--user", help="only this user's")
     parser.value("--state", read=words_of(*STATES), help=f"any of {', '.join(STATES)}, with commas")
     parser.value("-q", "--queue", help="only this queue's")
+    parser.value("--project", help="only this project's")
     parser.value("--name", help="only those of this name, which may hold * and ?")
     parser.value("--host", help="only those on this host")
     parser.switch("--elements", help="arrays' started elements too")
     parser.switch("--by-element", help="with --state, also the arrays that have an element in that state")
+    parser.switch("--usage", help="show their CPU time, memory and GPU use")
     parser.json_switch()
     arguments = parser.read(argv)
     connection = Connection()
-    filters = {name: getattr(arguments, name) for name in ("user", "state", "queue", "name", "host")}
+    filters = {
+        name: getattr(arguments, name) for name in ("user", "state", "queue", "project", "name", "host")
+    }
     if arguments.ids:
         named = list(each_job(arguments.ids, lambda each: connection.get(path_of("jobs", each))))
         if not named:
@@ -71,11 +84,11 @@ def _jobs(argv: list[str]) -> int:
         switches["by_element"] = arguments.by_element or None
         jobs, status = list(connection.items("/v1/jobs", **filters, **switches)), 0
     if not jobs:
-        check_names(connection, arguments.user, arguments.queue, arguments.host)
+        check_names(connection, arguments.user, arguments.queue, arguments.host, arguments.project)
     if arguments.json:
         show_json(jobs)
     elif jobs or not sys.stdout.isatty():
-        _show(jobs)
+        _show_usage(jobs) if arguments.usage else _show(jobs)
     else:
         say(
             "No jobs."
@@ -86,18 +99,34 @@ def _jobs(argv: list[str]) -> int:
 
 
 def _show(jobs: list[Json]) -> None:
-    titles = ("ID", "NAME", "USER", "QUEUE", "STATE", "SLOTS", "HOSTS", "TIME")
-    if not any(job.get("row") for job in jobs):
-        show_table((*titles, "REASON"), map(_row, jobs))
-        return
+    """A column that no job has is left out."""
+    has_projects, has_rows = (any(job.get(name) for job in jobs) for name in ("project", "row"))
     lines = []
     for job in jobs:
         *cells, reason = _row(job)
         values = _values(job.get("row") or {})
-        lines.append(
-            (*cells, values if len(values) <= _ROW_CHARS else f"{values[: _ROW_CHARS - 3]}...", reason)
-        )
-    show_table((*titles, "ROW", "REASON"), lines)
+        cells += [job.get("project")] * has_projects
+        cells += [values if len(values) <= _ROW_CHARS else f"{values[: _ROW_CHARS - 3]}..."] * has_rows
+        lines.append((*cells, reason))
+    titles = ("ID", "NAME", "USER", "QUEUE", "STATE", "SLOTS", "HOSTS", "TIME")
+    show_table((*titles, *["PROJECT"] * has_projects, *["ROW"] * has_rows, "REASON"), lines)
+
+
+def _show_usage(jobs: list[Json]) -> None:
+    def size(value: int | None) -> str | None:
+        return None if value is None else format_size(value)
+
+    has_gpus, lines = any(job["request"]["gpus"] for job in jobs), []
+    for job in jobs:
+        id, name, user, _, state, slots, _, time, _ = _row(job)
+        measured = job["cpu_seconds"] or job["peak_mem"]
+        cpu = format_duration(job["cpu_seconds"]) if measured else None, percent(job.get("cpu_use"))
+        mem = size(job["peak_mem"] or None), size(job["request"]["mem"])
+        count = job["request"]["gpus"] * (len(job["hosts"]) or 1)
+        gpus = count or None, percent(job.get("gpu_use")), size(job.get("peak_gpu_mem"))
+        lines.append((id, name, user, state, slots, time, *cpu, *mem, *(gpus if has_gpus else ())))
+    titles = ("ID", "NAME", "USER", "STATE", "SLOTS", "TIME", "CPU", "CPU_USE", "PEAK_MEM", "MEM")
+    show_table((*titles, *(("GPUS", "GPU_USE", "GPU_MEM") if has_gpus else ())), lines)
 
 
 def _values(row: Json) -> str:
@@ -118,6 +147,7 @@ def _passes(job: Json, arguments: Namespace) -> bool:
     return (
         arguments.user in (None, job["user"])
         and arguments.queue in (None, job["queue"])
+        and arguments.project in (None, job.get("project"))
         and arguments.host in (None, *(host["name"] for host in job["hosts"]))
         and not states.isdisjoint(arguments.state or STATES)
     )

@@ -12,16 +12,18 @@ from itertools import chain, islice
 from rmgr.client.transport import Connection
 from rmgr.frontend.arguments import Parser, past_time, words_of
 from rmgr.frontend.filters import check_names
-from rmgr.frontend.output import printable, show_json, show_table, warn, write
+from rmgr.frontend.output import percent, printable, show_json, show_table, warn, write
 from rmgr.model.units import format_duration, format_size
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from rmgr.client.messages import Json
 
-_GROUPS = ("user", "queue", "host", "name", "day", "week", "month")
+_GROUPS = ("user", "project", "queue", "host", "name", "day", "week", "month")
 _TIMES = ("slot_seconds", "cpu_seconds", "run_seconds", "suspended_seconds")
 _FIGURES = ("attempts", "failed", *_TIMES, "peak_mem", "cancelled", "unstarted")
+_GPU_FIGURES = ("gpu_seconds", "suspended_gpu_seconds", "gpus_unknown", "peak_gpu_mem")
+_WASTES = ("cpu", "mem", "gpu")
 _SWF_FAILED, _SWF_COMPLETED, _SWF_CANCELLED, _SWF_UNKNOWN = 0, 1, 5, -1
 
 
@@ -37,30 +39,38 @@ def run(argv: list[str]) -> int:
     )
     parser.value("--until", read=past_time, metavar="TIME", help="likewise; a date means its first instant")
     parser.value("-u", "--user", help="only this user's")
+    parser.value("--project", help="only this project's")
     parser.value("-q", "--queue", help="only this queue's")
     parser.value("--host", help="only on this host")
+    parser.switch("--waste", help="set what was booked against what was used, the most idle first")
     parser.json_switch()
     parser.switch("--csv", help="print CSV, in seconds and bytes")
     parser.switch("--swf", help="print each attempt in Standard Workload Format, for rmgr simulate")
     arguments = parser.read(argv)
     if arguments.json + arguments.csv + arguments.swf > 1:
         parser.error("give only one of --json, --csv and --swf")
-    filters = {name: getattr(arguments, name) for name in ("user", "queue", "since", "until")}
+    if arguments.waste and arguments.swf:
+        parser.error("give only one of --waste and --swf")
+    filters = {name: getattr(arguments, name) for name in ("user", "project", "queue", "since", "until")}
     if arguments.swf:
         attempts = (x for x in _items("/v1/attempts", **filters) if arguments.host in (None, *x["hosts"]))
         first = list(islice(attempts, 1))
         if not first:
-            check_names(Connection(), arguments.user, arguments.queue, arguments.host)
+            check_names(Connection(), arguments.user, arguments.queue, arguments.host, arguments.project)
         for line in swf_lines(chain(first, attempts)):
             write(line)
         return 0
     rows = list(_items("/v1/usage", by=arguments.by, host=arguments.host, **filters))
     if not rows:
-        check_names(Connection(), arguments.user, arguments.queue, arguments.host)
+        check_names(Connection(), arguments.user, arguments.queue, arguments.host, arguments.project)
+    if arguments.waste:
+        rows.sort(key=lambda row: [-_idle(row, what) for what in ("gpu", "cpu", "mem")])
     if arguments.json:
         show_json(rows)
     elif arguments.csv:
-        _show_csv(arguments.by, rows)
+        _show_csv(arguments.by, rows, arguments.waste)
+    elif arguments.waste:
+        _show_waste(arguments.by, rows)
     else:
         _show_table(arguments.by, rows)
     return 0
@@ -90,6 +100,7 @@ def _show_table(groups: list[str], rows: list[Json]) -> None:
         "RUN",
         "SUSPENDED",
         "PEAK_MEM",
+        "GPU_TIME",
     )
     cells = (
         (
@@ -100,18 +111,61 @@ def _show_table(groups: list[str], rows: list[Json]) -> None:
             row.get("unstarted", 0),
             *(format_duration(row[name]) for name in _TIMES),
             format_size(row["peak_mem"]),
+            _gpu_time(row, "gpu_seconds"),
         )
         for row in rows
     )
     show_table(header, cells)
 
 
-def _show_csv(groups: list[str], rows: list[Json]) -> None:
+def _gpu_time(row: Json, name: str) -> str:
+    if row.get(name) is None:
+        return "unknown"
+    return (">=" if row["gpus_unknown"] else "") + format_duration(row[name])
+
+
+def _waste(row: Json, what: str) -> Json:
+    return row.get("waste", {}).get(what) or {}
+
+
+def _idle(row: Json, what: str) -> float:
+    sums = _waste(row, what)
+    return float(sums["booked"] - sums["used"]) if sums else 0.0
+
+
+def _show_waste(groups: list[str], rows: list[Json]) -> None:
+    def cells(row: Json, what: str) -> tuple[str | None, str | None]:
+        if not (sums := _waste(row, what)):
+            unknown = what == "gpu" and row.get("gpu_seconds") != 0
+            return ("unknown", "unknown") if unknown else (None, None)
+        booked = (
+            f"{format_size(sums['booked'] / 3600)}*h" if what == "mem" else format_duration(sums["booked"])
+        )
+        return booked, percent(sums["used"] / sums["booked"])
+
+    titles = (f"{what.upper()}_{column}" for what in _WASTES for column in ("BOOKED", "USED"))
+    lines = (
+        (
+            *(row["group"].get(name) for name in groups),
+            row["attempts"],
+            *(cell for what in _WASTES for cell in cells(row, what)),
+            _gpu_time(row, "suspended_gpu_seconds"),
+        )
+        for row in rows
+    )
+    show_table((*map(str.upper, groups), "ATTEMPTS", *titles, "GPU_SUSPENDED"), lines)
+
+
+def _show_csv(groups: list[str], rows: list[Json], with_waste: bool) -> None:
+    """What is unknown is an empty cell."""
+    sums = [(what, key) for what in _WASTES for key in ("attempts", "booked", "used") if with_waste]
     writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow([*groups, *_FIGURES])
+    writer.writerow([*groups, *_FIGURES, *_GPU_FIGURES, *(f"{what}_{key}" for what, key in sums)])
     for row in rows:
         labels = [_as_text(row["group"].get(name, "")) for name in groups]
-        writer.writerow([*labels, *(round(row.get(name, 0), 3) for name in _FIGURES)])
+        figures = [*(row.get(name, 0) for name in _FIGURES), *map(row.get, _GPU_FIGURES)]
+        figures += [_waste(row, what).get(key) for what, key in sums]
+        writer.writerow([*labels, *(None if value is None else round(value, 3) for value in figures)])
 
 
 def _as_text(cell: str) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from rmgr.client.messages import path_of
-from rmgr.model.errors import Refusal, quoted
+from rmgr.model.errors import Refusal, nearest, quoted
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -11,9 +11,13 @@ if TYPE_CHECKING:
 
 
 def check_names(
-    connection: Connection, user: str | None = None, queue: str | None = None, host: str | None = None
+    connection: Connection,
+    user: str | None = None,
+    queue: str | None = None,
+    host: str | None = None,
+    project: str | None = None,
 ) -> None:
-    """Refuses a user, queue or host that neither exists nor appears in the history of jobs.
+    """Refuses a user, queue, host or project that neither exists nor appears in the history of jobs.
 
     Call it when a listing came out empty.
     """
@@ -24,6 +28,10 @@ def check_names(
         except Refusal as refusal:
             if refusal.code != "not_found" or not _has_history(connection, {kind: name}):
                 raise
+    if project:
+        known = [each["name"] for each in connection.items("/v1/projects")]
+        if project not in known and not _has_history(connection, {"project": project}):
+            raise Refusal("not_found", f"there is no project {quoted(project)}{nearest(project, known)}")
     if user and not _may_exist(connection, user) and not _has_history(connection, {"user": user}):
         raise Refusal(
             "not_found", f"there is no user {quoted(user)} here, and the cluster has no job of theirs"

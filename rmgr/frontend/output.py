@@ -160,5 +160,9 @@ def reasons_text(job: Json) -> str:
     return with_local_times("; ".join(reason["text"] for reason in job["reasons"]))
 
 
+def percent(share: float | None) -> str | None:
+    return None if share is None else f"{share:.0%}"
+
+
 def counted(counts: dict[str, int]) -> str:
     return ", ".join(f"{count} {state}" for state, count in counts.items() if count)

@@ -26,6 +26,7 @@ FEATURES = {
     "inside": "open a shell or a port inside a job",
     "steps": "run a step, or signal only a job's script or its tasks",
     "image": "run a job in a container",
+    "stats": "say what a job has used over time",
 }
 
 

@@ -138,6 +138,7 @@ def _measure(handle: object, device: Device) -> Device:
         use=use,
         other_use=_other_use(clients, shares, use),
         clients=clients or (),
+        lists_clients=clients is not None,
     )
 
 

@@ -39,6 +39,8 @@ class Device(Struct, frozen=True):
     nodes: tuple[Nodes, ...] = ()
     # Why it cannot be used, in words that follow "GPU 0".
     fault: str | None = None
+    # Where the driver does not, an empty `clients` says nothing.
+    lists_clients: bool = True
 
 
 class Survey(Struct, frozen=True):

@@ -17,12 +17,13 @@ from rmgr.model.errors import Refusal
 from rmgr.model.reasons import Reason
 from rmgr.model.records import Launch, Result, split_job_id
 from rmgr.system.accounts import Account, Accounts, own_name
-from rmgr.wire.messages import Forget, Order, Report, SendSignal, Start, TrialLaunch
+from rmgr.wire.messages import AskStats, Forget, Order, Report, SendSignal, Start, TrialLaunch
 from rmgr_agent.jobs.attempt.attempt import Attempt
 from rmgr_agent.jobs.attempt.progress import MAIN, Progress, attempt_name, host_fault
 from rmgr_agent.jobs.attempt.report import report_of
 from rmgr_agent.jobs.attempt.table import AttemptTable
 from rmgr_agent.jobs.executor import LocalExecutor
+from rmgr_agent.jobs.sampling import Sampling
 from rmgr_agent.jobs.services import HostServices
 from rmgr_agent.jobs.tasks.tasks import Tasks
 from rmgr_agent.jobs.trial import try_launch
@@ -30,8 +31,8 @@ from rmgr_agent.jobs.troubles import Troubles
 from rmgr_agent.keeper import processes
 from rmgr_agent.keeper.protocol import Event
 
-# For jobs that have no memory limit to enforce by sampling.
-_USAGE_EVERY_SECONDS = 10.0
+# Until then, a round's delay between a sample and its report would distort the share of CPU time.
+_YOUNG_SECONDS = 60.0
 # For the status of a process that has gone to arrive from the supervisor.
 _STATUS_SECONDS = 1.0
 log = logging.getLogger(__name__)
@@ -61,8 +62,7 @@ class Runner:
         self._touched: dict[str, Attempt] = {}
         self._timers: dict[str, tuple[float, asyncio.TimerHandle]] = {}
         self._preparing: set[asyncio.Task[None]] = set()
-        self._measured_at: dict[str, float] = {}
-        self._unreported: set[str] = set()
+        self._sampling = Sampling(services)
         # Forgotten by the master, but kept on disk and by the keeper until their output has been fetched.
         self._lingering: set[str] = set()
         self._early_events: list[tuple[Event, list[int]]] = []
@@ -170,13 +170,13 @@ class Runner:
 
     def _enter(self, attempt: Attempt) -> Attempt:
         attempt.executor = self.executors[attempt.name] = LocalExecutor(self.services, attempt)
-        self._measured_at[attempt.name] = time.monotonic()
         if attempt.first_host and attempt.start.launch.attach:
             self.tasks.open(attempt.name, MAIN)
         return attempt
 
     def _discard(self, attempt: Attempt) -> None:
-        del self.executors[attempt.name], self._measured_at[attempt.name]
+        del self.executors[attempt.name]
+        self._sampling.forget(attempt.name)
         self._touched.pop(attempt.name, None)
         self._set_timer(attempt, math.inf)
         self._lingering.add(attempt.name)
@@ -312,26 +312,35 @@ class Runner:
             if progress.pause == "frozen":
                 # Anyone may have sent SIGCONT, or moved a process out of the cgroup.
                 executor.freeze()
-                continue
-            executor.look_at_shm()
-            limit = None if executor.tracker.counts_memory else attempt.start.mem
-            due = now - self._measured_at[attempt.name] >= _USAGE_EVERY_SECONDS
-            if limit or due or not progress.peak_mem:
-                used = executor.sample_memory()
-                progress.peak_mem = max(progress.peak_mem, used)
-                if limit and used > limit:
-                    attempt.end(attempt.over_memory(), now, 0.0)
-                    self.touch(attempt)
-            if due:
-                self._measured_at[attempt.name] = now
-                progress.cpu_seconds = max(progress.cpu_seconds, executor.cpu_seconds())
-                self._unreported.add(attempt.name)
+            else:
+                executor.look_at_shm()
+            used, limit = self._sampling.look(attempt, executor, now), attempt.start.mem
+            if limit and used and used > limit:
+                attempt.end(attempt.over_memory(), now, 0.0)
+                self.touch(attempt)
 
     def report_usage(self) -> None:
         """In answer to a Ping, so that the master sets the pace."""
-        names, self._unreported, now = self._unreported, set(), time.monotonic()
+        names, self._sampling.unreported, now = self._sampling.unreported, set(), time.monotonic()
         live = [a for name in names if (a := self.attempts.get(name)) and not a.progress.result]
+        for attempt in live:
+            if attempt.use and now - attempt.use.began < _YOUNG_SECONDS:
+                self._sampling.look_at_cpu(attempt, now)
         self._send([report_of(attempt, now) for attempt in live])
+
+    def report_now(self, question: AskStats) -> Report | None:
+        attempt, now = self.table.find(question.job, question.attempt), time.monotonic()
+        if attempt is None:
+            return None
+        if attempt.use is None and attempt.ready and not attempt.progress.result:
+            self._sampling.look(attempt, self.executors[attempt.name], now)
+        self._sampling.look_at_cpu(attempt, now)
+        return report_of(attempt, now, with_series=True)
+
+    def save_samples(self) -> None:
+        """For the next agent."""
+        for attempt in self.attempts.values():
+            self._sampling.save(attempt, time.monotonic())
 
     # From the keeper.
 
@@ -419,6 +428,7 @@ class Runner:
             attempt = Attempt(journal.start, progress, self._is_first(journal.start.allocation[0].host))
             self.attempts[name] = self._enter(attempt)
             self.executors[name].keeper_has_progress = name in kept
+            self._sampling.recover(attempt)
             for told in journal.events:
                 attempt.take_event(told)
             if journal.boot_id != spool.boot_id:
@@ -432,6 +442,7 @@ class Runner:
         self.services.tmpdirs.sweep(
             {a.progress.tmpdir for a in self.attempts.values() if not a.progress.result}
         )
+        self._sampling.sweep(self.attempts)
         self.recovered.set()
         for event, descriptors in self._early_events:
             self.on_event(event, descriptors)

@@ -335,6 +335,8 @@ class Attempt(AttemptState):
             result,
             self.last_exit() or (progress.pause_since if self.rebooted else now),
         )
+        if self.use and not self.rebooted:
+            self.use.take_cpu(progress.ended_at, progress.cpu_seconds)
         self.executor.clean_up()
 
     def shortage(self) -> Reason | None:

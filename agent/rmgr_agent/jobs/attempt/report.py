@@ -11,7 +11,7 @@ from rmgr_agent.jobs.attempt.state import AttemptState, is_task
 MAX_ACCOUNTED_TASKS = 1000
 
 
-def report_of(attempt: AttemptState, now: float) -> Report:
+def report_of(attempt: AttemptState, now: float, with_series: bool = False) -> Report:
     progress = attempt.progress
     started = attempt.first_host and attempt.began_at() is not None
     stage: Literal["starting", "running", "suspended", "ended"] = "starting"
@@ -35,6 +35,12 @@ def report_of(attempt: AttemptState, now: float) -> Report:
     if progress.result:
         report.ended_ago = 0.0 if attempt.rebooted else max(0.0, now - progress.ended_at)
         report.tasks = _task_usage(attempt) if attempt.start.account_tasks else ()
+    if log := attempt.use:
+        # After a reboot, the clock says nothing of when it ended.
+        end = log.began + log.cpu_at if attempt.rebooted else progress.ended_at if progress.result else now
+        report.measures = log.measures(end, attempt.seconds(now)[1])
+        if with_series or (progress.result and len(log.points) > 1):
+            report.series = log.series(end)
     return report
 
 

@@ -12,6 +12,7 @@ from rmgr.model.records import Result
 from rmgr.wire.messages import SHELL_SUFFIX, Order, Start
 from rmgr_agent.jobs.attempt.phases import FETCH, IMAGE, STEP_NAMES, UNDO_NAMES
 from rmgr_agent.jobs.attempt.progress import TASK_PREFIX, Process, Progress, attempt_name
+from rmgr_agent.jobs.attempt.uselog import UseLog
 from rmgr_agent.keeper.protocol import JournalEvent
 
 
@@ -40,6 +41,8 @@ class AttemptState:
         self.notices: dict[str, Reason] = {}
         self.thawed_at = -math.inf
         self.rebooted = False
+        # From the first round in which it runs.
+        self.use: UseLog | None = None
 
     def obey(self, order: Order, now: float) -> None:
         self.progress.order, self.progress.local_reasons = replace(order, start=None), None

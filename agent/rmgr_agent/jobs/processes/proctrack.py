@@ -178,6 +178,13 @@ class Cgroup:
         )
         return max(seen, sum(process.cpu_seconds for process in self._known()))
 
+    def charged_bytes(self) -> int | None:
+        """What counts against its memory limit and cannot be dropped, as the cache of files can."""
+        if not self.counts_memory:
+            return None
+        stat = b"\n" + read(f"{self._path}/memory.stat")
+        return int(sum(number_after(label, stat) or 0 for label in (b"\nanon ", b"\nshmem ")))
+
     def ran_out_of_memory(self) -> bool:
         # `oom` counts hits of this limit; `oom_kill` alone may be the whole machine's shortage.
         events = ("memory.events", b"\noom "), ("memory.events", b"\noom_kill ")
@@ -244,6 +251,9 @@ class Tree:
             else:
                 ended += process.cpu_seconds
         return ended + ticks / processes.TICKS_PER_SECOND
+
+    def charged_bytes(self) -> int | None:
+        return None
 
     def ran_out_of_memory(self) -> bool:
         return False
