@@ -185,7 +185,7 @@ class FakeAgent:
 
 def _lasting(record):
     """Counts that agents report again are not worth a commit."""
-    parts = tuple(replace(part, cpu_seconds=0.0, peak_mem=0) for part in record.parts)
+    parts = tuple(replace(part, cpu_seconds=0.0, peak_mem=0, measures=None) for part in record.parts)
     return replace(record, run_seconds=0.0, suspended_seconds=0.0, parts=parts)
 
 

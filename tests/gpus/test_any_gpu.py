@@ -90,6 +90,26 @@ def test_a_computation_outside_withholds_its_gpu_and_a_job_does_not(rig):
     ] == [(None, id)] * len(cards)
 
 
+def test_a_jobs_gpu_time_use_and_memory_are_recorded(rig):
+    lab, _ = rig.start().lab, free_cards(rig)
+    id, counter = rig.hold(1024)
+    is_whole = not gpus_of(lab.job(id))[0].startswith("MIG")
+
+    def measured():
+        (attempt,) = lab.api("GET", f"/v1/jobs/{id}/stats")["attempts"]
+        return (attempt["peak_gpu_mem"] or 0) >= 2**30 and (attempt["gpu_use"] or not is_whole)
+
+    eventually(lambda: lab.job(id)["run_seconds"] > 4 and measured())
+    counter.finish()
+    job, (attempt,) = lab.wait(id), lab.json("stats", id)["attempts"]
+    # A context takes some hundreds of megabytes of its own.
+    assert 2**30 <= attempt["peak_gpu_mem"] == job["peak_gpu_mem"] < 3 * 2**30
+    assert 0 < attempt["gpu_use"] <= 1 if is_whole else attempt["gpu_use"] is None
+    (row,) = lab.json("usage")
+    assert row["gpu_seconds"] == pytest.approx(job["run_seconds"], abs=0.01)
+    assert "GPU_USE" in lab.rmgr("stats", id).stdout and "GPU_USE" in lab.rmgr("jobs", "-a", "--usage").stdout
+
+
 def test_a_desktop_withholds_no_gpu(rig):
     rig.open_desktop()
     desktops = [

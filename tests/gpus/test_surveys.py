@@ -13,6 +13,7 @@ from rmgr_agent.gpus.access import variables
 from rmgr_agent.gpus.inventory import Inventory
 from rmgr_agent.gpus.outsiders import BUSY_SECONDS, CALM_SECONDS, GAP_SECONDS, Outsiders
 from rmgr_agent.gpus.survey import Client, Device, Survey
+from rmgr_agent.gpus.use import GpuSample, sample_gpus
 from tests.agent.load.standins import Puppet
 from tests.e2e.lab import eventually
 from tests.gpus.rigs import GPU_IS_LOST, RESET_REQUIRED, G, Machine, split_card
@@ -48,6 +49,38 @@ def job():
     keeper = Puppet("rmgr-keeper")
     yield keeper.pid
     keeper.end()
+
+
+def test_a_jobs_use_leaves_out_the_desktop_and_is_unknown_where_it_cannot_be_told(machine, look, job):
+    first, second, _ = (gpu.uuid for gpu in machine.gpus)
+    machine.use(job, 0, mem=2 * G, percent=60)
+    machine.use(os.getpid(), 0, "CG", 50 * M, percent=15)
+    assert sample_gpus(look(), [first, second]) == (pytest.approx(0.6), 2 * G, {first})
+    assert sample_gpus(look(), [second]) == (0, 0, set())
+    machine.fail("nvmlDeviceGetProcessUtilization", NOT_SUPPORTED)
+    assert sample_gpus(look(), [first]) == (None, 2 * G, {first})
+    machine.gpus[1].error = GPU_IS_LOST
+    assert sample_gpus(look(), [first, second]) == GpuSample()
+
+
+def test_a_mig_instance_gives_a_jobs_memory_and_no_use(machine, look, job):
+    machine.gpus = split_card()
+    machine.use(job, 2, percent=60)
+    assert sample_gpus(look(), [uuid := machine.gpus[2].uuid]) == (None, G, {uuid})
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"clients": (Client(7, True, False, G),)}, GpuSample()),
+        ({"lists_clients": False}, GpuSample()),
+        ({"clients": (Client(7, True, False, of_job=True),)}, GpuSample(0.5, None, frozenset("u"))),
+    ],
+    ids=["another_pid_namespace", "no_list", "no_size"],
+)
+def test_what_the_driver_leaves_out_is_not_taken_for_zero(fields, expected):
+    stock = Inventory().take(Survey((Device("u", "bus", use=0.5, other_use=0.0, **fields),)), 1.0)
+    assert sample_gpus(stock, ["u"]) == expected
 
 
 def test_the_indices_tell_jobs_from_others(machine, look, job):

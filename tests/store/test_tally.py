@@ -1,0 +1,95 @@
+"""Sums of attempts, and searches by project, on SQLite and on PostgreSQL."""
+
+from datetime import UTC
+
+import pytest
+from msgspec.structs import replace
+
+from rmgr.core.state.effects import Effects
+from rmgr.core.state.job import Job
+from rmgr.model.measures import Measures
+from rmgr.model.reasons import Reason
+from rmgr.model.records import AttemptRecord, JobRecord, Launch, Needs, Result
+from rmgr.model.usageviews import Booked, Waste
+from rmgr.store.batch import encode_effects
+from rmgr.store.history import AttemptFilter, JobFilter
+from rmgr.store.usage import Tally
+
+OLD = AttemptRecord(
+    "1", 1, "n", "ada", "q", {"a": 2}, 2, 1, 101, Result(Reason("exit"), 0),
+    run_seconds=100, suspended_seconds=10, cpu_seconds=50, peak_mem=3,
+)  # fmt: skip
+NEW = replace(OLD, mem=12, gpus=2, measures=Measures(gpu_use=0.25, peak_gpu_mem=7), project="vision")
+
+
+@pytest.fixture
+def commit(store):
+    store.raise_epoch()
+
+    def commit(*attempts, jobs=()):
+        effects = Effects()
+        effects.attempts += attempts
+        effects.jobs.update((record.id, Job(record)) for record in jobs)
+        store.commit(encode_effects(effects))
+
+    return commit
+
+
+def sums(history, *by, **wanted):
+    tally = Tally(AttemptFilter(**wanted), by, None, UTC)
+    while tally.step(history):
+        pass
+    return {",".join(row.group.values()): row for row in tally.rows()}
+
+
+def test_unknown_is_never_zero(commit, history):
+    plain = replace(OLD, mem=0, gpus=0)
+    named = {"old": [OLD], "plain": [plain], "old+plain": [OLD, plain], "old+new": [OLD, NEW]}
+    commit(*(replace(each, name=name) for name, some in named.items() for each in some))
+    assert {
+        name: (row.gpu_seconds, row.suspended_gpu_seconds, row.gpus_unknown, row.peak_gpu_mem)
+        for name, row in sums(history, "name").items()
+    } == {
+        "old": (None, None, 1, None),
+        "plain": (0, 0, 0, None),
+        "old+plain": (None, None, 1, None),
+        "old+new": (200, 20, 1, 7),
+    }
+
+
+def test_waste_compares_the_same_attempts(commit, history):
+    never_measured, greedy = (
+        replace(NEW, cpu_seconds=0, peak_mem=0, measures=None),
+        replace(OLD, cpu_seconds=900),
+    )
+    with_tasks = replace(OLD, task_cpu_seconds=30), replace(OLD, task="t", slots=0, cpu_seconds=30)
+    commit(NEW, never_measured, greedy, *with_tasks)
+    (row,) = sums(history).values()
+    assert row.waste == Waste(Booked(3, 600, 50 + 200 + 80), Booked(1, 1200, 300), Booked(1, 200, 50))
+    assert row.gpu_seconds == 400
+
+
+def test_gpus_are_split_evenly_between_hosts(commit, history):
+    commit(replace(NEW, hosts={"a": 3, "b": 1}, slots=4))
+    by_host = {host: (row.slot_seconds, row.gpu_seconds) for host, row in sums(history, "host").items()}
+    assert by_host == {"a": (300, 100), "b": (100, 100)}
+
+
+def test_by_project_and_only_one_project(commit, history):
+    job = JobRecord(1, "n", "ada", "q", Needs(), Launch(command=("true",)), 1, project="vision")
+    # Its body holds the same bytes as a job of that project.
+    lookalike = replace(job, number=2, project=None, notes=(("project", "vision"),))
+    commit(
+        OLD, NEW, replace(NEW, project="vision2"), jobs=[job, lookalike, replace(job, number=3, project="v")]
+    )
+    assert list(sums(history, "project")) == ["", "vision", "vision2"]
+    assert history.attempts(AttemptFilter(project="vision"), (0, 0), 1) == ([NEW], None, 0)
+    assert history.jobs(JobFilter(project="vision"), (0, 0), 10) == ([job], None)
+
+
+def test_a_jobs_attempts_are_read_within_a_bound(commit, history):
+    attempts = [replace(NEW, job=job, attempt=n) for job, n in (("1.1", 1), ("1.2", 1), ("1.2", 2))]
+    commit(attempts[1], attempts[0], replace(NEW, job="2"), attempts[2])
+    assert history.attempts_of(1, None, 3) == (attempts, True)
+    assert history.attempts_of(1, None, 2) == (attempts[1:], False)
+    assert history.attempts_of(1, 1, 2) == (attempts[:1], True)
