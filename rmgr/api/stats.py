@@ -104,6 +104,8 @@ async def stats(call: Call, id: str, query: StatsQuery) -> usageviews.Stats:
     live = await _under_way(call, job)
     record, asked = replace(job.record), _asked(job)
     total = job.array.indices.size if job.array else None
+    queue = call.state.compiled.config.queues.get(record.queue)
+    releases_gpus = queue is not None and queue.release_gpus
     await call.term.committed()
 
     def work_out(history: History) -> usageviews.Stats:
@@ -115,7 +117,14 @@ async def stats(call: Call, id: str, query: StatsQuery) -> usageviews.Stats:
         for each in ran:
             each.cpu_seconds += each.task_cpu_seconds
         per_slot = not record.needs.mem and bool(record.needs.mem_per_slot)
-        advice = Advice(asked, ran, succeeded=record.state == "done", whole=whole, per_slot=per_slot)
+        advice = Advice(
+            asked,
+            ran,
+            succeeded=record.state == "done",
+            whole=whole,
+            per_slot=per_slot,
+            releases_gpus=releases_gpus,
+        )
         own = ran if total is None else []
         chosen = next((each for each in reversed(own) if query.attempt in (None, each.attempt)), None)
         if query.attempt and chosen is None:

@@ -44,13 +44,23 @@ def _measures(attempt: AttemptRecord) -> Measures:
 
 class Advice:
     def __init__(
-        self, asked: Asked, attempts: Sequence[AttemptRecord], *, succeeded: bool, whole: bool, per_slot: bool
+        self,
+        asked: Asked,
+        attempts: Sequence[AttemptRecord],
+        *,
+        succeeded: bool,
+        whole: bool,
+        per_slot: bool,
+        releases_gpus: bool,
     ) -> None:
-        """`attempts` are those that ran. `whole`: none is left out. `per_slot`: its memory goes with its slots."""
+        """`attempts` are those that ran, and `whole` says that none is left out.
+
+        With `per_slot` its memory goes with its slots, and with `releases_gpus` it must hold its GPUs' too.
+        """
         self.suggestions: list[Suggestion] = []
         self.notes: list[str] = []
         self._asked, self._attempts, self._per_slot = asked, attempts, per_slot
-        self._succeeded, self._whole = succeeded, whole
+        self._succeeded, self._whole, self._releases_gpus = succeeded, whole, releases_gpus
         if attempts:
             self._who = "it" if all(each.job == attempts[0].job for each in attempts) else "an element"
             self._memory()
@@ -97,6 +107,8 @@ class Advice:
     def _doubt_of_peak(self) -> str | None:
         if self._ended_by(*_OUT_OF_MEMORY):
             return "an attempt was killed for want of memory"
+        if self._releases_gpus and self._asked.gpus:
+            return "while it is suspended, its memory must hold that of its GPUs too"
         if any(
             each.run_seconds < _MEM_SECONDS or _measures(each).watched < _WELL_WATCHED
             for each in self._attempts

@@ -22,7 +22,7 @@ def test_each_command_has_an_example(rmgr, command):
     [
         (["sumbit"], "did you mean 'submit'"),
         (["token", "lst"], "did you mean 'list'"),
-        (["stats"], "not a command; see rmgr --help"),
+        (["summary"], "not a command; see rmgr --help"),
         (["submit", "--name", "\u201ca", "b\u201d", "--", "true"], "curly quote"),
         (["submit", "--env", "A=\u201ca", "b\u201d", "--", "true"], "curly quote"),
         (["submit", "--where", "\u2018mem>1G\u2019", "--", "true"], "curly quote"),

@@ -27,8 +27,10 @@ def measured(**fields):
     return replace(DONE, measures=replace(MEASURES, **fields))
 
 
-def advise(*attempts, asked=ASKED, succeeded=True, whole=True, per_slot=False):
-    return Advice(asked, attempts, succeeded=succeeded, whole=whole, per_slot=per_slot)
+def advise(*attempts, asked=ASKED, succeeded=True, whole=True, per_slot=False, releases_gpus=False):
+    return Advice(
+        asked, attempts, succeeded=succeeded, whole=whole, per_slot=per_slot, releases_gpus=releases_gpus
+    )
 
 
 def options(*attempts, **how):
@@ -75,6 +77,10 @@ def test_nothing_less_without_the_whole_story(how):
 )
 def test_no_less_memory(attempts):
     assert "mem" not in options(*attempts)
+
+
+def test_no_less_memory_where_it_must_hold_the_gpus_too():
+    assert "mem" not in options(DONE, releases_gpus=True)
 
 
 def test_a_limit_that_was_hit_is_doubled_however_low_the_samples():
