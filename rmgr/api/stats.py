@@ -77,7 +77,9 @@ async def _under_way(call: Call, job: Job) -> AttemptRecord | None:
 def _asked(job: Job) -> usageviews.Asked:
     needs = job.record.needs
     slots = sum(part.slots for part in job.record.parts) or needs.slots
-    return usageviews.Asked(slots, needs.mem_for(slots) or None, needs.gpus, needs.gpu_mem, needs.time)
+    return usageviews.Asked(
+        slots, needs.mem_for(slots) or None, needs.gpus, needs.gpu_mem, needs.time, needs.mem_limit
+    )
 
 
 def _gaps(attempt: AttemptRecord) -> list[str]:

@@ -100,8 +100,8 @@ def _show_elements(elements: Json, has_gpus: bool) -> None:
     if not elements["counted"]:
         say(f"None of its {elements['total']} elements has run to an end yet.")
         return
-    ends = counted({f"by {code}": count for code, count in elements["end_reasons"].items()})
-    say(f"Of {elements['counted']} of its {elements['total']} elements, which ended {ends}:")
+    ends = counted(elements["end_reasons"])
+    say(f"The figures are for {elements['counted']} of its {elements['total']} elements. Their ends: {ends}.")
     rows = []
     for name, title, write in _SPREADS:
         if spread := elements[name]:

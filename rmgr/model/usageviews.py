@@ -109,6 +109,7 @@ class Asked(Struct):
     gpus: Annotated[int, Meta(description="On each host.")]
     gpu_mem: int | None
     time: float | None
+    mem_limit: Annotated[int | None, Meta(description="null: what is booked. 0: only the queue's.")] = None
 
 
 class AttemptStats(Struct):
@@ -170,7 +171,7 @@ class UseSeries(Struct):
 
 
 class Suggestion(Struct):
-    field: Annotated[str, Meta(description="The field of a request: slots, mem, time or gpus.")]
+    field: Annotated[str, Meta(description="The field of a request: slots, mem, mem_limit, time or gpus.")]
     value: int
     option: Annotated[str, Meta(description="As it is typed, such as `--mem 2G`.")]
     text: Annotated[str, Meta(description="Why.")]

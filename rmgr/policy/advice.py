@@ -69,10 +69,10 @@ class Advice:
             self._gpus()
 
     def _suggest(self, field: str, value: int, why: str) -> None:
-        typed = {"mem": format_size, "time": format_duration}.get(field, str)(value)
+        typed = {"mem": format_size, "mem_limit": format_size, "time": format_duration}.get(field, str)(value)
         if field == "mem" and self._per_slot:
             why += "; give it in place of --mem-per-slot"
-        self.suggestions.append(Suggestion(field, value, f"--{field} {typed}", why))
+        self.suggestions.append(Suggestion(field, value, f"--{field.replace('_', '-')} {typed}", why))
 
     def _ended_by(self, *codes: str) -> list[AttemptRecord]:
         return [attempt for attempt in self._attempts if attempt.result.reason.code in codes]
@@ -88,12 +88,13 @@ class Advice:
         # Each host has its own part of the limit, so the fullest one counts.
         peak = max(max(each.peak_mem, (each.fullest or 0) * (each.mem or 0)) for each in self._attempts)
         used = f"{self._who} used {format_size(peak)}"
+        killed = self._ended_by("memory_limit")
         if not booked:
             if peak >= 2**30:
                 self.notes.append(
                     f"No memory is booked, and {used}. With --mem, it gets a host that has room."
                 )
-        elif any((each.mem or booked) >= booked for each in self._ended_by("memory_limit")):
+        elif self._asked.mem_limit is None and any((each.mem or booked) >= booked for each in killed):
             why = f"{self._who} went over its memory limit; how much it needs is not known"
             self._suggest("mem", _round_size(max(2 * booked, _MEM_MARGIN * peak)), why)
         elif peak >= _CLOSE * booked:
@@ -103,6 +104,16 @@ class Advice:
                 self.notes.append(f"Less memory is not suggested: {doubt}.")
             else:
                 self._suggest("mem", less, f"{used} of {format_size(booked)}")
+        if limit := self._asked.mem_limit:
+            to_book = max((each.value for each in self.suggestions), default=0)
+            if killed and not self._succeeded:
+                wanted = max(2 * limit, _MEM_MARGIN * peak, to_book)
+                self._suggest("mem_limit", _round_size(wanted), f"{self._who} went over its memory limit")
+            elif peak >= _CLOSE * limit or to_book > limit:
+                wanted = max(_MEM_MARGIN * peak, to_book)
+                self._suggest(
+                    "mem_limit", _round_size(wanted), f"{used}, and is killed at {format_size(limit)}"
+                )
 
     def _doubt_of_peak(self) -> str | None:
         if self._ended_by(*_OUT_OF_MEMORY):

@@ -23,13 +23,12 @@ def stats(lab, id):
 
 
 def test_a_young_job_has_its_figures_and_no_suggestion_of_less(lab):
-    lab.start()
+    # No ping, which paces the usual reports, comes while it is young.
+    lab.start(inactivity_limit=1000)
     id = lab.submit(HOLD, mem=1024 * M, time=86400)
     first = eventually(lambda: (job := lab.job(id))["peak_mem"] and job)
     assert first["run_seconds"] < 9
-    eventually(
-        lambda: lab.job(id)["peak_mem"] >= 48 * M and stats(lab, id)["attempts"][0]["peak_mem"] >= 60 * M
-    )
+    eventually(lambda: stats(lab, id)["attempts"][0]["peak_mem"] >= 60 * M)
     shown = lab.json("stats", id)
     (running,) = shown["attempts"]
     assert (running["ended_at"], running["mem"], running["gpu_seconds"]) == (None, 1024 * M, 0)
@@ -40,7 +39,7 @@ def test_a_young_job_has_its_figures_and_no_suggestion_of_less(lab):
     row = dict(zip(titles, cells, strict=True))
     assert row["MEM"] == "1G" and row["PEAK_MEM"].endswith("M") and row["CPU_USE"].endswith("%")
     lab.agents["a"].kill()
-    assert stats(lab, id)["attempts"][0]["peak_mem"] >= 48 * M
+    assert stats(lab, id)["attempts"][0]["peak_mem"] >= first["peak_mem"]
 
 
 def test_an_array_is_summed_up_and_a_limit_that_was_hit_is_raised(lab):

@@ -88,6 +88,14 @@ def test_a_limit_that_was_hit_is_doubled_however_low_the_samples():
     assert options(ended("time_limit"), succeeded=False) == {"time": "2d"}
 
 
+def test_a_limit_apart_from_the_booking_is_the_one_that_is_raised():
+    killed, apart = ended("memory_limit"), replace(ASKED, mem_limit=40 * G)
+    assert options(killed, asked=apart, succeeded=False) == {"mem_limit": "80G"}
+    close = options(ended("running", peak_mem=30 * G), asked=apart, succeeded=False)
+    assert close == {"mem": "45G", "mem_limit": "45G"}
+    assert advise(killed, asked=apart, succeeded=False).suggestions[0].option == "--mem-limit 80G"
+
+
 def test_a_running_job_close_to_its_limits_gets_more():
     close = ended("running", peak_mem=30 * G, run_seconds=22 * HOUR, cpu_seconds=16 * 22 * HOUR)
     assert options(close, succeeded=False) == {"mem": "45G", "time": "1d9h", "slots": "16"}

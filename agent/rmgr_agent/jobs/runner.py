@@ -291,6 +291,9 @@ class Runner:
         """Each round: usage, memory limits, and processes whose end no keeper will tell of."""
         with self.services.orphans.one_look():
             self._look_at_attempts()
+        if self._sampling.urgent:
+            names, self._sampling.urgent, now = self._sampling.urgent, set(), time.monotonic()
+            self._send([report_of(attempt, now) for attempt in self._live(names)])
         self.tasks.drop_stale()
         self.services.cache.tick()
         self.services.images.tick()
@@ -319,10 +322,13 @@ class Runner:
                 attempt.end(attempt.over_memory(), now, 0.0)
                 self.touch(attempt)
 
+    def _live(self, names: set[str]) -> list[Attempt]:
+        return [a for name in names if (a := self.attempts.get(name)) and not a.progress.result]
+
     def report_usage(self) -> None:
         """In answer to a Ping, so that the master sets the pace."""
         names, self._sampling.unreported, now = self._sampling.unreported, set(), time.monotonic()
-        live = [a for name in names if (a := self.attempts.get(name)) and not a.progress.result]
+        live = self._live(names)
         for attempt in live:
             if attempt.use and now - attempt.use.began < _YOUNG_SECONDS:
                 self._sampling.look_at_cpu(attempt, now)

@@ -18,6 +18,8 @@ from rmgr_agent.jobs.services import HostServices
 _SAVE_EVERY_SECONDS = 60.0
 # A young attempt is reported only when its peak has grown by this factor, or its CPU time by a second.
 _GROWTH = 1.25
+# One that is younger may well end before anyone looks.
+_FIRST_REPORT_SECONDS = 0.5
 _LENGTH_BYTES = 4
 
 
@@ -37,7 +39,9 @@ class Sampling:
         # Apart from the journals, which only grow.
         self._directory = os.path.join(services.files.agent_directory, "use")
         self._paces: dict[str, _Pace] = {}
+        # To report when the master next asks; and at the end of this round, since it has a peak of 0 or far too low.
         self.unreported: set[str] = set()
+        self.urgent: set[str] = set()
 
     def look(self, attempt: Attempt, executor: LocalExecutor, now: float) -> int | None:
         """Each round. Returns the memory that it uses, where no cgroup limits that and it was sampled."""
@@ -55,10 +59,10 @@ class Sampling:
             self.look_at_cpu(attempt, now)
             age = now - log.began
             pace.due_at = now + (FIRST_STEP if age >= FIRST_STEP else min(age, FIRST_STEP - age))
-            grown = progress.peak_mem > _GROWTH * pace.told_mem
+            grown = _FIRST_REPORT_SECONDS <= age < FIRST_STEP and progress.peak_mem > _GROWTH * pace.told_mem
             if running and (age >= FIRST_STEP or grown or progress.cpu_seconds > pace.told_cpu_seconds + 1):
                 pace.told_mem, pace.told_cpu_seconds = progress.peak_mem, progress.cpu_seconds
-                self.unreported.add(attempt.name)
+                (self.urgent if grown else self.unreported).add(attempt.name)
             if age >= FIRST_STEP and (pace.saved_at is None or now - pace.saved_at >= _SAVE_EVERY_SECONDS):
                 self.save(attempt, now)
         return None if executor.tracker.counts_memory else sampled
