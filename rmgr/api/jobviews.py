@@ -24,8 +24,8 @@ from rmgr.model.config import DEFAULT_PES
 from rmgr.model.fields import Placement, Process
 from rmgr.model.hostnames import fold_names
 from rmgr.model.kinds import HostLimit, Terminal
-from rmgr.model.notices import mail_warnings
 from rmgr.model.measures import combine, cpu_use
+from rmgr.model.notices import mail_warnings
 from rmgr.model.reasons import Reason, word
 from rmgr.model.records import FINAL_STATES, RESTORE_HOLDER, JobRecord, Part
 from rmgr.model.structs import carried
