@@ -31,8 +31,8 @@ from rmgr.api import (
     reservations,
     signin,
     site,
-    steps,
     stats,
+    steps,
     tasks,
 )
 from rmgr.api.reports import SHELF, Shelf

@@ -24,7 +24,7 @@ from rmgr.model.config import DEFAULT_PES
 from rmgr.model.fields import Placement, Process
 from rmgr.model.hostnames import fold_names
 from rmgr.model.kinds import HostLimit, Terminal
-from rmgr.model.measures import combine, cpu_use
+from rmgr.model.measures import cpu_use
 from rmgr.model.notices import mail_warnings
 from rmgr.model.reasons import Reason, word
 from rmgr.model.records import FINAL_STATES, RESTORE_HOLDER, JobRecord, Part
@@ -63,7 +63,7 @@ def job_view(state: State, job: Job, row: Row | None = None) -> views.Job:
         sum(part.peak_mem for part in parts),
     )
     of_tasks = sum(part.task_cpu_seconds for part in parts)
-    measures = combine([part.measures for part in parts])
+    measures = use.measures_of(parts)
     return views.Job(
         id=job.id,
         name=record.name,

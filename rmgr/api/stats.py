@@ -75,11 +75,11 @@ async def _under_way(call: Call, job: Job) -> AttemptRecord | None:
 
 
 def _asked(job: Job) -> usageviews.Asked:
-    needs = job.record.needs
-    slots = sum(part.slots for part in job.record.parts) or needs.slots
-    return usageviews.Asked(
-        slots, needs.mem_for(slots) or None, needs.gpus, needs.gpu_mem, needs.time, needs.mem_limit
-    )
+    needs, parts = job.record.needs, job.record.parts
+    slots, hosts = sum(part.slots for part in parts) or needs.slots, len(parts) or needs.min_hosts or 1
+    mem = needs.mem_for(sum(part.tasks * needs.task_slots for part in parts) or slots, hosts)
+    gpus = use.count_gpus(parts) or needs.gpus_for(slots, hosts)
+    return usageviews.Asked(slots, mem or None, gpus, needs.gpu_mem, needs.time, needs.mem_limit)
 
 
 def _gaps(attempt: AttemptRecord) -> list[str]:
@@ -118,13 +118,12 @@ async def stats(call: Call, id: str, query: StatsQuery) -> usageviews.Stats:
             ran.append(live)
         for each in ran:
             each.cpu_seconds += each.task_cpu_seconds
-        per_slot = not record.needs.mem and bool(record.needs.mem_per_slot)
         advice = Advice(
             asked,
+            record.needs,
             ran,
             succeeded=record.state == "done",
             whole=whole,
-            per_slot=per_slot,
             releases_gpus=releases_gpus,
         )
         own = ran if total is None else []

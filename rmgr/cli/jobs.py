@@ -112,18 +112,21 @@ def _show(jobs: list[Json]) -> None:
     show_table((*titles, *["PROJECT"] * has_projects, *["ROW"] * has_rows, "REASON"), lines)
 
 
+def _count_gpus(job: Json) -> int:
+    return sum(len(host["gpus"]) for host in job["hosts"]) or job["request"]["gpus"]
+
+
 def _show_usage(jobs: list[Json]) -> None:
     def size(value: int | None) -> str | None:
         return None if value is None else format_size(value)
 
-    has_gpus, lines = any(job["request"]["gpus"] for job in jobs), []
+    has_gpus, lines = any(map(_count_gpus, jobs)), []
     for job in jobs:
         id, name, user, _, state, slots, _, time, _ = _row(job)
         measured = job["cpu_seconds"] or job["peak_mem"]
         cpu = format_duration(job["cpu_seconds"]) if measured else None, percent(job.get("cpu_use"))
         mem = size(job["peak_mem"] or None), size(job["request"]["mem"])
-        count = job["request"]["gpus"] * (len(job["hosts"]) or 1)
-        gpus = count or None, percent(job.get("gpu_use")), size(job.get("peak_gpu_mem"))
+        gpus = _count_gpus(job) or None, percent(job.get("gpu_use")), size(job.get("peak_gpu_mem"))
         lines.append((id, name, user, state, slots, time, *cpu, *mem, *(gpus if has_gpus else ())))
     titles = ("ID", "NAME", "USER", "STATE", "SLOTS", "TIME", "CPU", "CPU_USE", "PEAK_MEM", "MEM")
     show_table((*titles, *(("GPUS", "GPU_USE", "GPU_MEM") if has_gpus else ())), lines)

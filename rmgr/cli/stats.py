@@ -59,7 +59,7 @@ def _request(asked: Json) -> str:
         words.append(f"{format_size(asked['mem'])} of memory")
     if asked["gpus"]:
         size = f" of {format_size(asked['gpu_mem'])}" if asked["gpu_mem"] else ""
-        words.append(f"{asked['gpus']} GPU{'s' * (asked['gpus'] != 1)}{size} on each host")
+        words.append(f"{asked['gpus']} GPU{'s' * (asked['gpus'] != 1)}{size}")
     if asked["time"]:
         words.append(format_duration(asked["time"]))
     *most, last = words

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from operator import mul
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
@@ -25,22 +26,23 @@ class Measures(Struct, frozen=True, omit_defaults=True):
     gpus_opened: Annotated[int, Meta(ge=0, le=1024)] | None = None
 
 
-def combine(of_hosts: Sequence[Measures | None]) -> Measures | None:
-    """A figure that one host lacks is unknown for the whole. Each host has as many GPUs as any other."""
-    known = [each for each in of_hosts if each]
+def combine(of_hosts: Sequence[tuple[Measures | None, int]]) -> Measures | None:
+    """Each comes with its host's number of GPUs. A figure that one host lacks is unknown for the whole."""
+    known = [(each, gpus) for each, gpus in of_hosts if each]
     if len(known) < len(of_hosts) or not known:
         return None
     if len(known) == 1:
-        return known[0]
+        return known[0][0]
+    counts = [gpus for _, gpus in known if gpus]
 
     def over(name: str, join: Callable[[list[Any]], Any]) -> Any:
-        values = [getattr(each, name) for each in known]
-        return None if None in values else join(values)
+        values = [getattr(each, name) for each, gpus in known if gpus or "gpu" not in name]
+        return None if None in values or not values else join(values)
 
     return Measures(
         watched=over("watched", min),
         peak_cpus=over("peak_cpus", lambda peaks: min(sum(peaks), 1e9)),
-        gpu_use=over("gpu_use", lambda uses: round(sum(uses) / len(uses), 3)),
+        gpu_use=over("gpu_use", lambda uses: round(sum(map(mul, uses, counts)) / sum(counts), 3)),
         peak_gpu_mem=over("peak_gpu_mem", max),
         gpus_opened=over("gpus_opened", max),
     )

@@ -395,6 +395,8 @@ class AttemptRecord(Struct, omit_defaults=True):
     # What it had booked on all of its hosts. Store format 2 did not say.
     mem: int | None = None
     gpus: int | None = None
+    # In the order of `hosts`, unless each had as many as any other.
+    uneven_gpus: tuple[int, ...] = ()
     measures: Measures | None = None
     # On several hosts: the highest share of its memory there that it used on any.
     fullest: float | None = None

@@ -65,7 +65,7 @@ def merge(one: Series, other: Series) -> Series:
         if not any(getattr(each, name) for each in both):
             return b""
         by_host: list[list[float]] = [[0.0] for _ in range(points)]
-        for each in both:
+        for each in (each for each in both if getattr(each, name)):
             found: dict[int, list[float]] = {}
             for point, value in enumerate(unpack(getattr(each, name), each.points)):
                 found.setdefault(place(each, point), []).extend([] if math.isnan(value) else [value])

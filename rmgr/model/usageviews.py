@@ -106,7 +106,7 @@ class Asked(Struct):
 
     slots: int
     mem: Annotated[int | None, Meta(description="For the whole job. null: none is booked.")]
-    gpus: Annotated[int, Meta(description="On each host.")]
+    gpus: Annotated[int, Meta(description="On all of its hosts.")]
     gpu_mem: int | None
     time: float | None
     mem_limit: Annotated[int | None, Meta(description="null: what is booked. 0: only the queue's.")] = None
@@ -171,7 +171,7 @@ class UseSeries(Struct):
 
 
 class Suggestion(Struct):
-    field: Annotated[str, Meta(description="The field of a request: slots, mem, mem_limit, time or gpus.")]
+    field: Annotated[str, Meta(description="A field of a request, such as mem or time.")]
     value: int
     option: Annotated[str, Meta(description="As it is typed, such as `--mem 2G`.")]
     text: Annotated[str, Meta(description="Why.")]

@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 
 from rmgr.model.measures import Measures
-from rmgr.model.records import AttemptRecord
+from rmgr.model.records import AttemptRecord, Needs
 from rmgr.model.units import format_duration, format_size
 from rmgr.model.usageviews import Asked, Suggestion
 
@@ -46,20 +46,21 @@ class Advice:
     def __init__(
         self,
         asked: Asked,
+        needs: Needs,
         attempts: Sequence[AttemptRecord],
         *,
         succeeded: bool,
         whole: bool,
-        per_slot: bool,
         releases_gpus: bool,
     ) -> None:
         """`attempts` are those that ran, and `whole` says that none is left out.
 
-        With `per_slot` its memory goes with its slots, and with `releases_gpus` it must hold its GPUs' too.
+        With `releases_gpus`, its memory must hold that of its GPUs too.
         """
         self.suggestions: list[Suggestion] = []
         self.notes: list[str] = []
-        self._asked, self._attempts, self._per_slot = asked, attempts, per_slot
+        self._asked, self._needs, self._attempts = asked, needs, attempts
+        self._per_slot = not needs.mem and bool(needs.mem_per_slot)
         self._succeeded, self._whole, self._releases_gpus = succeeded, whole, releases_gpus
         if attempts:
             self._who = "it" if all(each.job == attempts[0].job for each in attempts) else "an element"
@@ -69,7 +70,9 @@ class Advice:
             self._gpus()
 
     def _suggest(self, field: str, value: int, why: str) -> None:
-        typed = {"mem": format_size, "mem_limit": format_size, "time": format_duration}.get(field, str)(value)
+        if field == "mem" and self._needs.mem_per_host and self._asked.mem:
+            field, value = "mem_per_host", _round_size(value * self._needs.mem_per_host / self._asked.mem)
+        typed = format_size(value) if "mem" in field else format_duration(value) if field == "time" else value
         if field == "mem" and self._per_slot:
             why += "; give it in place of --mem-per-slot"
         self.suggestions.append(Suggestion(field, value, f"--{field.replace('_', '-')} {typed}", why))
@@ -155,7 +158,9 @@ class Advice:
 
     def _slots(self) -> None:
         slots, long = self._asked.slots, self._long_enough()
-        # How a job is spread over hosts is for its program to say.
+        # How a job is spread over tasks and hosts is for its program to say.
+        if self._needs.has_tasks or self._needs.whole_hosts:
+            return
         if not long or any(len(each.hosts) > 1 or each.slots != slots for each in self._attempts):
             return
         mean = max(each.cpu_seconds / each.run_seconds for each in long)
@@ -179,13 +184,16 @@ class Advice:
             self._suggest("mem", _round_size(self._asked.mem), "fewer slots must not mean less memory")
 
     def _gpus(self) -> None:
-        gpus, long = self._asked.gpus, self._long_enough()
-        if not (gpus and long):
+        needs, long = self._needs, self._long_enough()
+        # What --gpus says, unless something else decides its GPUs.
+        gpus = 0 if needs.gpus_per_task or needs.gpus_per_job or needs.whole_hosts else needs.gpus
+        if not (self._asked.gpus and long):
             return
         opened = [_measures(each).gpus_opened for each in self._attempts]
         uses = [use for each in long if (use := _measures(each).gpu_use) is not None]
         if None not in opened and (most := max(count or 0 for count in opened)) < gpus:
             seen = f"processes were seen on {f'only {most}' if most else 'none'} of its {gpus} GPU{'s' * (gpus > 1)}"
+            seen += " on a host" * (gpus < self._asked.gpus)
             if self._doubt():
                 self.notes.append(f"So far {seen}.")
             else:

@@ -76,8 +76,7 @@ class Tally:
                 usage.slot_seconds += attempt.run_seconds * attempt.slots * share
                 usage.run_seconds += attempt.run_seconds
                 usage.suspended_seconds += attempt.suspended_seconds
-            # Each of its hosts has as many GPUs as any other.
-            _add_gpus(usage, attempt, 1 / len(attempt.hosts) if host else 1.0)
+            _add_gpus(usage, attempt, host)
             _add_waste(usage, attempt, share)
 
     def _value(self, attempt: AttemptRecord, field: str) -> str:
@@ -94,11 +93,13 @@ def _plus(sum_so_far: Booked | None, booked: float, used: float) -> Booked:
     return total
 
 
-def _add_gpus(usage: Usage, attempt: AttemptRecord, share: float) -> None:
+def _add_gpus(usage: Usage, attempt: AttemptRecord, host: str) -> None:
     if attempt.gpus is None and attempt.task is None and not attempt.result.unstarted:
         usage.gpus_unknown += 1
         return
-    gpus = (attempt.gpus or 0) * share
+    gpus = (attempt.gpus or 0) / (len(attempt.hosts) if host else 1)
+    if host and attempt.uneven_gpus:
+        gpus = dict(zip(attempt.hosts, attempt.uneven_gpus, strict=False)).get(host, 0)
     seconds = gpus * attempt.run_seconds
     usage.gpu_seconds = (usage.gpu_seconds or 0.0) + seconds
     usage.suspended_gpu_seconds = (usage.suspended_gpu_seconds or 0.0) + gpus * attempt.suspended_seconds

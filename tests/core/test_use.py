@@ -1,6 +1,7 @@
 """What an attempt's record says of its use, from the reports of one host or several."""
 
 from rmgr.core.ops import actions
+from rmgr.model.features import FEATURES
 from rmgr.model.measures import Measures
 from rmgr.model.reasons import Reason
 from rmgr.model.records import Result
@@ -74,3 +75,14 @@ def test_a_tasks_record_books_nothing_again():
     task, attempt = lab.store.attempts
     assert (task.gpu_seconds, task.mem, task.cpu_seconds, task.task_cpu_seconds) == (0, 0, 3, 0)
     assert (attempt.cpu_seconds, attempt.task_cpu_seconds) == (2, 3)
+
+
+def test_hosts_with_more_gpus_weigh_more():
+    lab = Lab(hosts="a b", gpus=3, features=tuple(FEATURES))
+    id = lab.submit(tasks=4, gpus_per_task=1)
+    first, other = (len(part.gpus) for part in lab.record(id).parts)
+    report(lab, lab.record(id).parts[1].host, id, measures=Measures(gpu_use=0.0))
+    lab.settle()
+    lab.finish(id, measures=Measures(gpu_use=1.0))
+    (attempt,) = lab.store.attempts
+    assert (attempt.gpus, attempt.uneven_gpus, attempt.gpu_use) == (4, (first, other), first / 4)

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from rmgr.model.measures import Measures
 from rmgr.model.reasons import Reason
-from rmgr.model.records import AttemptRecord, Result
+from rmgr.model.records import AttemptRecord, Needs, Result
 from rmgr.model.units import parse_duration, parse_size
 from rmgr.model.usageviews import Asked
 from rmgr.policy.advice import Advice
@@ -27,10 +27,9 @@ def measured(**fields):
     return replace(DONE, measures=replace(MEASURES, **fields))
 
 
-def advise(*attempts, asked=ASKED, succeeded=True, whole=True, per_slot=False, releases_gpus=False):
-    return Advice(
-        asked, attempts, succeeded=succeeded, whole=whole, per_slot=per_slot, releases_gpus=releases_gpus
-    )
+def advise(*attempts, asked=ASKED, succeeded=True, whole=True, releases_gpus=False, **needs):
+    needs = Needs(gpus=asked.gpus, **needs)
+    return Advice(asked, needs, attempts, succeeded=succeeded, whole=whole, releases_gpus=releases_gpus)
 
 
 def options(*attempts, **how):
@@ -107,7 +106,12 @@ def test_time_counts_all_attempts_and_is_not_cut_after_a_time_limit():
 
 
 def test_fewer_slots_keep_the_memory_that_went_with_them():
-    assert options(measured(watched=0.0), per_slot=True).items() >= {("slots", "2"), ("mem", "32G")}
+    assert options(measured(watched=0.0), mem_per_slot=4 * G).items() >= {("slots", "2"), ("mem", "32G")}
+
+
+def test_a_request_in_tasks_and_hosts_keeps_its_shape():
+    shaped = options(DONE, tasks=8, gpus_per_job=4, mem_per_host=16 * G)
+    assert shaped == {"mem_per_host": "3G", "time": "2h"}
 
 
 def test_slots_and_gpus_go_by_peaks_that_are_known():

@@ -69,10 +69,13 @@ def test_waste_compares_the_same_attempts(commit, history):
     assert row.gpu_seconds == 400
 
 
-def test_gpus_are_split_evenly_between_hosts(commit, history):
-    commit(replace(NEW, hosts={"a": 3, "b": 1}, slots=4))
+def test_each_host_has_its_own_gpus(commit, history):
+    commit(
+        replace(NEW, hosts={"a": 3, "b": 1}, slots=4),
+        replace(NEW, hosts={"c": 1, "d": 1}, gpus=3, uneven_gpus=(2, 1)),
+    )
     by_host = {host: (row.slot_seconds, row.gpu_seconds) for host, row in sums(history, "host").items()}
-    assert by_host == {"a": (300, 100), "b": (100, 100)}
+    assert by_host == {"a": (300, 100), "b": (100, 100), "c": (100, 200), "d": (100, 100)}
 
 
 def test_by_project_and_only_one_project(commit, history):

@@ -14,7 +14,6 @@ from rmgr.core.state.facts import State
 from rmgr.core.state.hosts import Host
 from rmgr.core.state.job import Job
 from rmgr.core.state.transitions import JobEvent
-from rmgr.model.measures import combine
 from rmgr.model.ranges import RangeSet
 from rmgr.model.reasons import CROWDED_OUT_CODES, EVICTION_CODES, Reason, word
 from rmgr.model.records import AttemptRecord, Ending, JobRecord, Part, Result
@@ -318,12 +317,13 @@ def _queue_again(state: State, job: Job, why: Reason) -> None:
 
 def attempt_record(state: State, job: Job, result: Result, ended_at: float) -> AttemptRecord:
     record = job.record
-    hosts, cpu_seconds, task_cpu_seconds, peak_mem, mem = {}, 0.0, 0.0, 0, 0
+    hosts, cpu_seconds, task_cpu_seconds, peak_mem, mem, gpus = {}, 0.0, 0.0, 0, 0, 0
     for part in record.parts:
         hosts[part.host] = part.slots
         cpu_seconds += part.cpu_seconds
         peak_mem += part.peak_mem
         mem += part.mem
+        gpus += len(part.gpus or part.gpu_positions)
         task_cpu_seconds += part.task_cpu_seconds
     pe = state.compiled.config.pes.get(record.pe or "")
     # As in Grid Engine: where tasks are not counted, a script that is not one of them costs a slot more.
@@ -347,8 +347,9 @@ def attempt_record(state: State, job: Job, result: Result, ended_at: float) -> A
         peak_mem=peak_mem,
         project=record.project,
         mem=mem,
-        gpus=use.count_gpus(record.parts) if record.needs.gpus else 0,
-        measures=combine([part.measures for part in record.parts]) if record.parts[0].measures else None,
+        gpus=gpus,
+        uneven_gpus=use.uneven_gpus(record.parts) if gpus else (),
+        measures=use.measures_of(record.parts),
         fullest=use.fullest(record.parts),
         series=use.whole_series(job),
         task_cpu_seconds=task_cpu_seconds,

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from rmgr.core.state.job import Job
+from rmgr.model.measures import Measures, combine
 from rmgr.model.records import Part
 from rmgr.model.series import Series, merge
 from rmgr.wire.messages import Report
@@ -43,6 +44,18 @@ def whole_series(job: Job) -> Series | None:
 
 def count_gpus(parts: Sequence[Part]) -> int:
     return sum(len(part.gpus or part.gpu_positions) for part in parts)
+
+
+def uneven_gpus(parts: Sequence[Part]) -> tuple[int, ...]:
+    """Each host's number of GPUs, unless they are all the same."""
+    counts = tuple(len(part.gpus) for part in parts)
+    return counts if len(set(counts)) > 1 else ()
+
+
+def measures_of(parts: Sequence[Part]) -> Measures | None:
+    return (
+        combine([(part.measures, len(part.gpus)) for part in parts]) if parts and parts[0].measures else None
+    )
 
 
 def fullest(parts: Sequence[Part]) -> float | None:

@@ -135,7 +135,7 @@ def _take_end(state: State, host: Host, job: Job, part: Part, report: Report) ->
         usage.task, usage.hosts, usage.slots = task.task, {host.name: 1}, 0
         usage.run_seconds, usage.suspended_seconds = task.run_seconds, 0.0
         usage.cpu_seconds, usage.peak_mem = task.cpu_seconds, task.peak_mem
-        usage.mem, usage.gpus, usage.task_cpu_seconds = 0, 0, 0.0
+        usage.mem, usage.gpus, usage.uneven_gpus, usage.task_cpu_seconds = 0, 0, (), 0.0
         usage.measures = usage.fullest = usage.series = None
         state.effects.attempts.append(usage)
         # The job's own record must not count it again.
