@@ -1,11 +1,13 @@
 """Steps, with real daemons."""
 
+import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from tests.e2e.lab import Lab, eventually
+from tests.e2e.lab import Lab, eventually, missing
+from tests.e2e.test_mpi import FLAVOURS
 
 TWO = {"min_hosts": 2, "tasks_per_host": 2}
 CATCHER = """import os, signal, sys, time
@@ -103,10 +105,17 @@ def test_a_job_requeues_itself(site):
 
 
 @pytest.mark.slow
-def test_an_mpich_program_is_one_world(site):
+@pytest.mark.parametrize("flavour", FLAVOURS)
+def test_an_mpi_program_is_one_world(site, flavour):
+    if not (mpicc := shutil.which(FLAVOURS[flavour].format("mpicc"))):
+        missing(flavour)
     source = Path(__file__).with_name("allreduce.c")
-    subprocess.run(["mpicc.mpich", "-o", site.work / "allreduce", source], check=True)
-    job, text = output(site, "touch stop; UCX_TLS=tcp,self rmgr launch -- ./allreduce", **TWO)
-    assert (job["state"], text.count("sum 10")) == ("done", 4)
-    one_fails = "UCX_TLS=tcp,self rmgr launch -- sh -c '[ $RMGR_RANK = 3 ] && exit 7; exec ./allreduce'"
+    subprocess.run([mpicc, "-o", site.work / flavour, source], check=True, env=site.env | {"OMPI_CC": "gcc"})
+    launch = "rm -f left*; touch stop; UCX_TLS=tcp,self OMPI_MCA_mpi_yield_when_idle=1"
+    # The two hosts have one name and one /dev/shm, in which their ranks' files would clash.
+    launch += " OMPI_MCA_btl=tcp,self OMPI_MCA_btl_tcp_if_include=lo OMPI_MCA_pml=ob1 rmgr launch"
+    for options in ("", "--map-by node", "--host-count 1 -n 4 --oversubscribe"):
+        job, text = output(site, f"{launch} {options} -- ./{flavour}", **TWO)
+        assert (job["state"], text.count("sum 10")) == ("done", 4), text
+    one_fails = f"{launch} -- sh -c '[ $RMGR_RANK = 3 ] && exit 7; exec ./{flavour}'"
     assert output(site, one_fails, **TWO)[0]["exit_code"] == 7

@@ -224,12 +224,11 @@ class Launcher:
         }
         return {
             "command": self.command,
-            # Those of a step that this one is inside.
-            "env": dict.fromkeys(("PMI_FD", "PMI_RANK", "PMI_SIZE", "PMI_JOBID"))
-            | {k: str(v) for k, v in shared.items()},
+            "env": {name: str(value) for name, value in shared.items()},
             "size": size,
             "world": f"{self.job}-{step['number']}",
             "pmi": pmi,
+            "hosts": [host["name"] for host in step["hosts"]],
             "hosts_of_ranks": [rank.host_rank for rank in self.ranks] if pmi else [],
             "label": self.label,
             "by_lines": self.by_lines,

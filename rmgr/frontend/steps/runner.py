@@ -8,6 +8,7 @@ from __future__ import annotations
 import errno
 import json
 import os
+import re
 import resource
 import signal
 import subprocess
@@ -25,7 +26,9 @@ if TYPE_CHECKING:
     from typing import Any
 
     from rmgr.client.messages import Json
+    from rmgr.frontend.steps.libpmix import Server
     from rmgr.frontend.steps.pmi import Pmi
+    from rmgr.frontend.steps.pmix import Pmix
 
 _BLOCKED = signal.valid_signals() - {signal.SIGCHLD, signal.SIGKILL, signal.SIGSTOP}
 _LONGEST_LINE_BYTES = _MOST_UNSENT_BYTES = 2**20
@@ -35,6 +38,10 @@ _LINGER_SECONDS = 2.0
 # A signal for the whole job reaches the launcher too, which passes it on again.
 _ECHO_SECONDS = 3.0
 _TICK_SECONDS = 1.0
+# A step inside another must not take these for its own.
+_OF_A_WORLD = re.compile(
+    "PMI_(FD|RANK|SIZE|JOBID)|PMIX_(SERVER_URI.*|NAMESPACE|RANK|HOSTNAME)|OMPI_MCA_(ess|schizo)"
+)
 
 
 class _Output:
@@ -72,6 +79,7 @@ class Runner:
         self._files: dict[str, int] = {}
         self._terminal: tuple[int, int] | None = None
         self._pmi: Pmi | None = None
+        self._pmix: Pmix | None = None
         self._signalled_at: dict[int, float] = {}
 
     def run(self) -> int:
@@ -92,6 +100,8 @@ class Runner:
             if self._owes_taken and not any(writer.unwritten for writer in self._inputs):
                 self._owes_taken = False
                 self._tell(frames.TAKEN, sum(not writer.is_broken for writer in self._inputs))
+        if self._pmix and self._pmix.server:
+            self._pmix.server.close()
         return 0
 
     def _tell(self, kind: int, number: int, data: bytes = b"") -> None:
@@ -110,8 +120,12 @@ class Runner:
                 self._pass_on(number)
             elif kind == frames.RESIZE and self._terminal:
                 termios.tcsetwinsize(self._terminal[0], json.loads(body))
-            elif kind == frames.RELEASE and self._pmi:
-                self._pmi.release(json.loads(body))
+            elif kind == frames.RELEASE and (server := self._server()):
+                server.release(json.loads(body))
+
+    def _server(self) -> Pmi | Server | None:
+        """The one that the tasks use."""
+        return (self._pmix and self._pmix.server) or self._pmi
 
     def _start_all(self, plan: Json) -> None:
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -120,11 +134,12 @@ class Runner:
         # Python adds to its own environment as it starts.
         with open("/proc/self/environ", "rb") as file:
             entries = (os.fsdecode(entry).partition("=") for entry in file.read().split(b"\0") if entry)
-            env = {name: value for name, _, value in entries} | plan["env"]
+            env = {name: value for name, _, value in entries if not _OF_A_WORLD.fullmatch(name)} | plan["env"]
         if plan["pmi"]:
             from rmgr.frontend.steps.pmi import Pmi
+            from rmgr.frontend.steps.pmix import Pmix
 
-            self._pmi = Pmi(self._loop, plan, self._tell)
+            self._pmi, self._pmix = Pmi(self._loop, plan, self._tell), Pmix(self._loop, plan, self._tell)
         for task in plan["ranks"]:
             try:
                 self._start(
@@ -160,10 +175,10 @@ class Runner:
                 theirs.callback(os.close, stdout := self._output_of(plan, task, frames.STDOUT))
                 theirs.callback(os.close, stderr := self._output_of(plan, task, frames.STDERR))
             inherited = []
-            if self._pmi:
+            if self._pmi and self._pmix:
                 fd, variables = self._pmi.connect(rank)
                 theirs.callback(os.close, fd)
-                inherited, env = [fd], env | variables
+                inherited, env = [fd], env | variables | self._pmix.variables(rank)
             spawn = partial(
                 subprocess.Popen,
                 stdin=stdin,
@@ -242,7 +257,7 @@ class Runner:
                 "exit_code" if code >= 0 else "signal": abs(code),
                 "cpu_seconds": usage.ru_utime + usage.ru_stime,
                 "peak_mem": usage.ru_maxrss * 1024,
-                "joined": self._pmi is not None and rank in self._pmi.joined,
+                "joined": (server := self._server()) is not None and rank in server.joined,
             }
             self._tell(frames.EXIT, rank, json.dumps(told).encode())
 
@@ -262,4 +277,5 @@ class Runner:
 
 
 def main() -> int:
-    return Runner().run()
+    # At once, since the threads of a PMIx server may still call in.
+    os._exit(Runner().run())
