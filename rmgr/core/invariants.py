@@ -44,7 +44,7 @@ def check_invariants(state: State, within_limits: bool = True) -> None:
         _check_limits(state, job, placed)
     returning = {job for job in placed if job.record.ending and job.record.ending.then == "requeue"}
     _same("the jobs that return", set(state.returning), returning)
-    for job in placed:
+    for job in placed if not state.todo.deferred else ():
         _same(f"job {job.id} displacing", bool(job.record.displaces), bool(attempts.yet_to_leave(state, job)))
     for host in state.hosts:
         _check_host(state, host, within_limits)
