@@ -64,7 +64,7 @@ async def list_attempts(call: Call, query: AttemptsQuery) -> Page[usageviews.Att
     return page
 
 
-@routes.add("GET", "/v1/usage")
+@routes.add("GET", "/v1/usage", dashboard=True)
 async def usage(call: Call, query: UsageQuery) -> Page[usageviews.Usage]:
     """Sum up what jobs have used."""
     by, zone = comma_list(query.by, GROUPINGS, "something to group by"), call.state.compiled.book.zone

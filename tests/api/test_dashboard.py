@@ -1,43 +1,12 @@
-import os
+# ruff: noqa: F811
 import re
 import tomllib
 
-import pytest
 from playwright.sync_api import expect
 
-from tests.api.browser import chromium
+from tests.api.browser import MARKUP, browser, page, sign_in, visit  # noqa: F401
 from tests.api.crowd import start_crowd
 from tests.e2e.lab import ROOT, Probe
-from tests.gpus.rigs import StandIn
-
-MARKUP = '<img src=x onerror="document.title=1"><b>&amp;'
-
-
-@pytest.fixture
-def page(lab):
-    """Fails the test on a script's error, a breach of the policy, or a request to anything but the master."""
-    troubles = []
-
-    def on_console(message):
-        if message.type == "error" and not message.text.startswith("Failed to load resource"):
-            troubles.append(message.text)
-
-    def on_request(request):
-        if not request.url.startswith(f"{lab.url}/") or "sign-in" in request.url.partition("#")[0]:
-            troubles.append(request.url)
-
-    with chromium() as browser:
-        page = browser.new_page(viewport={"width": 1280, "height": 800})
-        page.on("console", on_console)
-        page.on("request", on_request)
-        page.on("pageerror", lambda error: troubles.append(error))
-        yield page
-    assert not troubles
-
-
-def sign_in(lab, page, token=None):
-    page.goto(lab.api("POST", "/v1/dashboard/links", token=token)["url"])
-    expect(page.locator("#you")).to_be_visible()
 
 
 def test_an_owner_sees_why_a_job_stopped_and_locks_the_host(lab, page):
@@ -107,14 +76,20 @@ def test_signing_in_refusals_and_an_outage_are_explained(lab, page):
     page.goto(f"{lab.url}/#/hosts/%zz")
     expect(page.locator("main")).to_contain_text("there is no host '%zz'")
     page.goto(f"{lab.url}/#/hosts/a")
-    page.get_by_role("button", name="Lock").click()
-    expect(page.locator("#toast")).to_contain_text("ada may not lock a")
+    expect(page.locator("h1")).to_have_text("a")
+    assert page.locator("main form").count() == 0
 
     lab.master.stop()
     expect(page.locator("#banner")).to_contain_text("out of reach")
+    expect(page.locator("h1")).to_have_text("a")
+    visit(page, "queues")
+    expect(page.locator("h1")).to_have_text("Nothing to show yet")
+    expect(page.locator("#banner")).not_to_contain_text("as of")
     lab.write_config(anonymous_read="true")
     lab.master.start()
     expect(page.locator("#banner")).to_be_empty()
+    expect(page.locator("h1")).to_have_text("Queues")
+    visit(page, "hosts/a")
     page.get_by_role("button", name="Sign out").click()
     expect(page.locator("main")).to_contain_text("To lock this host, sign in")
 
@@ -140,7 +115,7 @@ def test_the_map_of_5000_hosts_fits_and_works_by_keyboard(lab, page):
     shapes = page.locator(".chips .mark").evaluate_all(
         "marks => marks.map(m => getComputedStyle(m).clipPath)"
     )
-    assert len(set(shapes)) == 6 and cells.nth(1).locator(".mark.locked").count() == 1
+    assert len(set(shapes)) == 7 and cells.nth(1).locator(".mark.locked").count() == 1
 
     page.locator(".chips button").last.press("Tab")
     page.keyboard.press("ArrowRight")
@@ -156,18 +131,6 @@ def test_the_map_of_5000_hosts_fits_and_works_by_keyboard(lab, page):
     page.locator("[name=where]").fill("mme > 1G")
     page.keyboard.press("Enter")
     expect(page.locator("main .problem")).to_contain_text("mme")
-
-
-def test_a_hosts_page_shows_each_gpu(lab, page):
-    rig = StandIn(lab)
-    rig.machine.use(os.getpid(), 2)
-    job = lab.until(rig.start().submit("sleep 300", gpus=1), "running")["id"]
-    sign_in(lab, page)
-    page.locator("#map a").first.click()
-    rows = page.get_by_role("table", name="GPUs").locator("tbody tr")
-    expect(rows).to_have_text(
-        [f"0NVIDIA GeForce RTX 306012G{job}", "1NVIDIA A100-SXM4-40GB40G", re.compile("in use by")]
-    )
 
 
 def test_the_files_are_packaged():

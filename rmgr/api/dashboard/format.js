@@ -33,8 +33,14 @@ export function duration(seconds) {
   return `${whole}s`;
 }
 
+export function hours(seconds) {
+  const value = seconds / 3600;
+  return value > 0 && value < 0.05 ? "<0.1" : value.toLocaleString("en", { maximumFractionDigits: value < 100 ? 1 : 0 });
+}
+
 export function amount(value, unit) {
   if (value === null || value === undefined) return UNKNOWN;
+  if (unit === "count") return count(value);
   if (unit === "share") return `${Math.round(value * 100)}%`;
   return unit === "bytes" ? size(value) : unit === "seconds" ? duration(value) : short(value);
 }
@@ -44,9 +50,17 @@ export function clock(time, seconds = false) {
   return new Date(time).toLocaleTimeString(undefined, style);
 }
 
+export function day(time, byName = false) {
+  return new Date(time).toLocaleDateString(undefined, byName ? { weekday: "short", day: "numeric" } : { month: "short", day: "numeric" });
+}
+
 export function moment(time) {
   if (!time) return UNKNOWN;
   const date = new Date(time);
   if (date.toDateString() === new Date().toDateString()) return clock(date, true);
-  return `${date.toLocaleDateString(undefined, { month: "short", day: "numeric" })} ${clock(date)}`;
+  return `${day(date)} ${clock(date)}`;
 }
+
+/** The master words times in UTC. */
+export const withLocalTimes = (text) => text.replace(/\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ/g, (time) => (Date.parse(time) ? moment(time) : time));
+export const words = (reasons) => withLocalTimes(reasons.map(({ text }) => text).join("; "));

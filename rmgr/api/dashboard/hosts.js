@@ -29,6 +29,7 @@ function controls({ cluster, query, go }, index, legend, note) {
     onchange: ({ target }) => go({ [name]: target.value.trim() }),
   });
   const chips = HOST_STATUSES.map((status) => h("button.chip", {
+    class: !cluster.hosts[status] && query.status !== status && "none",
     "aria-pressed": String(query.status === status),
     onclick: () => go({ status: query.status === status ? null : status }),
   }, mark(status), status, " ", h("b", null, count(cluster.hosts[status]))));

@@ -2,7 +2,7 @@
 
 import { path } from "./api.js";
 import { h } from "./dom.js";
-import { INDEX_TITLES, amount, count, plural } from "./format.js";
+import { INDEX_TITLES, amount, count, plural, words } from "./format.js";
 import { badge, bar, hideTip, link, mark, showTip } from "./parts.js";
 
 export const MOST_CARDS = 24;
@@ -58,7 +58,7 @@ function card(host, index, paint, value) {
       h("span", null, `${count(host.slots.used)} of ${plural(host.slots.total, "slot")}`),
       h("span", null, plural(host.jobs.length, "job"))),
     bar(host.slots.used, host.slots.total),
-    h("p.muted.why", null, host.reasons[0]?.text ?? host.labels.join(", ")),
+    h("p.muted.why", null, words(host.reasons) || host.labels.join(", ")),
   ];
 }
 
@@ -128,8 +128,8 @@ export function hostMap(hosts, index) {
     index && legend(index, edges),
     h("div.map", { id: "map", class: hosts.length > MOST_LARGE_CELLS && "dense", ...listeners, role: "group", "aria-label": "Hosts; the arrow keys move between them" },
       grouped(hosts).map(([prefix, members]) => [
-        prefix !== null && h("h2", null, prefix || "other", " ", h("span.muted", null, count(members.length))),
-        h("div", { class: shape }, members.map(cell)),
+        prefix !== null && h("h2", { key: prefix }, prefix || "other", " ", h("span.muted", null, count(members.length))),
+        h("div", { key: prefix, class: shape }, members.map(cell)),
       ])),
   ];
 }

@@ -29,9 +29,9 @@ export async function queuesPage() {
     h("section.panel", null, table("Queues", [
       ["Queue", (queue) => [
         h("a", { href: link("jobs", { queue: queue.name }) }, queue.name), " ", queue.default && h("span.muted", null, "default"),
-        h("div.muted", null, queue.description),
-      ], "wide"],
-      ["Status", switches],
+        queue.description && h("div.muted", null, queue.description),
+      ], "lead wraps"],
+      ["Status", switches, "lead"],
       ["Priority", ({ priority }) => priority, "number"],
       ["Running", jobsIn("running"), "number"],
       ["Suspended", jobsIn("suspended"), "number"],
@@ -40,6 +40,6 @@ export async function queuesPage() {
       ["Hosts in reach", (queue) => `${count(queue.hosts_in_reach)} of ${count(queue.hosts)}`, "number"],
       ["Empty by", ({ empty_by }) => moment(empty_by)],
       ["At most", limits, "wide"],
-    ], await getAll("queues"))),
+    ], await getAll("queues"), ({ name }) => name)),
   ];
 }
