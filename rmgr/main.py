@@ -87,7 +87,7 @@ GROUPS: dict[str, dict[str, tuple[str, str]]] = {
         "config import": ("rmgr.compat.importer", "translate an LSF, Grid Engine or PBS configuration"),
         "backup": ("rmgr.cli.backup", "copy the running cluster's store to a file"),
         "restore": ("rmgr.commands.backup", "put a backup in the store of a stopped cluster"),
-        "compat install": ("rmgr.compat.install", "write the commands of LSF, Grid Engine or PBS"),
+        "compat install": ("rmgr.compat.install", "write the commands of Slurm, LSF, Grid Engine or PBS"),
         "events": ("rmgr.cli.site", "print what has changed, and who changed it"),
         "notices test": ("rmgr.cli.notices", "send a trial notice to each destination"),
         "notices": ("rmgr.cli.notices", "show where notices go, and whether they arrive"),

@@ -1,1 +1,1 @@
-"""Translations from LSF, Grid Engine and PBS. The rest of rmgr knows no dialect."""
+"""Translations from Slurm, LSF, Grid Engine and PBS. The rest of rmgr knows no dialect."""

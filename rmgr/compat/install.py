@@ -24,8 +24,8 @@ _LONGEST_INTERPRETER = 125
 def run(argv: list[str]) -> int:
     parser = Parser(
         "compat install",
-        "Write the commands of LSF, Grid Engine or PBS into DIR/bin, with the files that tools look for,\n"
-        "and DIR/env.sh to source. Each dialect needs a directory of its own.",
+        "Write the commands of Slurm, LSF, Grid Engine or PBS into DIR/bin, with the files that tools look\n"
+        "for, and DIR/env.sh to source. Each dialect needs a directory of its own.",
         "rmgr compat install lsf /opt/rmgr-lsf && . /opt/rmgr-lsf/env.sh",
     )
     parser.value("dialect", read=str.lower, choices=list(COMMANDS))
@@ -94,6 +94,7 @@ def _exports(dialect: str, home: Path) -> str:
         },
         "sge": {"SGE_ROOT": home, "SGE_CELL": "default"},
         "pbs": {"PBS_EXEC": home},
+        "slurm": {},
     }
     lines = [f'export PATH={shlex.quote(str(home / "bin"))}:"$PATH"']
     lines += [f"export {name}={shlex.quote(str(value))}" for name, value in variables[dialect].items()]

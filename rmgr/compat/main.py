@@ -11,7 +11,7 @@ from rmgr.model.errors import Refusal
 
 # Not 255, which some tools read as "no jobs".
 NO_MASTER = 3
-_REFUSED = {"lsf": 255, "sge": 1, "pbs": 1}
+_REFUSED = {"lsf": 255, "sge": 1, "pbs": 1, "slurm": 1}
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 _LSF_JOBS = "[-J NAME] [-q QUEUE] [-m HOST] [-u USER|all] [0 | ID | ID[INDICES]]..."
 
@@ -83,6 +83,7 @@ COMMANDS: dict[str, dict[str, tuple[str, str]]] = {
         "qsig": ("pbs.control", "[-s SIGNAL|suspend|resume] ID..."),
         "pbsnodes": ("pbs.pbsnodes", "[-a] [-l [STATE]] [-F json] [NODE]... | -o|-c|-r [-N NOTE] NODE..."),
     },
+    "slurm": {},
 }
 
 
@@ -94,8 +95,9 @@ def main(dialect: str, command: str, home: str) -> int:
             sys.stdout.flush()
         return status
     except Refusal as refusal:
-        complain(f"{command}: {refusal.message}")
-        return NO_MASTER if refusal.status == 503 else _REFUSED[dialect]
+        own: int | None = getattr(refusal, "exit_status", None)
+        complain(f"{command}: {'error: ' if dialect == 'slurm' and own is None else ''}{refusal.message}")
+        return NO_MASTER if refusal.status == 503 else own or _REFUSED[dialect]
     except KeyboardInterrupt:
         return _INTERRUPTED
     except BrokenPipeError:
@@ -107,8 +109,13 @@ def main(dialect: str, command: str, home: str) -> int:
 def _dispatch(dialect: str, call: Invocation) -> int:
     module, usage = COMMANDS[dialect][call.command]
     asked = call.words[0] if len(call.words) == 1 else None
-    if asked in ("--help", "-help") or (dialect, asked) == ("lsf", "-h"):
+    if asked in ("--help", "-help") or (dialect, asked) in (("lsf", "-h"), ("slurm", "--usage")):
         print(f"usage: {call.command} {usage}".rstrip())
+        return 0
+    if dialect == "slurm" and asked in ("--version", "-V"):
+        from rmgr.compat.slurm import VERSION
+
+        print(f"slurm {VERSION} (rmgr {__version__})")
         return 0
     if asked == "--version" or (dialect, asked) == ("lsf", "-V"):
         print(f"Version: rmgr {__version__}")

@@ -61,7 +61,7 @@ def test_every_command_refuses_an_unknown_option(monkeypatch, capsys, tmp_path, 
     monkeypatch.setenv("RMGR_DIR", str(tmp_path))
     monkeypatch.setattr(sys, "argv", [command, "-Y", "-inherit"])
     assert main(dialect, command, str(tmp_path)) in (1, 255)
-    assert "'-Y' is not supported" in capsys.readouterr().err
+    assert ("option -- 'Y'" if dialect == "slurm" else "'-Y' is not supported") in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("dialect", "marker"), [("lsf", "#BSUB|^-R"), ("sge", r"#\$"), ("pbs", "#PBS")])
