@@ -75,6 +75,7 @@ def host_view(state: State, host: Host, anonymous: bool = False) -> views.Host:
         cards=_cards(host, anonymous) if host.cards else [],
         scratch=views.Use(host.scratch_total, host.scratch_used) if host.machine.scratch else None,
         owner_rules=[rules.view() for rules in record.owner_rules],
+        queues=sorted(profile.queues),
     )
 
 

@@ -92,6 +92,7 @@ def job_view(state: State, job: Job, row: Row | None = None) -> views.Job:
         row=row,
         port=record.port,
         steps=record.step_count,
+        restarts=max(0, record.attempt - record.unstarted_attempts - bool(parts)),
         project=record.project,
         warnings=mail_warnings(state.compiled.config.mail, record),
         # With the run time of the same report.

@@ -66,6 +66,9 @@ async def _queue_view(call: Call, queue: Queue) -> views.Queue:
         max_running=config.max_running,
         max_running_per_user=config.max_running_per_user,
         limits={bound: asdict(getattr(config, bound)) for bound in ("min", "max", "default", "total")},
+        kill_grace=config.kill_grace,
+        preempts=list(config.preempts),
+        preempt_by=config.preempt_by,
     )
 
 

@@ -71,6 +71,7 @@ async def cluster(call: Call) -> views.Cluster:
         you=views.Identity(call.caller.user or None, call.caller.role),
         lsf_reserve_per_slot=compiled.cluster.lsf_reserve_per_slot,
         projects=list(compiled.config.projects),
+        max_array_size=compiled.cluster.max_array_size,
     )
 
 

@@ -141,6 +141,7 @@ class Host(Struct):
         bool | None,
         Meta(description="Whether the caller may lock it and set its rules. Only where one host is read."),
     ] = None
+    queues: Annotated[list[str], Meta(description="Those that may use it.")] = field(default_factory=list)
 
 
 class Guest(Struct):
@@ -275,6 +276,7 @@ class Job(Struct):
     )
     project: str | None = None
     steps: Annotated[int, Meta(description="How many it has started.")] = 0
+    restarts: Annotated[int, Meta(description="How often it has gone back in line after it had started.")] = 0
     warnings: Annotated[
         list[str], Meta(description="What will not be as it asked, such as that no mail will come.")
     ] = field(default_factory=list)
@@ -467,6 +469,9 @@ class Queue(Struct):
         dict[str, dict[str, float | None]],
         Meta(description="min, max, default and total, each with slots, mem, time and gpus."),
     ]
+    kill_grace: float | None = None
+    preempts: list[str] = field(default_factory=list)
+    preempt_by: Literal["suspend", "requeue"] = "suspend"
 
 
 class Limit(Struct):
@@ -581,6 +586,7 @@ class Cluster(Struct):
         bool, Meta(description="Whether bsub counts rusage[mem] for each slot.")
     ] = False
     projects: list[str] = field(default_factory=list)
+    max_array_size: int | None = None
 
 
 class Token(Struct):

@@ -26,6 +26,8 @@ _IF_SMALL = "CASE WHEN length(body) <= 8192 THEN body END"
 _OR_AN_ARRAY = (
     " OR element = -1 AND EXISTS (SELECT 1 FROM jobs e WHERE e.number = jobs.number AND e.element >= 0)"
 )
+# For a search by number, where the index of owners would have all of the user's history sorted first.
+_OWNER_UNINDEXED = "owner || '' = ?"
 _YEAR_3000 = 32_503_680_000
 log = logging.getLogger(__name__)
 
@@ -95,6 +97,29 @@ def _as_stored(project: str | None) -> bytes | None:
     return msgspec.msgpack.encode({"project": project})[1:] if project else None
 
 
+def _of_owner(wanted: JobFilter, first: int) -> tuple[str, list[object]]:
+    """The test for one user's jobs from that number on. It goes by `jobs_by_owner` where that reads less."""
+    if wanted.user is None:
+        return "", []
+    if wanted.array is not None or (wanted.finished_too and wanted.since is None):
+        return f" AND {_OWNER_UNINDEXED}", [wanted.user]
+    if not (wanted.finished_too or wanted.elements_too):
+        return " AND owner = ? AND number >= ?", [wanted.user, first]
+    # No element ends after its array does.
+    own = "SELECT number FROM jobs WHERE element = -1 AND owner = ?"
+    live = f"{own} AND ended_at IS NULL AND number >= ?"
+    if not wanted.finished_too:
+        return f" AND number IN ({live})", [wanted.user, first]
+    ended = f"{own} AND ended_at >= ? AND number + 0 >= ?"
+    return f" AND number IN ({live} UNION ALL {ended})", [
+        wanted.user,
+        first,
+        wanted.user,
+        wanted.since,
+        first,
+    ]
+
+
 def _where(tests: dict[str, object | None]) -> tuple[str, list[object]]:
     """Each key is a test with one parameter, left out where its value is None."""
     given = {test: value for test, value in tests.items() if value is not None}
@@ -158,11 +183,12 @@ class History:
         `live_since`, or together with one another. With no live one, it is counted from the last job. One that
         succeeded stands for all that did.
         """
-        named = "SELECT body FROM jobs WHERE element = -1 AND owner = ? AND name LIKE ? ESCAPE '\\'"
-        since = f"{named} AND ended_at IS NOT NULL AND ended_at >= ?"
+        named = "SELECT body FROM jobs WHERE element = -1 AND {} AND name LIKE ? ESCAPE '\\'"
+        since = f"{named.format('owner = ?')} AND ended_at IS NOT NULL AND ended_at >= ?"
         own = (user, _glob(pattern))
         if live_since is None:
-            if (last := self._one_job(f"{named} ORDER BY number DESC LIMIT 1", own)) is None:
+            latest = f"{named.format(_OWNER_UNINDEXED)} ORDER BY number DESC LIMIT 1"
+            if (last := self._one_job(latest, own)) is None:
                 return []
             live_since = last.live_since
         for _ in range(_MOST_OVERLAPS):
@@ -181,7 +207,7 @@ class History:
     ) -> tuple[list[JobRecord], int | None]:
         """Of a user's jobs that ended since then, those that have a dependency; with where to go on."""
         sql = (
-            "SELECT number, body FROM jobs WHERE element = -1 AND owner = ? AND ended_at IS NOT NULL "
+            f"SELECT number, body FROM jobs WHERE element = -1 AND {_OWNER_UNINDEXED} AND ended_at IS NOT NULL "
             "AND ended_at >= ? AND number > ? ORDER BY number LIMIT ?"
         )
         rows, records = self._execute(sql, (user, since, after, limit)), []
@@ -210,7 +236,6 @@ class History:
         """By id, with where to go on if there are more."""
         where, parameters = _where(
             {
-                "owner = ?": wanted.user,
                 "queue = ?": wanted.queue,
                 "name LIKE ? ESCAPE '\\'": wanted.name and _glob(wanted.name),
                 "hosts LIKE ? ESCAPE '\\'": wanted.host and f"% {_literally(wanted.host.lower())} %",
@@ -219,6 +244,8 @@ class History:
                 self._database.types["body_holds"]: _as_stored(wanted.project),
             }
         )
+        of_owner, own = _of_owner(wanted, after[0])
+        where += of_owner
         if wanted.states:
             where += (
                 f" AND (state IN ({','.join('?' * len(wanted.states))}){_OR_AN_ARRAY * wanted.any_array})"
@@ -232,7 +259,7 @@ class History:
             f"{sql} ORDER BY number, element",
             "SELECT body FROM jobs WHERE number = ? AND element = ?",
         )
-        rows, limit = self._page(sql, [*parameters, *wanted.states, *after], limit, large)
+        rows, limit = self._page(sql, [*parameters, *own, *wanted.states, *after], limit, large)
         records, array_of = [], cache(self._array)
         for _, _, body in rows[:limit]:
             try:

@@ -33,7 +33,7 @@ MIGRATIONS: tuple[tuple[str, ...], ...] = (
     ),
     # The tables stay, but an older master would misread them: an element's row leaves out what its array's
     # has, and how a job ended is kept once, as an "outcome", and not in each job that waits for it.
-    (),
+    ("CREATE INDEX jobs_by_owner ON jobs (owner, ended_at, number) WHERE element = -1",),
 )
 OLDEST_FORMAT = 2
 FORMAT_VERSION = OLDEST_FORMAT + len(MIGRATIONS) - 1

@@ -11,6 +11,7 @@ from rmgr.store.batch import Batch
 from rmgr.store.database import StoreError, UnusableStore
 from rmgr.store.history import AttemptFilter, History, JobFilter
 from rmgr.store.schema import FORMAT_VERSION
+from rmgr.store.sqlite import Sqlite
 from rmgr.store.store import Store
 from tests.store.stored import fill, lab_on
 
@@ -186,3 +187,49 @@ def test_elements_share_what_is_large_with_their_array(store, database, closing)
     for record in (history.job(1, 1), *listed, *store.load().jobs):
         assert (list(record.launch.command), dict(record.notes)) == (command, notes)
         assert record.needs == lab.record("1").needs
+
+
+def test_a_users_jobs_are_found_in_every_kind_of_search(store, history):
+    lab = fill(lab_on(store))
+    user, ended = lab.store.snapshot().jobs[0].user, history.job(1, None).ended_at
+    assert ids(history, user=user) == "3 4 5 6"
+    assert ids(history, user=user, elements_too=True) == "3 4 4.2 4.3 4.4 5 6"
+    assert ids(history, user=user, finished_too=True) == "1 3 4 5 6"
+    assert ids(history, user=user, finished_too=True, since=ended) == "1 3 4 5 6"
+    assert ids(history, user=user, finished_too=True, since=ended + 10**6) == "3 4 5 6"
+    assert (
+        ids(history, user=user, finished_too=True, since=0, elements_too=True, name="sw*")
+        == "4 4.1 4.2 4.3 4.4"
+    )
+    assert ids(history, user="nobody", finished_too=True, since=0) == ""
+    wanted = JobFilter(user=user, finished_too=True, since=0, elements_too=True)
+    assert [job.id for job in history.jobs(wanted, (4, 2), 3)[0]] == ["4.3", "4.4", "5"]
+
+
+@pytest.mark.parametrize(
+    "wanted",
+    [
+        {},
+        {"elements_too": True},
+        {"finished_too": True, "since": 0},
+        {"finished_too": True, "since": 0, "name": "l*"},
+    ],
+)
+def test_a_search_for_one_users_jobs_reads_none_of_the_others(tmp_path, closing, wanted):
+    database = Sqlite(str(tmp_path / "state.db"))
+    store, history = closing(Store(database)), closing(History(database))
+    user = fill(lab_on(store)).store.snapshot().jobs[0].user
+    found = ids(history, user=user, **wanted)
+
+    def instructions():
+        counted = []
+        history._connection._connection.set_progress_handler(lambda: counted.append(1), 1)
+        assert ids(history, user=user, **wanted) == found
+        return len(counted)
+
+    alone = instructions()
+    others = [
+        (n, -1, "other", "q", "long", "pending", "", n % 2 or None, "", "", b"") for n in range(10, 1000)
+    ]
+    store.commit(Batch(others, [], [], [], []))
+    assert instructions() < 2 * alone
