@@ -84,7 +84,7 @@ GROUPS: dict[str, dict[str, tuple[str, str]]] = {
         "config check": ("rmgr.commands.config_check", "check a configuration file"),
         "config reload": ("rmgr.cli.site", "make the master read its configuration again"),
         "config show": ("rmgr.cli.site", "print the active configuration"),
-        "config import": ("rmgr.compat.importer", "translate an LSF, Grid Engine or PBS configuration"),
+        "config import": ("rmgr.compat.importer", "translate a Slurm, LSF, Grid Engine or PBS configuration"),
         "backup": ("rmgr.cli.backup", "copy the running cluster's store to a file"),
         "restore": ("rmgr.commands.backup", "put a backup in the store of a stopped cluster"),
         "compat install": ("rmgr.compat.install", "write the commands of Slurm, LSF, Grid Engine or PBS"),

@@ -145,6 +145,7 @@ def _request_view(record: JobRecord) -> views.Request:
         use=dict(needs.use),
         hosts=[HostLimit(pick.name, pick.slots, pick.max_slots) for pick in needs.hosts],
         array=record.array.indices if record.array else None,
+        array_limit=record.array.limit if record.array else None,
         each=list(launch.columns),
         depend=record.depend,
         begin=when(record.begin),

@@ -13,7 +13,10 @@ from rmgr.model.configvalues import schema_of, toml_key
 from rmgr.model.errors import Refusal, invalid
 from rmgr.model.indices import BUILT_IN_INDICES
 
-_DURATIONS = ("time", "exchange_interval", "control_interval", "kill_grace", "requeue_after", "ttl")
+_DURATIONS = (
+    *("time", "exchange_interval", "control_interval", "fair_share_half_life"),
+    *("kill_grace", "requeue_after", "ttl"),
+)
 _UNITS = {name: index.unit for name, index in BUILT_IN_INDICES.items()} | dict.fromkeys(_DURATIONS, "seconds")
 
 

@@ -11,12 +11,14 @@ from rmgr.compat.lsf.importer import import_lsf
 from rmgr.compat.pbs.importer import import_pbs
 from rmgr.compat.reconcile import reconcile
 from rmgr.compat.sge.importer import import_sge
+from rmgr.compat.slurm.importer import import_slurm
 from rmgr.compat.sources import SYSTEM_NAMES, Source, read_source
 
 _IMPORTERS: dict[str, Callable[[list[Source], ConfigDraft], None]] = {
     "lsf": import_lsf,
     "sge": import_sge,
     "pbs": import_pbs,
+    "slurm": import_slurm,
 }
 
 

@@ -17,7 +17,7 @@ _PERSON_SECONDS, _TOOL_SECONDS = 5.0, 12 * 3600.0
 _SILENCE_SECONDS = 5.0
 # No workflow tool calls these, and a site's monitoring must hear of an outage.
 _MONITORING = ("bhosts", "bqueues", "lsid", "lsload", "lshosts", "qconf", "qhost", "pbsnodes")
-_CANCELLING = ("bkill", "qdel", "qsig")
+_CANCELLING = ("bkill", "qdel", "qsig", "scancel")
 
 
 def complain(text: str) -> None:

@@ -152,20 +152,20 @@ def has_reason(job: Json, code: str) -> bool:
 def phase(job: Json) -> str:
     """The job's state, with `held` apart from `pending`, and `stopped` (by a user) from `suspended`."""
     state: str = job["state"]
-    if _suspended_as_running():
+    if suspended_as_running():
         return "running" if state in ("suspended", "unknown") else state
     if state == "pending" and (job["held"] or has_reason(job, "user")):
         return "held"
     return "stopped" if state == "suspended" and has_reason(job, "user") else state
 
 
-def _suspended_as_running() -> bool | None:
+def suspended_as_running() -> bool | None:
     text = os.environ.get("RMGR_SUSPENDED_AS_RUNNING", "").lower()
     return text in ("1", "y", "yes", "true") if text else None
 
 
 def read_by_a_tool() -> bool:
-    return not (os.isatty(1) or os.isatty(2) or _suspended_as_running() is False)
+    return not (os.isatty(1) or os.isatty(2) or suspended_as_running() is False)
 
 
 def as_tools_need(jobs: list[Json], held_too: bool = True) -> list[Json]:

@@ -12,12 +12,13 @@ from rmgr.model.limits import MAX_CONFIG_BYTES
 from rmgr.model.textfile import read_text
 
 MAX_LINE_CHARS = 2**18
-SYSTEM_NAMES = {"lsf": "LSF", "sge": "Grid Engine", "pbs": "PBS"}
+SYSTEM_NAMES = {"lsf": "LSF", "sge": "Grid Engine", "pbs": "PBS", "slurm": "Slurm"}
 
 _EXPECTED = {
     "lsf": "lsb.queues, lsb.hosts, lsf.cluster.NAME or lsf.shared, with Begin and End lines",
     "sge": "the output of qconf -sp, -sq, -shgrp or -su",
     "pbs": "the output of qmgr -c 'print server', or a nodes file with np= in it or `nodes` in its name",
+    "slurm": "slurm.conf, the files that it includes, or gres.conf",
 }
 # Kind -> (system, description, a line that gives it away). The first that matches holds.
 _KINDS = {
@@ -29,6 +30,13 @@ _KINDS = {
         r"(pe_name|qname|group_name|allocation_rule|entries) +[^ =]",
     ),
     "qmgr": ("pbs", "PBS's qmgr output", r"(qmgr: *)?(create|set|c|s) +(queue|server|node|q|s|n) +\S"),
+    "slurm": (
+        "slurm",
+        "a Slurm configuration file",
+        r"(clustername|slurmctldhost|controlmachine|nodename|nodeset|partitionname|autodetect) ?="
+        r"|(selecttype|schedulertype|prioritytype|preempttype|accountingstorage\w+|downnodes) ?="
+        r"|name ?=[^#]* (file|count|type) ?=",
+    ),
     "toml": (None, "a TOML file", r"\[(cluster|groups|(hosts|queues|pes|indices)\..*)\]"),
     "hostfile": (None, "an MPI host file", r"[^#\s]+ +(max[_-])?slots *= *[0-9]"),
     "nodes": ("pbs", "a PBS nodes file", r"[^#\s]+(:ts\b| ([^#]* )?(np|gpus) ?= ?[0-9])"),

@@ -220,6 +220,9 @@ class Request(Placement, Process, Struct, metaclass=AsView):
     use: dict[str, int] = field(default_factory=dict)
     hosts: list[HostLimit] = field(default_factory=list)
     array: str | None = None
+    array_limit: Annotated[
+        int | None, Meta(description="How many of an array's elements may run at once.")
+    ] = None
     each: Annotated[list[str], Meta(description="The columns of its rows.")] = field(default_factory=list)
     depend: str | None = None
     begin: datetime | None = None

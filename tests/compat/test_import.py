@@ -16,6 +16,7 @@ FILES = {
     "lsf": ["lsb.queues", "lsb.hosts", "lsf.cluster.lab", "lsf.shared", "lsb.users"],
     "sge": ["qconf.txt"],
     "pbs": ["server.qmgr", "nodes"],
+    "slurm": ["slurm.conf", "gres.conf"],
 }
 needs_real_files = pytest.mark.skipif(not REAL.exists(), reason="../shared is absent")
 
@@ -119,6 +120,41 @@ def test_pbs(imported):
     assert "rmgr has no routing queues" in loaded.text
 
 
+def test_slurm(imported):
+    loaded = imported("slurm")
+    config, hosts = loaded.config, hosts_of(loaded)
+    cluster = config.cluster
+    assert (cluster.name, cluster.default_queue, cluster.max_array_size) == ("lab", "batch", 10001)
+    assert (cluster.fair_share, cluster.fair_share_half_life, cluster.backfill) == (True, 7 * 86400, True)
+    assert {name: it.count for name, it in config.resources.items()} == {"matlab": 10, "verilog": 1}
+    assert {name: (it.slots, it.mem, it.gpus, it.labels, it.resources) for name, it in hosts.items()} == {
+        "n[01-04]": (32, 64000 << 20, None, ("fast", "ib"), {}),
+        "g[1-2]": (48, 250 << 30, 6, ("fast",), {"fpga": 1}),
+        "old1": (32, 64000 << 20, 2, (), {}),
+    }
+    assert config.groups == {"quick": "n[01-04],g[1-2]"}
+    batch, spare, urgent, paid = config.queues.values()
+    assert (batch.hosts, batch.max.time, batch.default) == (
+        "@quick",
+        2 * 86400,
+        Amounts(mem=2 << 30, time=5400),
+    )
+    assert (batch.priority, batch.preempts, batch.kill_grace, batch.preempt_by) == (
+        10,
+        ("spare",),
+        20,
+        "suspend",
+    )
+    assert (spare.hosts, spare.max.time, spare.priority, spare.preempt_by) == (None, None, 1, "requeue")
+    assert (urgent.users, urgent.preempts, urgent.enabled) == (("%staff", "%ops"), ("batch", "spare"), False)
+    assert (paid.users, paid.hosts) == ((), "g[1-2],old1")
+    assert [text.partition(":")[0] for text in loaded.warnings] == ["queues.paid.users"]
+    left_out = (
+        "Epilog|DefMemPerCPU|SlurmctldHost|Weight|MaxNodes|AllowAccounts|DownNodes|Include|File|the type a100"
+    )
+    assert set(re.findall(rf"# not carried over: ({left_out}) ", loaded.text)) == set(left_out.split("|"))
+
+
 def test_a_closed_queue_stays_closed_when_its_list_cannot_be_kept(imported):
     loaded = imported("lsf", {"q": "Begin Queue\nQUEUE_NAME = a\nUSERS = a:b\nEnd Queue"})
     assert loaded.config.queues["a"].users == ()
@@ -141,6 +177,14 @@ def test_messy_files_read_like_clean_ones(imported, system, mess):
     # The first words of these two are names, whose case is kept.
     named = ("lsf.shared", "lsb.users", "lsb.hosts") if mess == "upper" else ()
     files = {name: text if name in named else MESSY[mess](text) for name, text in samples(system).items()}
+    if system == "slurm" and mess in ("upper", "lower"):
+        # Its first words hold values too, and comments quote a key as it was written.
+        recased = {
+            name: re.sub(r"\w+=", lambda key: getattr(key[0], mess)(), text)
+            for name, text in samples(system).items()
+        }
+        assert imported(system, recased).config == imported(system).config
+        return
     assert imported(system, dict(reversed(files.items()))).text == imported(system).text
 
 
@@ -165,6 +209,13 @@ def test_messy_files_read_like_clean_ones(imported, system, mess):
         ("sge", "pe_name a\nallocation_rule $spread", "f:2: allocation_rule: 'spread' is none of"),
         ("sge", "pe_name a\nslots 1\nslots 2", "f:3: slots is set twice"),
         ("pbs", "create queue a\nset queue a resources_max.mem = lots", "f:2: resources_max.mem: 'lots'"),
+        ("lsf", "NodeName=n1 CPUs=4", "looks like a Slurm configuration file.*import slurm"),
+        ("slurm", "ConstrainCores=yes", "is not a configuration file of Slurm"),
+        ("slurm", "NodeName=n1 CPUs=many", "f:1: CPUs: 'many' is not a whole number"),
+        ("slurm", "NodeName=n1 CPUs 4", "f:1: expected Key=Value, not 'CPUs'"),
+        ("slurm", "NodeName=n[4-1]", "f:1: NodeName: Invalid hostlist"),
+        ("slurm", "PartitionName=a MaxTime=1h", "f:1: MaxTime: '1h' is not a time"),
+        ("slurm", "PartitionName=a\nPartitionName=a", "f:2: 'a' is defined twice"),
         ("pbs", "create queue a\nqsub job", "f:2: 'qsub job' is not a qmgr command"),
     ],
 )
@@ -230,7 +281,7 @@ def test_a_damaged_file_is_refused_or_gives_a_valid_configuration(imported, syst
 
 
 @needs_real_files
-@pytest.mark.parametrize("system", FILES)
+@pytest.mark.parametrize("system", ["lsf", "sge", "pbs"])
 def test_every_real_file_imports(imported, system):
     paths = [path for path in (REAL / system).iterdir() if path.name != "transcripts.txt"]
     assert len(paths) >= 4
