@@ -28,4 +28,6 @@ MAX_CHUNK_BYTES = 256 * 2**10
 SECRET_VARIABLES = ("RMGR_TOKEN", "RMGR_JOIN")
 # That one job's mail goes to.
 MAX_ADDRESSES = 8
+# The queues that one job may name.
+MAX_CHOICES = 16
 MAX_STEP_TASKS = 4096

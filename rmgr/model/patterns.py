@@ -11,8 +11,16 @@ LETTERS = "jAaxuqhn"
 WORDS = ("pe", "host_count", "slot_hosts", "host_slots", "slot_hostfile", "pe_hostfile")
 # The master fills these in, so an agent of any release can run the job. A variable that comes out empty is not set.
 OF_THE_MASTER = (
-    *("numeric_id", "host_list", "host_rank", "task_count", "tasks_by_host", "slots_by_host"),
-    *("own_tasks", "own_slots", "own_gpus", "own_mib", "restarts", "project"),
+    *(
+        "numeric_id",
+        "host_list",
+        "host_rank",
+        "task_count",
+        "tasks_by_host",
+        "ranks_by_host",
+        "slots_by_host",
+    ),
+    *("own_tasks", "own_slots", "own_gpus", "own_gpu_ids", "own_mib", "restarts", "project"),
 )
 # With zeros in front, to that width: %{4a}.
 PADDED = re.compile(r"([0-9]|1[0-9])(a|A|numeric_id)")

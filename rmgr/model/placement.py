@@ -47,6 +47,11 @@ def _in_rotation(room: list[tuple[str, int]]) -> Iterator[str]:
         yield from (host for host, _ in room)
 
 
+def ranks_on(slots: int, tasks: int | None, cpus_per_task: int | None) -> int:
+    """How many ranks mpirun starts on a host: the job's `tasks` there if it asked for any, or else all that fit."""
+    return tasks or slots // (cpus_per_task or 1)
+
+
 def fold_counts(counts: Iterable[int]) -> str:
     """`2(x3),1` for 2, 2, 2 and 1."""
     runs = ((count, len(list(alike))) for count, alike in groupby(counts))

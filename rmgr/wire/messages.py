@@ -287,6 +287,8 @@ class Share(Struct, omit_defaults=True):
     host: str
     slots: int
     max_slots: int | None = None
+    # What MPI's host files say in place of `slots`, for a job whose size was given in tasks.
+    ranks: int | None = None
 
 
 class Start(Struct, omit_defaults=True):

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from rmgr.model.hostnames import fold_in_order
 from rmgr.model.patterns import OF_THE_MASTER, PADDED, fill_words, numeric_id
-from rmgr.model.placement import fold_counts
+from rmgr.model.placement import fold_counts, ranks_on
 from rmgr.model.records import JobRecord, Launch, Part
 
 
@@ -23,6 +23,13 @@ def filled(record: JobRecord, part: Part | None) -> Launch:
         launch,
         **{name: path and fill_words(path, value_of) for name, path in paths.items()},
         env_patterns=tuple((name, value) for name, value, pattern in variables if value or not pattern),
+    )
+
+
+def ranks_of(record: JobRecord, part: Part) -> int:
+    needs = record.needs
+    return ranks_on(
+        part.slots, part.tasks if needs.tasks or needs.tasks_per_host else None, needs.cpus_per_task
     )
 
 
@@ -49,12 +56,15 @@ def _known(record: JobRecord, part: Part, word: str) -> object:
             return sum(it.tasks or it.slots for it in parts)
         case "tasks_by_host":
             return fold_counts(it.tasks or it.slots for it in parts)
+        case "ranks_by_host":
+            return fold_counts(ranks_of(record, it) for it in parts)
         case "slots_by_host":
             return fold_counts(it.slots for it in parts)
     return {
         "own_tasks": part.tasks or part.slots,
         "own_slots": part.slots,
         "own_gpus": len(part.gpus),
+        "own_gpu_ids": ",".join(part.gpus),
         "own_mib": part.mem >> 20,
         "restarts": max(0, record.attempt - record.unstarted_attempts - 1),
         "project": record.project,

@@ -90,7 +90,14 @@ def outline_of(job: Job, part: Part | None = None) -> Start:
         name=record.started_as or record.name,
         queue=record.queue,
         launch=filling.filled(record, part),
-        allocation=tuple([Share(part.host, part.slots, most.get(part.host)) for part in record.parts]),
+        allocation=tuple(
+            [
+                Share(
+                    it.host, it.slots, most.get(it.host), filling.ranks_of(record, it) if it.tasks else None
+                )
+                for it in record.parts
+            ]
+        ),
         age=ledger.age(record),
         pe=record.pe,
     )

@@ -20,14 +20,13 @@ from rmgr.model.config import Amounts
 from rmgr.model.errors import Refusal, invalid, nearest, quoted
 from rmgr.model.hostfile import split_hosts
 from rmgr.model.kinds import HostLimit
-from rmgr.model.limits import MAX_HOSTS
+from rmgr.model.limits import MAX_CHOICES, MAX_HOSTS
 from rmgr.model.records import Choice, HostPick, JobRecord, Launch, Needs
 from rmgr.model.units import MAX_BYTES, format_value
 from rmgr.model.warning import parse_warning
 from rmgr.policy.expression import compile_expression
 
 _UNBOUNDED = Amounts()
-MAX_CHOICES = 16
 T = TypeVar("T")
 
 

@@ -178,7 +178,11 @@ class Runner:
             if self._pmi and self._pmix:
                 fd, variables = self._pmi.connect(rank)
                 theirs.callback(os.close, fd)
-                inherited, env = [fd], env | variables | self._pmix.variables(rank)
+                served = variables | self._pmix.variables(rank)
+                inherited, env = (
+                    [fd],
+                    env | {it: served[it] for it in served if task["env"].get(it, "") is not None},
+                )
             spawn = partial(
                 subprocess.Popen,
                 stdin=stdin,

@@ -150,12 +150,13 @@ class Commands:
     def hostfile(self, form: str) -> str:
         lines = []
         for share in self.start.allocation:
+            ranks = share.ranks or share.slots
             most = f" max_slots={max(share.max_slots, share.slots)}" if share.max_slots else ""
             lines += {
-                "hostfile": [f"{share.host} slots={share.slots}{most}"],
-                "mpich_hostfile": [f"{share.host}:{share.slots}"],
+                "hostfile": [f"{share.host} slots={ranks}{most}"],
+                "mpich_hostfile": [f"{share.host}:{ranks}"],
                 "pe_hostfile": [f"{share.host} {share.slots} {self.start.queue}@{share.host} UNDEFINED"],
-            }.get(form) or [share.host] * share.slots
+            }.get(form) or [share.host] * ranks
         content = "".join(f"{line}\n" for line in lines).encode()
         return (
             self._own_file(form, content, 0o444)
