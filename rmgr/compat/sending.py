@@ -1,13 +1,12 @@
-"""Sending a request to one of the queues that it names, since a job here has only one."""
+"""Sending a dialect's request, and passing on what the master says of it."""
 
 from __future__ import annotations
 
 import os
 
-from rmgr.client.messages import path_of
-from rmgr.compat.listing import has_reason
 from rmgr.frontend.output import show_warnings, warn_if_it_never_fits
 from rmgr.model.errors import Refusal, quoted
+from rmgr.model.limits import MAX_CHOICES
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,30 +17,24 @@ if TYPE_CHECKING:
 
 
 def send(call: Invocation, draft: Draft, wanted: list[str]) -> Json:
-    """To the first queue that takes it and has hosts that could hold it. With none wanted, to the default."""
-    queues: list[str | None] = [*wanted] or [None]
-    if len(wanted) > 1 or set("".join(wanted)) & set("*?["):
-        queues = [*matching_queues(call.connection, wanted)]
-    job, refusals = None, []
-    for queue in queues:
-        try:
-            if job is None:
-                draft.queue = queue
-                job = call.caller.submit(call.connection, draft)
-            elif has_reason(job, "never_fits"):
-                job = call.connection.change("PATCH", path_of("jobs", job["id"]), {"queue": queue})
-        except Refusal as refusal:
-            if job is None and refusal.status >= 500:
-                raise
-            refusals.append(refusal)
-    if job is None:
-        raise Refusal(refusals[0].code, "; ".join(dict.fromkeys(each.message for each in refusals)))
+    warn_of(job := submit(call, draft, wanted))
+    return job
+
+
+def submit(call: Invocation, draft: Draft, wanted: list[str]) -> Json:
+    """To the queues of those names or wildcards. With none wanted, to the default."""
+    if set("".join(wanted)) & set("*?["):
+        wanted = matching_queues(call.connection, wanted)[:MAX_CHOICES]
+    draft.queue = ",".join(wanted) or None
+    return call.caller.submit(call.connection, draft)
+
+
+def warn_of(job: Json) -> None:
     # Tools must get the reply alone.
     if os.isatty(1):
         warn_if_it_never_fits(job)
     if job.get("warnings") and (os.isatty(2) or not _errors_join_output()):
         show_warnings(job)
-    return job
 
 
 def _errors_join_output() -> bool:
@@ -52,7 +45,7 @@ def _errors_join_output() -> bool:
 
 
 def matching_queues(connection: Connection, wanted: list[str]) -> list[str]:
-    """In the order given. Of a wildcard's queues, the default one comes first. Paused ones come last."""
+    """In the order given. Of a wildcard's queues, the default one comes first."""
     from fnmatch import fnmatchcase
 
     default = connection.get("/v1/cluster")["default_queue"]
@@ -64,4 +57,4 @@ def matching_queues(connection: Connection, wanted: list[str]) -> list[str]:
             known = ", ".join(queue["name"] for queue in ranked)
             raise Refusal("not_found", f"no queue matches {quoted(name)}; there are {known}")
         found += matches
-    return list(dict.fromkeys(queue["name"] for queue in sorted(found, key=lambda queue: queue["paused"])))
+    return list(dict.fromkeys(queue["name"] for queue in found))

@@ -40,7 +40,7 @@ REFUSED = {
         "array[*]",
     ),
     "sge": ("ccmpsuite", "starsuite", "tmpfs", "ppn=8", "02:50:00"),
-    "pbs": ("mpiprocs=64", "mpiprocs=4:ngpus=4", "mps", "@", "job_priority", "hello_pbs", "ppn20", "gpu002"),
+    "pbs": ("mps", "@", "job_priority", "hello_pbs", "ppn20", "gpu002"),
 }
 
 
@@ -77,6 +77,7 @@ def test_real_directives_are_understood_or_refused_by_name(lab, monkeypatch, cap
         (lab.work / "job").write_text(re.sub("^-R (.*)", r'#BSUB -R "\1"', line) + "\ntrue\n")
         status = main(dialect, command, str(site.home))
         out, err = capsys.readouterr()
+        err = re.sub(".*no mail will come.*\n", "", err)
         assert (bool(status), out.count("\n")) == (bool(err), not err), line
         if status:
             refusals[line] = err

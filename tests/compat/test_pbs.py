@@ -70,3 +70,10 @@ def test_the_history_lists_recent_jobs_and_older_ones_stay_findable(site, lab):
     eventually(lambda: site.out("qstat -x", RMGR_LIST_FINISHED="1s") == "")
     for command in ("qstat -x 1", "qselect -x -N old"):
         assert "1.rmgr" in site.out(command, RMGR_LIST_FINISHED="1s")
+
+
+def test_the_node_file_has_a_line_for_each_of_mpiprocs(lab):
+    site = Site(lab.start('[hosts."*"]\nslots = 4', hosts=("a", "b")), "pbs")
+    script = "echo $NCPUS $RMGR_SLOTS $(cat $PBS_NODEFILE)"
+    site.run("qsub -W block=true -o out -l select=2:ncpus=4:mpiprocs=2", input=script)
+    assert (lab.work / "out").read_text() == "4 8 a a b b\n"

@@ -139,7 +139,7 @@ def test_a_job_goes_to_the_first_matching_queue_that_can_run_it(lab):
         ("-q 'gpu*' -pe smp 4", "gpu-large"),
         ("-q gpu-closed,all.q", "all.q"),
         ("-l 'qname=*.q@b'", "all.q"),
-        ("-q '*@b'", "all.q"),
+        ("-q '*@b'", "gpu-large"),
     ):
         assert lab.wait(site.submit(f"qsub -cwd {options} -b y true"))["queue"] == queue
     assert "no queue matches 'cpu*'" in site.run("qsub -q 'cpu*' -b y true", status=1).stderr

@@ -215,7 +215,11 @@ def _add_variables(job: PbsSubmission, job_id: str, home: str) -> None:
     job.patterns |= {"PBS_NODEFILE": "%{slot_hostfile}", "PBS_NP": "%n", "PBS_NUM_NODES": "%{host_count}"}
     if job.draft.array is not None:
         job.patterns |= {"PBS_ARRAYID": "%a", "PBS_ARRAY_INDEX": "%a", "PBS_ARRAY_ID": f"%A[].{SERVER}"}
-    each = 1 if job.draft.pe else job.draft.slots_per_host or job.draft.slots or 1
+    draft = job.draft
+    each = (draft.tasks_per_host or 0) * (draft.cpus_per_task or 1)
+    each = 1 if draft.pe else each or draft.slots_per_host or draft.slots or 1
+    if draft.cpus_per_task:
+        job.patterns["PBS_NP"] = "%{task_count}"
     job.env |= {"NCPUS": str(each), "PBS_NUM_PPN": str(each), "PBS_SERVER": SERVER}
     job.env["PBS_ENVIRONMENT"] = "PBS_INTERACTIVE" if "-I" in job.options else "PBS_BATCH"
 

@@ -24,6 +24,9 @@ def read_resources(job: Submission, resources: dict[str, str]) -> None:
         [(f"-l {name}", resources[name]) for name in names],
         lambda option, value: _read(job, option[3:], value),
     )
+    draft = job.draft
+    if draft.cpus_per_task and draft.slots_per_host:
+        draft.tasks_per_host, draft.slots_per_host = draft.slots_per_host // draft.cpus_per_task, None
 
 
 def _read(job: Submission, name: str, value: str) -> None:
@@ -94,11 +97,12 @@ def _select(job: Submission, text: str) -> None:
     heads, settings = _chunks(text)
     count, ranks = sum(map(values.whole, heads)), settings.pop("mpiprocs", None)
     cpus = values.whole(settings.pop("ncpus", ranks or "1"))
-    if ranks is not None and values.whole(ranks) != cpus:
+    if ranks is not None and cpus % values.whole(ranks):
         raise invalid(
-            f"mpiprocs={ranks} cannot be honoured with ncpus={cpus}: the node file has a line for each CPU; "
-            "leave it out and give mpirun the number of ranks on each host"
+            f"mpiprocs={ranks} cannot be honoured with ncpus={cpus}: each rank gets a whole number of CPUs"
         )
+    if ranks is not None and cpus > values.whole(ranks):
+        job.draft.cpus_per_task = cpus // values.whole(ranks)
     if "ompthreads" in settings:
         job.env["OMP_NUM_THREADS"] = str(values.whole(settings.pop("ompthreads")))
     job.lay_out(count, cpus)
