@@ -14,6 +14,11 @@ NO_MASTER = 3
 _REFUSED = {"lsf": 255, "sge": 1, "pbs": 1, "slurm": 1}
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 _LSF_JOBS = "[-J NAME] [-q QUEUE] [-m HOST] [-u USER|all] [0 | ID | ID[INDICES]]..."
+_SLURM_JOB = (
+    "[-J NAME] [-p PARTITIONS] [-A ACCOUNT] [-t TIME] [-N NODES] [-n TASKS] [-c CPUS]\n"
+    "  [--ntasks-per-node=N] [--mem|--mem-per-cpu|--mem-per-gpu=SIZE] [--gres=gpu:[TYPE:]N] [-G N]\n"
+    "  [--gpus-per-task=N] [-C FEATURES] [-w|-x HOSTS] [--exclusive] [-d DEPENDENCY] [-b TIME] [-D DIR] [-H]"
+)
 
 # Dialect -> command -> (the module below rmgr.compat that has a function of that name, usage).
 COMMANDS: dict[str, dict[str, tuple[str, str]]] = {
@@ -83,7 +88,21 @@ COMMANDS: dict[str, dict[str, tuple[str, str]]] = {
         "qsig": ("pbs.control", "[-s SIGNAL|suspend|resume] ID..."),
         "pbsnodes": ("pbs.pbsnodes", "[-a] [-l [STATE]] [-F json] [NODE]... | -o|-c|-r [-N NOTE] NODE..."),
     },
-    "slurm": {},
+    "slurm": {
+        "sbatch": (
+            "slurm.sbatch",
+            f"{_SLURM_JOB}\n"
+            "  [-a INDICES] [-o|-e|-i FILE] [--export=LIST] [--signal=[B:]SIGNAL@SECONDS] [--mail-type=TYPES]\n"
+            "  [--no-requeue] [--parsable] [-W] [SCRIPT [ARG...] | --wrap=COMMAND]",
+        ),
+        "srun": (
+            "slurm.srun",
+            f"{_SLURM_JOB}\n"
+            "  [--jobid=ID] [--exact|--overlap] [-m block|cyclic] [-l] [-u] [-K] [-I] [--pty] [-o|-e|-i FILE]\n"
+            "  [--export=LIST] [--mpi=none] COMMAND...",
+        ),
+        "salloc": ("slurm.allocating", f"{_SLURM_JOB} [-I] [COMMAND...]"),
+    },
 }
 
 
@@ -109,7 +128,9 @@ def main(dialect: str, command: str, home: str) -> int:
 def _dispatch(dialect: str, call: Invocation) -> int:
     module, usage = COMMANDS[dialect][call.command]
     asked = call.words[0] if len(call.words) == 1 else None
-    if asked in ("--help", "-help") or (dialect, asked) in (("lsf", "-h"), ("slurm", "--usage")):
+    # To Slurm's other commands, -h means no header.
+    has_short_help = dialect == "lsf" or call.command in ("sbatch", "srun", "salloc")
+    if asked in ("--help", "-help", "--usage") or (asked == "-h" and has_short_help):
         print(f"usage: {call.command} {usage}".rstrip())
         return 0
     if dialect == "slurm" and asked in ("--version", "-V"):

@@ -1,4 +1,4 @@
-"""A job's request while a dialect's options fill it in, and what the three submit commands have in common."""
+"""A job's request while a dialect's options fill it in, and what the submit commands have in common."""
 
 from __future__ import annotations
 
@@ -41,6 +41,12 @@ def absolute(path: str) -> str:
 
 def own_environment() -> dict[str, str]:
     return {name: value for name, value in environment().items() if name not in _OF_THE_PARENT}
+
+
+def kept_settings(home: str) -> dict[str, str]:
+    """So that a job with a fresh environment finds these commands, and they find the cluster."""
+    path = f"{home}/bin:/usr/local/bin:/usr/bin:/bin:{os.path.dirname(sys.executable)}"
+    return {"PATH": path} | {name: os.environ[name] for name in _SETTINGS if name in os.environ}
 
 
 def in_directory(pattern: str, base: str, default_name: str) -> str:
@@ -135,10 +141,7 @@ class Submission:
         self.withheld |= {"TMPDIR", "TMP"}
         self.prepare_login(home)
         if not self.inherit:
-            # So that the job finds these commands, and they find the cluster.
-            path = f"{home}/bin:/usr/local/bin:/usr/bin:/bin:{os.path.dirname(sys.executable)}"
-            kept = {name: os.environ[name] for name in _SETTINGS if name in os.environ}
-            self.env = {"PATH": path, **kept, **self.env}
+            self.env = kept_settings(home) | self.env
 
     def wrap_script(self, wrapped: bytes, script: bytes) -> None:
         """`wrapped` is `script` with the #! line that the dialect gives it."""

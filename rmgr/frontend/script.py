@@ -31,7 +31,7 @@ _READERS = {
     "#FLUX:": "flux batch",
     "#HQ": "hq submit",
 }
-_DIALECTS = {"#BSUB": "lsf", "#$": "sge", "#PBS": "pbs"}
+_DIALECTS = {"#BSUB": "lsf", "#$": "sge", "#PBS": "pbs", "#SBATCH": "slurm"}
 # The other systems stop reading at the first command.
 _COUNTED_ANYWHERE = ("#BSUB", "#$")
 _SHELL_SUFFIXES = (".bash", ".zsh", ".ksh", ".csh", ".tcsh")
@@ -76,6 +76,9 @@ def _directives(script: bytes) -> Iterator[tuple[str, bytes, int]]:
     for match in re.finditer(rb"(?im)^%s*(%s)(.*)" % (_BLANK, markers), script):
         written, text = match[1].decode(), match[2]
         marker = written.upper()
+        if marker == "#SBATCH" and not match[0].startswith(b"#SBATCH"):
+            # Slurm reads no other, and so people switch a line off by indenting it.
+            continue
         if marker != "#RMGR":
             # The marker may touch its option, but `#$HOME/bin/tool` is a comment.
             follows = rb"[- \t\x80-\xff]"

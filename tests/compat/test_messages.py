@@ -33,7 +33,10 @@ def test_the_advice_for_another_systems_script_can_be_typed(lab):
     (lab.work / "p.sh").write_text("#PBS -N x\ntrue\n")
     advice = site.run("rmgr submit p.sh", status=1).stderr.strip().rpartition(": ")[2]
     site.run(f"{advice} && qsub -h p.sh", HOME=str(lab.work))
-    said = site.run("rmgr submit -", input="#SBATCH -n 2\ntrue\n", status=1).stderr
+    (lab.work / "s.sh").write_text("#SBATCH -n 2\ntrue\n")
+    advice = site.run("bsub <s.sh", status=255).stderr.rpartition(": ")[2].rpartition(". Job not")[0]
+    site.run(f"{advice} && sbatch -H s.sh", HOME=str(lab.work))
+    said = site.run("rmgr submit -", input="#OAR -l core=2\ntrue\n", status=1).stderr
     assert "rmgr has no such command" in said and "submit it with" not in said
 
 
