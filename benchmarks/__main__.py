@@ -4,7 +4,7 @@ import argparse
 import json
 import signal
 
-from benchmarks import files, local, owner, scale
+from benchmarks import files, listing, local, owner, scale
 from benchmarks.stack import Figures
 
 BENCHMARKS = {
@@ -13,6 +13,7 @@ BENCHMARKS = {
         local.react,
         local.jobs,
         local.cli,
+        listing.slurm,
         local.agent,
         owner.owner,
         files.files,
@@ -43,7 +44,9 @@ parser = argparse.ArgumentParser(
 )
 parser.add_argument("name", choices=BENCHMARKS)
 parser.add_argument("--json", action="store_true", help="print the figures as one JSON object")
-parser.add_argument("--count", type=int, help="how many simulated hosts; for backlog, how many pending jobs")
+parser.add_argument(
+    "--count", type=int, help="how many simulated hosts; for backlog and slurm, how many pending jobs"
+)
 parser.add_argument("--seconds", type=int, help="how long mixed runs")
 parser.add_argument("--no-peers", action="store_true", help="leave out Slurm, Grid Engine and HyperQueue")
 parser.add_argument("--installed", action="store_true", help="for owner: use this machine's one-host cluster")

@@ -83,7 +83,7 @@ def jobs(options: Namespace) -> Figures:
     return figures | {"count": count, "peers": measure_peers("jobs", options)}
 
 
-def _install_wheel(directory: Path) -> Path:
+def install_wheel(directory: Path) -> Path:
     """An editable install slows every start of its interpreter, and would flatter the ratios."""
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", directory], check=True)
     pip: list[str | Path] = [sys.executable, "-m", "pip", "--quiet", "--quiet"]
@@ -102,7 +102,7 @@ def _install_wheel(directory: Path) -> Path:
 def cli(options: Namespace) -> Figures:
     """How long the commands take, installed from a wheel, beside a bare interpreter (1 min)."""
     with stack() as running:
-        programs = Path(sys.executable).parent if options.tiny else _install_wheel(running.directory / "venv")
+        programs = Path(sys.executable).parent if options.tiny else install_wheel(running.directory / "venv")
         lsf = running.directory / "lsf"
         timed([programs / "rmgr", "compat", "install", "lsf", lsf], stderr=subprocess.DEVNULL)
         job = running.submit(["true"])

@@ -102,6 +102,35 @@ COMMANDS: dict[str, dict[str, tuple[str, str]]] = {
             "  [--export=LIST] [--mpi=none] COMMAND...",
         ),
         "salloc": ("slurm.allocating", f"{_SLURM_JOB} [-I] [COMMAND...]"),
+        "squeue": (
+            "slurm.squeue",
+            "[-j IDS] [-u USERS|--me] [-n NAMES] [-t STATES|all] [-p PARTITIONS] [-A ACCOUNTS] [-w NODES]\n"
+            "  [-l|-s|--start|-o FORMAT|-O FIELDS] [-h] [-r] [-S ORDER] [-i SECONDS]",
+        ),
+        "sacct": (
+            "slurm.sacct",
+            "[-j IDS] [-u USERS|-a] [--name=NAMES] [-s STATES] [-S TIME] [-E TIME] [-r PARTITIONS]\n"
+            "  [-A ACCOUNTS] [-N NODES] [-b|-l|-o FIELDS] [-X] [-D] [-n] [-p|-P] [--units=K|M|G] | -e",
+        ),
+        "scancel": (
+            "slurm.scancel",
+            "[-s SIGNAL [-b|-f]] [-u USER|--me] [-n NAME] [-t STATE] [-p PARTITION] [-A ACCOUNT] [-w NODES]\n"
+            "  [-i] [-v|-Q] [ID[_INDEX][.STEP]]...",
+        ),
+        "sinfo": (
+            "slurm.sinfo",
+            "[-p PARTITIONS] [-n NODES] [-t STATES] [-N] [-l|-s|-R|-T|-o FORMAT|-O FIELDS] [-e] [-h] [-S ORDER]",
+        ),
+        "scontrol": (
+            "slurm.scontrol",
+            "[-o] show job|node|partition|reservation|config|hostnames|hostlist [NAME]\n"
+            "  | hold|release|requeue|suspend|resume IDS | update JobId=ID KEY=VALUE...\n"
+            "  | update NodeName=NODES|PartitionName=NAME State=STATE [Reason=TEXT]\n"
+            "  | write batch_script ID [FILE|-] | ping | reconfigure",
+        ),
+        "seff": ("slurm.seff", "ID"),
+        "sacctmgr": ("slurm.accounts", "[-n] [-p|-P] list user|account|associations [NAME] [format=FIELDS]"),
+        "sshare": ("slurm.accounts", "[-U] [-a|-u USERS] [-A ACCOUNTS] [-o FIELDS] [-n] [-p|-P]"),
     },
 }
 

@@ -13,6 +13,7 @@ FIGURES = {
     "react": {"lock_to_still", "probe_to_still", "submit_to_start", "bare_python"},
     "jobs": {"xargs", "array", "separate"},
     "cli": {"rmgr_submit", "rmgr_jobs", "bsub", "bjobs"},
+    "slurm": {"start", "alone", "behind_others"},
     "agent": {"idle", "rss_bytes_per_job"},
     "owner": {"owner_cpu", "wake_up_p99_ms", "job_speed"},
     "files": {"one_large", "many_small", "lock_to_still", "peak_growth_bytes"},

@@ -36,13 +36,6 @@ _MAIL_TYPES = {"BEGIN": "start", "END": "end", "ALL": "start end"}
 _MAIL_TYPES |= dict.fromkeys(("FAIL", "TIME_LIMIT", "INVALID_DEPEND"), "fail")
 _MAIL_TYPES |= dict.fromkeys(("NONE", "REQUEUE", "STAGE_OUT", "ARRAY_TASKS"), "")
 _MAIL_TYPES |= {f"TIME_LIMIT_{share}": "" for share in (50, 80, 90)}
-_TESTS = {
-    "after": "(started({0}) || ended({0}))",
-    "afterany": "ended({})",
-    "afterok": "done({})",
-    "afternotok": "failed({})",
-    "aftercorr": "done({}[*])",
-}
 _USUAL_WARNING_SECONDS, _USUAL_NICE, _MOST_PRIORITY = 60, 100, 10**6
 
 
@@ -157,22 +150,9 @@ class SlurmSubmission(Submission):
             self.where.append(re.sub(r"&+|\|+|[,\[\]]", lambda match: symbols[match[0][0]], text))
 
     def _dependency(self, text: str) -> None:
-        from rmgr.compat.slurm.ids import read_id
+        from rmgr.compat.slurm.dependencies import read_dependency
 
-        if "?" in text and ("," in text or "singleton" in text):
-            raise invalid("? joins only dependencies on jobs, and does not mix with commas")
-        tests = []
-        for part in filter(None, re.split("[,?]", text)):
-            kind, *words = ("afterany", *part.split(":")) if part[0].isdigit() else part.lower().split(":")
-            if (kind, words) == ("singleton", []):
-                self.draft.singleton = True
-            elif kind not in _TESTS or not any(words):
-                raise values.not_a(f"singleton, or one of {', '.join(_TESTS)} with ids", part)
-            elif "+" in part:
-                raise invalid("a delay after a job's start cannot be honoured")
-            else:
-                tests += [_TESTS[kind].format(id) for word in words if word for id in read_id(word)]
-        self.draft.depend = (" || " if "?" in text else " && ").join(tests) or None
+        self.draft.depend, self.draft.singleton = read_dependency(text)
 
     def _mail_types(self, text: str) -> None:
         names = [name.strip().upper() for name in text.split(",") if name]
