@@ -27,6 +27,8 @@ def test_ranks_are_slurms_tasks_and_not_its_cpus(network, mpirun, line):  # noqa
     site, command = Site(lab, "slurm"), line.replace(" ", " -w a,b --ntasks-per-node=2 -c 2 ", 1)
     # From outside, mpirun would have to be reached by the hosts' networks.
     for launcher in ("srun", mpirun) if "sbatch" in line else ("srun",):
+        # An earlier run's files would let a rank leave early, which hangs MPICH.
+        site.run("rm -f left*")
         site.run(command.format(f"{launcher} ./allreduce"), TMPDIR=str(lab.work), EXPORTED="yes", **ENV)
         ranks = sorted(it for it in (lab.work / "out").read_text().splitlines() if it.startswith("rank"))
         assert ranks == [f"rank {rank} on {host} ({host}) sum 10 yes" for rank, host in enumerate("aabb")]

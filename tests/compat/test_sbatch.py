@@ -113,6 +113,7 @@ def test_real_headers_are_read_as_slurm_read_them(sbatch):
         ("-t1-2:30:15 --mem-per-cpu 2gb", {"time": 95460, "mem_per_slot": 2 * G}),
         ("-t UNLIMITED --mem=0", {"time": None, "mem": None, "mem_limit": 0}),
         ("-N 1-2 --tasks-per-node=2", {"min_hosts": 1, "max_hosts": 2, "slots": 2, "max_slots": 4}),
+        ("--mem 1", {"mem": None, "mem_limit": None}),
         ("-N 2 -n 1", {"min_hosts": 1, "tasks": 1}),
         ("-w n[1-2]", {"min_hosts": 2}),
         ("-G 4 --gpus-per-task=2 --cpus-per-gpu=3", {"tasks": 2, "cpus_per_task": 6}),

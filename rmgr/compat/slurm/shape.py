@@ -154,6 +154,9 @@ class Shape:
         if self.gpus_in_all == 0 and self.gpus is None:
             draft.gpus = 0
         draft.mem_per_host, draft.mem_per_slot = self.mem or None, self.mem_per_cpu or None
+        # Snakemake sends --mem 1 for an array that names no memory.
+        if self.mem == 2**20:
+            self.mem = draft.mem_per_host = None
         if 0 in (self.mem, self.mem_per_cpu, self.mem_per_gpu):
             draft.mem_limit = 0
         elif per_gpu := self.mem_per_gpu:

@@ -25,6 +25,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from rmgr.compat.options import Given
 
+_DAEMONS_OF_MPIRUN = ("orted", "prted", "hydra_pmi_proxy")
 # A job's own variables have these, and the master knows its memory and GPUs better.
 _OF_THE_JOB = (
     *("mem", "mem-per-cpu", "mem-per-gpu", "gpus", "gpus-per-node", "gres"),
@@ -58,6 +59,8 @@ def srun(call: Invocation) -> int:
 
 def _in_job(call: Invocation, id: str, inherited: Given, given: Given, command: list[str]) -> int:
     options = Options(inherited, given)
+    if os.path.basename(command[0]) in _DAEMONS_OF_MPIRUN:
+        options["external-launcher"] = ""
     if "test-only" in options:
         raise bad_option("--test-only cannot be honoured inside a job")
     connection = this_job("srun")[0] if os.environ.get("RMGR_JOB_ID") == id else call.connection

@@ -135,12 +135,14 @@ class Step(Launcher):
         tell(self._call, self._options, news)
 
     def on_end(self, rank: Rank) -> None:
+        if rank.rank == 0:
+            self._terminal.restore()
         if rank.error:
             complain(f"srun: error: {rank.host}: task {rank.rank}: {rank.error}")
             rank.exit_code = rank.errno or rank.exit_code
         elif rank.status:
             how = signal.strsignal(rank.signal) if rank.signal else f"Exited with exit code {rank.exit_code}"
-            complain(f"srun: error: {rank.host}: task {rank.rank}: {how}" + "\r" * self._terminal.raw)
+            complain(f"srun: error: {rank.host}: task {rank.rank}: {how}")
         if self._wait_seconds and rank is self.ended[0]:
             self._end_after(self._wait_seconds, f"{self._wait_seconds}s AFTER ITS FIRST TASK ENDED")
 
