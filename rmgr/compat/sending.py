@@ -25,7 +25,7 @@ def submit(call: Invocation, draft: Draft, wanted: list[str]) -> Json:
     """To the queues of those names or wildcards. With none wanted, to the default."""
     if set("".join(wanted)) & set("*?["):
         wanted = matching_queues(call.connection, wanted)[:MAX_CHOICES]
-    draft.queue = ",".join(wanted) or None
+    draft.queue = ",".join(wanted) if wanted else None
     return call.caller.submit(call.connection, draft)
 
 
