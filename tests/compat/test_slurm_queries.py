@@ -266,6 +266,23 @@ def test_scancel_chooses_jobs_and_who_gets_a_signal(site):
     assert (lab.wait("2")["state"], lab.job("1")["state"]) == ("cancelled", "running")
 
 
+def test_scancel_ends_one_step_and_spares_the_jobs_of_others(site):
+    lab = site.lab
+    site.submit("sbatch --wrap 'srun sleep 300; touch after; sleep 300'")
+    eventually(lambda: site.out("squeue -h -s 1.0 -o %i") == "1.0\n")
+    site.out("scancel 1.0")
+    eventually((lab.work / "after").exists)
+    other = {"RMGR_URL": lab.url, "RMGR_TOKEN": lab.token("ada"), "RMGR_DIR": ""}
+    for line in ("scancel 1", "scancel -u $(id -un)", "scontrol suspend 1"):
+        assert "Access/permission denied" in site.run(line, status=1, **other).stderr
+    site.out("scancel -p normal", **other)
+    assert site.out("sacct -nP -o jobid,state -j 1").split() == [
+        "1|RUNNING",
+        "1.batch|RUNNING",
+        "1.0|CANCELLED",
+    ]
+
+
 def test_scontrol_changes_jobs_and_nodes(site):
     lab = site.lab
     lab.submit("true", hold=True, time=600)

@@ -76,8 +76,8 @@ def _use(job: Json, attempt: Json) -> list[str]:
     return [
         f"CPU Utilized: {show_duration(round(cpu_seconds))}",
         f"CPU Efficiency: {cpu_seconds / (cpus * seconds) if cpus * seconds else 0:.2%} of "
-        f"{show_duration(round(cpus * seconds))} core-walltime",
-        f"Job Wall-clock time: {show_duration(round(seconds))}",
+        f"{show_duration(cpus * seconds)} core-walltime",
+        f"Job Wall-clock time: {show_duration(seconds)}",
         f"Memory Utilized: {_size(peak)}",
         f"Memory Efficiency: {peak / booked if booked else 0:.2%} of {_size(booked)} ({_size(booked / parts)}/{each})",
         *([] if job["finished"] else ["WARNING: The job has not ended, so these are its figures so far."]),
