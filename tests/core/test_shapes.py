@@ -47,6 +47,14 @@ def test_a_shape(asked, given):
     assert shape(lab, job) == given
 
 
+@pytest.mark.parametrize("asked", [{"tasks": 9}, {"tasks": 4, "min_hosts": 3}])
+def test_the_hosts_with_fewer_tasks_come_last_whatever_their_load(asked):
+    lab = three_hosts()
+    lab.load("n1", r15s=0.5, r1m=0.5)
+    tasks = [count for count, _, _ in shape(lab, lab.submit(**asked))]
+    assert tasks == sorted(tasks, reverse=True) and tasks[0] > tasks[2]
+
+
 def test_tasks_go_to_one_host_if_any_has_room_and_spread_unevenly_if_they_must():
     lab = three_hosts()
     lab.submit(slots=3, hosts=["n1"]), lab.submit(slots=1, hosts=["n2"])

@@ -35,7 +35,8 @@ def mpirun(request, lab):
     subprocess.run(
         [mpicc, "-o", lab.work / "allreduce", source], check=True, env=lab.env | {"OMPI_CC": "gcc"}
     )
-    return mpirun
+    # Open MPI puts the directory of a whole path first on PATH, where it would find the real srun.
+    return mpirun if request.param == "openmpi5" else os.path.basename(mpirun)
 
 
 def submit(lab, mpirun):

@@ -98,7 +98,7 @@ class SlurmSubmission(Submission):
             self.env["SLURM_OVERCOMMIT"] = "1"
             if count := shape.tasks or (shape.tasks_per_host or 0) * (shape.fewest_hosts or 1):
                 self.env |= dict.fromkeys(variables.TASK_COUNT, str(count))
-        elif shape.tasks or shape.tasks_per_host:
+        elif shape.tasks or shape.tasks_per_host or shape.gpus_per_task:
             self.patterns |= variables.TASK_COUNT
 
     def _takes_whole_hosts(self, scope: str) -> bool:

@@ -27,9 +27,9 @@ def step_request(job: Json, options: Options, flags: set[str]) -> tuple[Json, st
     hosts = _usable_hosts(job, shape, options)
     if "nodes" not in flags and (shape.hosts or shape.excluded or "relative" in options):
         shape.fewest_hosts = shape.most_hosts = None
+    warning = shape.fit_hosts_to_tasks() if {"nodes", "ntasks"} <= flags else None
     if (shape.fewest_hosts or 0) > len(hosts):
         raise invalid(f"Only allocated {len(hosts)} nodes asked for {shape.fewest_hosts}")
-    warning = shape.fit_hosts_to_tasks() if {"nodes", "ntasks"} <= flags else None
     count = min(shape.most_hosts or len(hosts), len(hosts))
     tasks, count = _tasks_and_hosts(shape, flags, hosts, count)
     shape.tasks = tasks
@@ -73,9 +73,10 @@ def _usable_hosts(job: Json, shape: Shape, options: Options) -> list[Json]:
     return hosts
 
 
-def _room(hosts: list[Json], count: int, size: int) -> int:
-    """For tasks of that size, on the largest hosts."""
-    return sum(sorted((host["slots"] // size for host in hosts), reverse=True)[:count])
+def _room(hosts: list[Json], count: int, size: int, each: int | None = None) -> int:
+    """For tasks of that size, on the largest hosts, with at most `each` on one."""
+    rooms = sorted((host["slots"] // size for host in hosts), reverse=True)[:count]
+    return sum(min(room, each or room) for room in rooms)
 
 
 def _tasks_and_hosts(shape: Shape, flags: set[str], hosts: list[Json], count: int) -> tuple[int, int]:
@@ -88,6 +89,11 @@ def _tasks_and_hosts(shape: Shape, flags: set[str], hosts: list[Json], count: in
         # The job's count of tasks is for all of its hosts.
         room = _room(hosts, count, shape.cpus_per_task or 1)
         tasks = each * count if each else max(count if "nodes" in flags else 1, min(tasks, room))
+        if each and tasks > (fitting := _room(hosts, count, 1, each)) >= (shape.tasks or 0):
+            tasks = fitting
+    if not (tasks or each) and shape.cpus_per_task:
+        # As in Slurm, with no count the tasks fill the job's CPUs.
+        tasks = _room(hosts, count, shape.cpus_per_task)
     tasks = tasks or (each or 1) * count
     if each and "ntasks-per-node" in flags and "nodes" not in flags:
         count = min(count, ceiling(tasks, each))

@@ -197,7 +197,7 @@ class Step(Launcher):
         }
         if "preserve-env" not in options:
             own |= {"NTASKS": len(self.ranks), "NPROCS": len(self.ranks), "NNODES": len(hosts)}
-            own |= {"NODELIST": names, "TASKS_PER_NODE": counts}
+            own["TASKS_PER_NODE"] = counts
         if "cpus-per-task" in options:
             own["CPUS_PER_TASK"] = self.request["cpus_per_task"]
         if self.step["gpus_per_task"]:

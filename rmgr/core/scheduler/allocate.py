@@ -83,10 +83,12 @@ def _in_tasks(offers: Iterable[tuple[Host, int]], slots: int, rule: Tasks) -> La
         ample = sorted((offer for offer in ample + others if offer[1]), key=lambda offer: -offer[1])
     if len(ample) < fewest:
         return []
-    if sum(offered for _, offered in ample[:fewest]) < slots:
-        return _fill_up(ample, slots, None)
-    dealt = _round_robin([(host, offered // size) for host, offered in ample[:fewest]], slots // size)
-    return [(host, tasks * size) for host, tasks in dealt]
+    spills = sum(offered for _, offered in ample[:fewest]) < slots
+    chosen = ample[: len(_fill_up(ample, slots, None)) if spills else fewest]
+    # So that the hosts with fewer tasks come last in its list.
+    by_name = sorted(((host, offered // size) for host, offered in chosen), key=lambda it: it[0].sort_key)
+    tasks = dict(_fill_up(by_name, slots // size, None) if spills else _round_robin(by_name, slots // size))
+    return [(host, tasks[host] * size) for host, _ in chosen if host in tasks]
 
 
 def _round_robin(offers: Iterable[tuple[Host, int]], most: int) -> Layout:
