@@ -83,9 +83,8 @@ def array_limit(job: Job) -> Reason | None:
 def withdraw(state: State, job: Job) -> None:
     if first := state.line.class_of.pop(job, None):
         for klass in (first, *state.line.also_in.pop(job, ())):
-            klass.remove(job)
+            state.line.remove(klass, job)
             if not klass.size:
-                state.line.close(klass)
                 state.changes.classes.add(klass)
                 state.start_faults.remove_class(klass)
         # It may have held the reservation.
@@ -116,7 +115,7 @@ def reconsider(state: State, job: Job) -> None:
             klass = JobClass(key, state.queues[key.queue], state.compiled, state.groups)
             state.line.open(klass)
             state.start_faults.add_class(klass)
-        klass.add(job, ticket)
+        state.line.add(klass, job, ticket)
         if key.choice:
             state.line.also_in.setdefault(job, []).append(klass)
         else:

@@ -53,7 +53,7 @@ def check_longer_time(state: State, placed: list[Job], seconds: float) -> None:
     # A suspended job is supposed to run from now, so that suspending it first is no way round.
     after = {job: mono + seconds - job.run_seconds(mono) for job in before}
     longer, by_queue = next(iter(before)), dict[str, list[JobClass]]()
-    for klass in sorted(state.line.classes.values(), key=Ranking(state).rank):
+    for _, klass in Ranking(state).in_order():
         if may_hold_hosts(state, klass):
             by_queue.setdefault(klass.queue.name, []).append(klass)
     looks = _MOST_LOOKS

@@ -18,7 +18,14 @@ _RESAMPLED_LOOKS = 500
 
 def look_again(state: State, memo: Memo) -> Work[None]:
     improved, state.changes.improved_hosts = list(state.changes.improved_hosts), {}
-    classes = {klass: known for klass, known in memo.classes.items() if known.stuck or known.shortlist}
+    queues = {name for host in improved for name in host.profile.queues}
+    classes = {
+        klass: known
+        for name, of_queue in memo.classes.items()
+        if name in queues or state.changes.resampled_hosts
+        for klass, known in of_queue.items()
+        if known.stuck or known.shortlist
+    }
     watchers = sum(klass.watches_load for klass in classes)
     resampled = list(
         islice(state.changes.resampled_hosts, -(-_RESAMPLED_LOOKS // watchers) if watchers else None)
@@ -33,11 +40,11 @@ def look_again(state: State, memo: Memo) -> Work[None]:
             if not (klass.size and (known.stuck or known.shortlist)):
                 break
             if not klass.picks or host.name in klass.picks:
-                _look_at(state, klass, known, host)
+                _look_at(state, memo, klass, known, host)
                 yield
 
 
-def _look_at(state: State, klass: JobClass, known: ClassMemo, host: Host) -> None:
+def _look_at(state: State, memo: Memo, klass: JobClass, known: ClassMemo, host: Host) -> None:
     one_host, preempts = klass.on_one_host, klass.queue.config.preempts
     least = klass.needs.slots if one_host else 1
     if known.hopeless and not obstacle(state, klass, host, with_reservations=False):
@@ -50,4 +57,6 @@ def _look_at(state: State, klass: JobClass, known: ClassMemo, host: Host) -> Non
         victims = preempt.victims_on(state, klass, host, preempts) if preempts else ()
         may_start = preempt.capacity_with(klass, host, victims, one_host) >= least
     if may_start:
+        if known.stuck:
+            memo.wake(state.line, klass)
         known.stuck = known.hopeless = False

@@ -6,7 +6,7 @@ import math
 from bisect import bisect_left
 from collections import Counter
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -98,15 +98,15 @@ def learn_fit(state: State, klass: JobClass) -> Work[None]:
 
 def explain(state: State, memo: Memo, klass: JobClass, first: bool) -> Work[Explanation]:
     """`first`: of the job at the head of its class. Give it up if the class empties."""
-    rank = Ranking(state).rank
-    own = rank(klass)
-    ranked = ((rank(k), n, k) for n, k in enumerate(state.line.classes.values()))
-    ahead = sorted(entry for entry in ranked if entry[0] < own)
+    ranking = Ranking(state)
+    own = ranking.rank(klass)
+    ahead = takewhile(lambda entry: entry[0] < own, ranking.in_order())
     yield from learn_fit(state, klass)
     tests, for_want_of_hosts = yield from _test_hosts(state, klass)
     reason = _in_the_way(state, klass) or for_want_of_hosts
     reserved = None
-    for _, _, other in ahead:
+    for _, other in ahead:
+        yield
         if not other.size or memo.is_hopeless(other) or not (reason is None or other.queue is klass.queue):
             continue
         if reserved := (yield from _hold_against(state, other, klass)):

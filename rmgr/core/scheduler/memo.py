@@ -6,12 +6,16 @@ All of it could be thrown away at any time, and only the scheduler touches it. I
 
 from __future__ import annotations
 
+from bisect import bisect_right
+from collections import defaultdict
 from dataclasses import dataclass, field
+from operator import itemgetter
 
 from rmgr.core.scheduler.hold import BackfillHold
 from rmgr.core.scheduler.shortlist import Shortlist
 from rmgr.core.state.agenda import Changes
 from rmgr.core.state.classes import JobClass
+from rmgr.core.state.line import Lane, Line, Position
 from rmgr.core.work import Task
 
 
@@ -53,25 +57,50 @@ class PassProgress:
 
 class Memo:
     def __init__(self) -> None:
-        self.classes: dict[JobClass, ClassMemo] = {}
+        # By the name of their queue.
+        self.classes: defaultdict[str, dict[JobClass, ClassMemo]] = defaultdict(dict)
+        # The position up to which a lane was all stuck, with the lane's `reordered` of that time.
+        self.stuck_up_to: dict[Lane, tuple[int, Position]] = {}
         self.unfinished_pass: PassProgress | None = None
 
     def of(self, klass: JobClass) -> ClassMemo:
-        known = self.classes.get(klass)
+        classes = self.classes[klass.queue.name]
+        known = classes.get(klass)
         if known is None:
             known = ClassMemo()
             # One that has emptied never comes back, and must not be kept.
             if klass.size:
-                self.classes[klass] = known
+                classes[klass] = known
         return known
 
     def is_hopeless(self, klass: JobClass) -> bool:
-        known = self.classes.get(klass)
+        known = self.classes[klass.queue.name].get(klass)
         return known is not None and known.hopeless and known.stuck
 
-    def take_in(self, changes: Changes) -> None:
+    def count_stuck(self, lane: Lane) -> int:
+        """At the front of the lane."""
+        reordered, last = self.stuck_up_to.get(lane, (-1, None))
+        entries, known = lane.entries, self.classes[lane.queue.name]
+        count = bisect_right(entries, last, key=itemgetter(0)) if last and reordered == lane.reordered else 0
+        while count < len(entries) and (memo := known.get(entries[count][2])) and memo.stuck:
+            count += 1
+        if count:
+            self.stuck_up_to[lane] = lane.reordered, entries[count - 1][0]
+        return count
+
+    def wake(self, line: Line, klass: JobClass) -> None:
+        """It is no longer stuck."""
+        if lane := line.lane_of(klass):
+            self.stuck_up_to.pop(lane, None)
+
+    def take_in(self, changes: Changes, line: Line) -> None:
         if changes.reloaded:
             self.classes.clear()
+            self.stuck_up_to.clear()
             self.unfinished_pass, changes.reloaded = None, False
         while changes.classes:
-            self.classes.pop(changes.classes.pop(), None)
+            klass = changes.classes.pop()
+            if (known := self.classes[klass.queue.name].pop(klass, None)) and known.stuck and klass.size:
+                self.wake(line, klass)
+        for lane in [lane for lane in self.stuck_up_to if not lane.entries]:
+            del self.stuck_up_to[lane]

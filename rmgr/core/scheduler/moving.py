@@ -56,11 +56,10 @@ def _taken_by_those_on_their_way(state: State, job: Job) -> BackfillHold:
 
 def _reserved_ahead(state: State, klass: JobClass, job: Job) -> list[BackfillHold]:
     """For the first waiting job of each queue that would stand before this one."""
-    rank = Ranking(state).rank
     own = (-klass.queue.config.priority, claim(state, klass), job.record.number)
     firsts: dict[str, JobClass] = {}
-    for other in sorted(state.line.classes.values(), key=rank):
-        if (*rank(other)[:2], other.first().record.number) < own and may_hold_hosts(state, other):
+    for rank, other in Ranking(state).in_order():
+        if (*rank[:2], other.first().record.number) < own and may_hold_hosts(state, other):
             firsts.setdefault(other.queue.name, other)
     holds = (at_once(reserve(state, other)) for other in firsts.values() if other.has_few_hosts())
     return [hold for hold in holds if hold and hold.binds(state, klass)]

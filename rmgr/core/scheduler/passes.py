@@ -1,6 +1,6 @@
 """One scheduling pass.
 
-Classes are taken in the order of their `Ranking`. A class that found no room is `stuck`, and is afterwards tried
+Classes are taken as their `Walk` gives them. A class that found no room is `stuck`, and is afterwards tried
 only against the hosts that have changed. A backfill hold is worked out only when some later job has found room.
 
 A pass that has used up a turn's looks at hosts stops, and begins again in the next turn with what it has learnt.
@@ -8,7 +8,6 @@ A pass that has used up a turn's looks at hosts stops, and begins again in the n
 
 from __future__ import annotations
 
-import heapq
 from collections import defaultdict
 
 from rmgr.core.jobs import attempts, dependencies, ledger, lifecycle, pending, revisions
@@ -22,8 +21,8 @@ from rmgr.core.scheduler.locality import nearer_its_files
 from rmgr.core.scheduler.memo import Forecast, Memo, PassProgress
 from rmgr.core.scheduler.place import cap_in_the_way, limits_may_be_the_cause, queue_obstacle
 from rmgr.core.scheduler.preempt import Victim
-from rmgr.core.scheduler.ranking import Ranking
-from rmgr.core.state.classes import JobClass
+from rmgr.core.scheduler.walk import Walk
+from rmgr.core.state.classes import Cap, JobClass
 from rmgr.core.state.facts import State
 from rmgr.core.state.job import Job, Pool
 from rmgr.core.state.limits import is_private
@@ -34,7 +33,7 @@ MAX_STARTS_PER_PASS = 100
 
 
 def run_pass(state: State, memo: Memo) -> None:
-    memo.take_in(state.changes)
+    memo.take_in(state.changes, state.line)
     _Pass(state, memo).run()
 
 
@@ -43,13 +42,14 @@ def _pass_again(state: State) -> None:
 
 
 class _Pass:
+    walk: Walk
+
     def __init__(self, state: State, memo: Memo) -> None:
         self.state, self.memo = state, memo
         self.progress = self.memo.unfinished_pass or PassProgress()
         # Two allowances, or finding room for a later job could leave none for the reservation before it.
         self.finder, self.foresight = Finder(state, self.memo), Finder(state, self.memo)
         self.lent = sorted(state.lent.values(), key=self._seniority, reverse=True)
-        self.blocked: list[JobClass] = []
         # Those that wait for a limit of their own user or project, by its pool.
         self.limited: defaultdict[Pool, list[JobClass]] = defaultdict(list)
         # One for each queue, by its name, and one for each of those pools.
@@ -94,23 +94,12 @@ class _Pass:
     def _start_jobs(self) -> bool:
         """Whether it stopped with work left."""
         state = self.state
-        if all(self.memo.of(klass).stuck for klass in state.line.classes.values()):
-            return False
-        ranking = Ranking(state)
-        rank = ranking.rank
-        line = [(rank(klass), which, klass) for which, klass in enumerate(state.line.classes.values())]
-        heapq.heapify(line)
-        while line and (state.open_hosts or state.compiled.preempts):
-            was, which, klass = heapq.heappop(line)
-            # Its user's share has grown if another of their jobs has just started.
-            if self.starts and line and (now := rank(klass)) > was:
-                heapq.heappush(line, (now, which, klass))
-                continue
+        self.walk = walk = Walk(state, self.memo)
+        while (state.open_hosts or state.compiled.preempts) and (klass := walk.next(bool(self.starts))):
             if self.lent:
                 self._return_slots(klass.queue.config.priority)
             if self._try_first(klass) and klass.size:
-                ranking.moved_on(klass)
-                heapq.heappush(line, (rank(klass) if line else was, which, klass))
+                walk.try_again()
             if self.starts >= MAX_STARTS_PER_PASS or self.line_changed:
                 return True
             if self.holds and self._all_is_reserved():
@@ -147,9 +136,8 @@ class _Pass:
             self._regroup(klass)
             return False
         if cap := cap_in_the_way(state, klass):
-            # Where some of the pool is free, smaller jobs could keep taking it for ever.
-            if state.pools[cap.pool] < cap.limit:
-                (self.limited[cap.pool] if is_private(cap.pool) else self.blocked).append(klass)
+            if self._waits_for_everyones(klass, cap):
+                self.walk.set_aside()
             return False
         if (self.limited or self.holds) and self._is_behind_its_own(klass):
             return False
@@ -159,13 +147,21 @@ class _Pass:
             else self._room_for(klass)
         )
         if placement is None:
-            self.blocked.append(klass)
+            self.walk.set_aside()
             return False
         if dependencies.is_current(state, job):
             self._start(klass, job, placement, victims)
         else:
             self.line_changed = True
         return not self.line_changed
+
+    def _waits_for_everyones(self, klass: JobClass, cap: Cap) -> bool:
+        """Where some of the pool is free, smaller jobs could keep taking it for ever."""
+        if self.state.pools[cap.pool] >= cap.limit:
+            return False
+        if is_private(cap.pool):
+            self.limited[cap.pool].append(klass)
+        return not is_private(cap.pool)
 
     def _is_behind_its_own(self, klass: JobClass) -> bool:
         """An earlier job has what is left of their user's or project's limit. Then this one must hold no host."""
@@ -195,7 +191,7 @@ class _Pass:
             placement, victims = finder.borrowed_room(klass)
             # What limits allow can change with no host changing.
             known.stuck = placement is None and not limits_may_be_the_cause(self.state, klass)
-        elif (self.blocked or self.holds) and (binding := self._holds_against(klass)):
+        elif binding := self._holds_against(klass):
             placement = finder.free_room(klass, binding)
         if not (placement or known.stuck):
             self.progress.passed_over.add(klass)
@@ -203,13 +199,28 @@ class _Pass:
 
     def _holds_against(self, klass: JobClass) -> list[BackfillHold]:
         state = self.state
-        for blocked in self.blocked:
-            if blocked.queue.name not in self.holds and (hold := self._reserve(blocked)):
-                self.memo.of(blocked).hopeless = False
-                if hold.keeps_anything():
-                    self.holds[blocked.queue.name] = hold
-        self.blocked.clear()
+        has_caps = any(shape.caps for shape in klass.shapes)
+        for queue in self.walk.queues_set_aside():
+            # All that a full queue can keep from it is a part of some limit.
+            if queue.name in self.holds or (not has_caps and self.walk.is_full(queue)):
+                continue
+            for blocked, was_tried in self.walk.earlier(queue):
+                if (was_tried or self._would_be_blocked(blocked)) and (hold := self._reserve(blocked)):
+                    self.memo.of(blocked).hopeless = False
+                    if hold.keeps_anything():
+                        self.holds[queue.name] = hold
+                        break
         return [hold for hold in self.holds.values() if hold.binds(state, klass)]
+
+    def _would_be_blocked(self, klass: JobClass) -> bool:
+        """What `_try_first` would come to, for a class that has no room."""
+        state = self.state
+        if queue_obstacle(state, klass) or pending.array_limit(klass.first()):
+            return False
+        if cap := cap_in_the_way(state, klass):
+            return self._waits_for_everyones(klass, cap)
+        self.memo.of(klass).stuck |= not limits_may_be_the_cause(state, klass)
+        return not self._is_behind_its_own(klass)
 
     def _reserve(self, klass: JobClass) -> BackfillHold | None:
         state, reserving, known = self.state, self.progress.reserving, self.memo.of(klass)

@@ -6,11 +6,15 @@ user's jobs of a lower priority fall back behind it.
 
 from __future__ import annotations
 
+import heapq
 from bisect import bisect_left
+from collections.abc import Iterator
 from itertools import accumulate
+from operator import itemgetter
 
 from rmgr.core.state.classes import JobClass, Place, Standing
 from rmgr.core.state.facts import State
+from rmgr.core.state.line import Entry
 
 # The usage of the project, and of the user within it, each for its weight.
 Claim = tuple[float, float]
@@ -23,21 +27,32 @@ class Ranking:
 
     def __init__(self, state: State) -> None:
         self._state = state
+        self.lanes = list(state.line.lanes())
         # By user and queue priority, then by negated job priority: the last place of a first job that has
         # that priority or a higher one. A job stands behind those of all higher priorities.
         self._last: dict[tuple[str, int], tuple[list[int], list[Place]]] = {}
-        if any(klass.standing()[0] for klass in state.line.classes.values()):
+        if any(_priority(lane.entries[0]) or _priority(lane.entries[-1]) for lane in self.lanes):
             self._find_places()
 
     def _find_places(self) -> None:
         last: dict[tuple[str, int], dict[int, Place]] = {}
-        for klass in self._state.line.classes.values():
-            priority, place = klass.standing()
-            own = last.setdefault(_group(klass), {})
-            own[priority] = max(place, own.get(priority, place))
+        for lane in self.lanes:
+            own, end = last.setdefault(_group(lane.entries[0][2]), {}), len(lane.entries)
+            while end:
+                priority, place = lane.entries[end - 1][0][0]
+                own[priority] = max(place, own.get(priority, place))
+                end = bisect_left(lane.entries, priority, hi=end, key=_priority)
         for group, own in last.items():
             priorities = sorted(own)
             self._last[group] = priorities, list(accumulate(map(own.__getitem__, priorities), max))
+
+    def in_order(self) -> Iterator[tuple[Rank, JobClass]]:
+        """It ranks no more of them than is read, and the line may change meanwhile."""
+
+        def ranked(entries: list[Entry]) -> Iterator[tuple[Rank, JobClass]]:
+            return ((self.rank(klass), klass) for _, _, klass in entries if klass.size)
+
+        return heapq.merge(*(ranked(lane.entries[:]) for lane in self.lanes), key=itemgetter(0))
 
     def moved_on(self, klass: JobClass) -> None:
         """The class has a new first job."""
@@ -65,6 +80,10 @@ def claim(state: State, klass: JobClass) -> Claim:
         return own, 0.0
     project = state.compiled.config.projects.get(klass.key.project)
     return state.share(klass.accounts[0]).claim() / (project.share if project else 1.0), own
+
+
+def _priority(entry: Entry) -> int:
+    return entry[0][0][0]
 
 
 def _group(klass: JobClass) -> tuple[str, int]:

@@ -271,28 +271,3 @@ class JobClass:
             index = math.inf if job.record.index is None else job.record.index
             self._standing = (-job.record.priority, (shape.least - shape.urgency, job.record.number, index))
         return self._standing
-
-
-class Line:
-    """The jobs that the scheduler may start, by class."""
-
-    def __init__(self) -> None:
-        self.classes: dict[ClassKey, JobClass] = {}
-        self.class_of: dict[Job, JobClass] = {}
-        # For a job with several queues, its classes in the others.
-        self.also_in: dict[Job, list[JobClass]] = {}
-        # How many of the classes any load vector may let start.
-        self.watching_load = 0
-
-    def open(self, klass: JobClass) -> None:
-        self.classes[klass.key] = klass
-        self.watching_load += klass.watches_load
-
-    def close(self, klass: JobClass) -> None:
-        del self.classes[klass.key]
-        self.watching_load -= klass.watches_load
-
-    def compile(self, compiled: CompiledConfig, groups: Groups) -> None:
-        for klass in self.classes.values():
-            klass.compile(compiled, groups)
-        self.watching_load = sum(klass.watches_load for klass in self.classes.values())

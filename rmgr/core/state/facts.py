@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
 from rmgr.core.state.agenda import Agenda, Changes
-from rmgr.core.state.classes import Line
 from rmgr.core.state.config import CompiledConfig
 from rmgr.core.state.effects import Effects, Event, LinkWork
 from rmgr.core.state.fairshare import Share
 from rmgr.core.state.holdings import Holdings
 from rmgr.core.state.hosts import Host, HostTable, OpenHosts
 from rmgr.core.state.job import Blob, Job, Pool
+from rmgr.core.state.line import Line
 from rmgr.core.state.outbox import Backlog
 from rmgr.core.state.queues import Queue
 from rmgr.core.state.reservations import Reservation
