@@ -6,6 +6,7 @@ import asyncio
 import math
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
+from functools import partial
 from hashlib import blake2b
 from typing import Annotated, Any, TypeVar, get_args
 
@@ -37,6 +38,7 @@ ANSWER_SECONDS = 10.0
 MAX_KEY_CHARS = 255
 # Of looks at one host or job: about a millisecond, so that a lock's several turns are quick beside a listing.
 _LOOKS_PER_TURN = 250
+_LOOKS_PER_CHANGE = 2
 _LOOKS_PER_VIEW = 10
 _encode = msgspec.json.Encoder().encode
 
@@ -164,6 +166,16 @@ class Call(Serving):
             self._require_in_time()
         self._has_begun = True
         return change()
+
+    async def once_in_turns(self, items: Sequence[T], change: Callable[[Sequence[T]], None]) -> None:
+        """For a change that is safe to repeat. It counts as made only with its last slice."""
+        if self.repeated() is None:
+            last = max(len(items) - _LOOKS_PER_TURN // _LOOKS_PER_CHANGE, 0)
+            async for some in self.in_turns(items[:last], _LOOKS_PER_CHANGE):
+                self._change(partial(change, some))
+            if last:
+                await self._let_go()
+            self.once(partial(change, items[last:]))
 
     async def in_turns(self, items: Sequence[T], cost: int = 1) -> AsyncIterator[Sequence[T]]:
         """Slices of a long list, with the event loop let go between them. Read `state` again for each."""

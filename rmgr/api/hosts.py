@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
 from typing import Annotated, Any, TypeVar, cast, get_args
@@ -211,29 +211,50 @@ async def _result(call: Call, hosts: list[Host], unconfirmed: list[str] | None =
     return views.HostsResult(await call.views(hosts, host_view), unconfirmed or [])
 
 
+async def _change(
+    call: Call,
+    hosts: list[Host],
+    operation: Callable[..., None],
+    *args: object,
+    check: Callable[..., None] | None = None,
+) -> None:
+    """`check` refuses it for all of them, before any is changed."""
+
+    def change(some: Sequence[Host]) -> None:
+        table = call.state.hosts
+        call.term.apply(operation, call.caller, [it for it in some if table.exactly(it.name) is it], *args)
+
+    if check and call.repeated() is None:
+        async for some in call.in_turns(hosts):
+            check(call.state, call.caller, some, *args)
+    await call.once_in_turns(hosts, change)
+
+
 async def _lock(
     call: Call, hosts: list[Host], request: requests.LockRequest, wait: float | None
 ) -> list[str]:
     """Returns the hosts that have not confirmed."""
-    call.once(lambda: call.term.apply(locks.lock, call.caller, hosts, request))
+    await _change(call, hosts, locks.lock, request, check=locks.check_lock)
 
-    def moving() -> dict[str, list[str]]:
-        return {id: names for host in hosts for id, names in still_moving(host).items()}
+    def moving(some: Sequence[Host]) -> dict[str, list[str]]:
+        return {id: names for host in some for id, names in still_moving(host).items()}
 
-    def worth_waiting_for() -> list[str]:
-        return [
-            id
-            for id, names in moving().items()
-            if any(call.term.state.hosts[name].in_reach for name in names)
-        ]
+    def worth_waiting_for(some: Sequence[Host]) -> list[str]:
+        table = call.term.state.hosts
+        return [id for id, names in moving(some).items() if any(table[name].in_reach for name in names)]
 
     if wait is None:
         # A job that is being ended runs for its grace.
-        records = (job.record for host in hosts for job in host.jobs.values())
-        grace = max((orders.grace_of(call.state, record) for record in records), default=0.0)
+        grace = 0.0
+        async for some in call.in_turns(hosts):
+            records = (job.record for host in some for job in host.jobs.values())
+            grace = max(grace, *(orders.grace_of(call.state, record) for record in records), 0.0)
         wait = min(_CONFIRM_SECONDS + grace, _MOST_UNASKED_SECONDS)
-    await call.term.until(worth_waiting_for, wait)
-    return sorted({name for names in moving().values() for name in names}, key=natural_key)
+    deadline, unconfirmed = call.state.now.mono + wait, set[str]()
+    async for some in call.in_turns(hosts):
+        await call.term.until(partial(worth_waiting_for, some), deadline - call.state.now.mono)
+        unconfirmed.update(*moving(some).values())
+    return sorted(unconfirmed, key=natural_key)
 
 
 @routes.add("PUT", "/v1/hosts/{name}/lock", dashboard=True)
@@ -249,14 +270,17 @@ async def lock_host(call: Call, name: str, query: LockQuery, body: requests.Lock
 
 @routes.add("POST", "/v1/hosts/-/lock")
 async def lock_hosts(call: Call, query: LockQuery, body: requests.LockHostsRequest) -> views.HostsResult:
-    """Lock several hosts, all or none."""
+    """Lock several hosts.
+
+    If one is refused, none is locked. A master that dies before its answer may have locked only some of over 125.
+    """
     hosts = selected(call, body)
     request = requests.LockRequest(body.reason, body.seconds, body.hard, body.evict, body.kill)
     return await _result(call, hosts, await _lock(call, hosts, request, query.wait))
 
 
 async def _unlock(call: Call, hosts: list[Host], everyones: bool) -> None:
-    call.once(lambda: call.term.apply(locks.unlock, call.caller, hosts, everyones))
+    await _change(call, hosts, locks.unlock, everyones, check=locks.check_unlock)
     await call.term.committed()
 
 
@@ -291,7 +315,7 @@ async def close_host(call: Call, name: str, body: requests.CloseRequest) -> view
 async def close_hosts(call: Call, body: requests.CloseHostsRequest) -> views.HostsResult:
     """Close several hosts."""
     hosts = selected(call, body)
-    call.once(lambda: call.term.apply(locks.close, call.caller, hosts, body.reason))
+    await _change(call, hosts, locks.close, body.reason)
     return await _result(call, hosts)
 
 
@@ -307,7 +331,7 @@ async def open_host(call: Call, name: str) -> views.Host:
 async def open_hosts(call: Call, body: requests.HostsRequest) -> views.HostsResult:
     """Open several hosts."""
     hosts = selected(call, body)
-    call.once(lambda: call.term.apply(locks.reopen, call.caller, hosts))
+    await _change(call, hosts, locks.reopen)
     return await _result(call, hosts)
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Annotated, Literal
 
 import msgspec
@@ -202,18 +203,22 @@ def _unconfirmed(call: Call, job: Job) -> list[Job]:
     return [m for m in job.members() if any(hosts[part.host].in_reach for part in m.unconfirmed_parts())][:1]
 
 
+def _kill(call: Call, job: Job, last: list[Job], some: Sequence[Job]) -> None:
+    """The last slice of an array's elements takes with it any that have come since the first."""
+    call.term.apply(actions.kill, call.caller, job, only=None if list(some[-1:]) == last else some)
+
+
 @routes.add("POST", "/v1/jobs/{id}/kill", dashboard=True)
 async def kill(call: Call, id: str, query: WaitQuery, body: requests.KillRequest) -> views.Job:
     """End a job, or send it a signal.
 
     With `wait`, the reply is held until it has ended.
     """
-    number = body.signal
-    await _act(
-        call,
-        id,
-        actions.kill if number is None else lambda s, c, job: actions.signal(s, c, job, number, to=body.to),
-    )
+    if (number := body.signal) is None:
+        job = await call.job(id)
+        await call.once_in_turns(members := job.members(), partial(_kill, call, job, members[-1:]))
+    else:
+        await _act(call, id, lambda s, c, job: actions.signal(s, c, job, number, to=body.to))
     return await _wait_while(call, id, lambda job: [job], query.wait)
 
 

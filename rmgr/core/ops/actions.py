@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from rmgr.core.jobs import attempts, control, dependencies, lifecycle, lookup, pending, quotas
 from rmgr.core.ops import access
@@ -34,14 +34,16 @@ def _members_in(job: Job, states: Collection[str]) -> list[Job]:
     return [member for member in job.members() if not states or member.record.state in states]
 
 
-def kill(state: State, caller: Caller, job: Job, states: Collection[str] = ()) -> None:
-    """With `states`, only what is in one of them."""
+def kill(
+    state: State, caller: Caller, job: Job, states: Collection[str] = (), only: Sequence[Job] | None = None
+) -> None:
+    """With `states`, only what is in one of them. With `only`, an array's other started elements are left."""
     access.require_owner(caller, job.record, "kill")
     if job.record.finished:
         return
     job = lookup.as_own_job(state, job)
     reason = Reason("killed", by=caller.user)
-    members = _members_in(job, states)
+    members = _members_in(job, states) if only is None else [it for it in only if not it.record.finished]
     if job.array and (not states or "pending" in states):
         lifecycle.drop_unstarted(state, job, job.positions(), reason)
     for member in members:

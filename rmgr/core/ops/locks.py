@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 
 from msgspec.structs import replace
@@ -21,12 +22,16 @@ from rmgr.wire.messages import LockChange
 _MAX_ADOPTED_LOCKS = 100
 
 
-def lock(state: State, caller: Caller, hosts: list[Host], request: LockRequest) -> None:
+def check_lock(state: State, caller: Caller, hosts: Sequence[Host], request: LockRequest) -> None:
     if request.hard:
         access.require(caller, "set a hard lock")
     for host in hosts:
         access.require_locker(state, caller, host, "lock")
         _require_right_to_replace(caller, host)
+
+
+def lock(state: State, caller: Caller, hosts: Sequence[Host], request: LockRequest) -> None:
+    check_lock(state, caller, hosts, request)
     wall = state.now.wall
     until = None if request.seconds is None else wall + request.seconds
     for host in hosts:
@@ -36,7 +41,7 @@ def lock(state: State, caller: Caller, hosts: list[Host], request: LockRequest) 
             _clear_out(state, host, record, request.kill)
 
 
-def unlock(state: State, caller: Caller, hosts: list[Host], everyones: bool = False) -> None:
+def check_unlock(state: State, caller: Caller, hosts: Sequence[Host], everyones: bool) -> None:
     if everyones:
         access.require(caller, "lift other users' locks")
     for host in hosts:
@@ -44,6 +49,10 @@ def unlock(state: State, caller: Caller, hosts: list[Host], everyones: bool = Fa
         if not (_lock_of(host, caller.user) and (caller.role == "user" or caller.host == host.name)):
             access.require_locker(state, caller, host, "unlock")
         _require_right_to_replace(caller, host)
+
+
+def unlock(state: State, caller: Caller, hosts: Sequence[Host], everyones: bool = False) -> None:
+    check_unlock(state, caller, hosts, everyones)
     for host in hosts:
         for author in [lock.by for lock in host.record.locks if everyones or lock.by == caller.user]:
             _lift(state, host, author, f"the lock of {author} is lifted")
@@ -147,7 +156,7 @@ def restate_deadlines(state: State) -> None:
             _set_locks(state, host, locks)
 
 
-def close(state: State, caller: Caller, hosts: list[Host], reason: str | None) -> None:
+def close(state: State, caller: Caller, hosts: Sequence[Host], reason: str | None) -> None:
     access.require(caller, "close hosts", "operator")
     for host in hosts:
         # Closing again, to wait for the host to drain, must not wipe out why it was closed.
@@ -162,7 +171,7 @@ def set_closed(state: State, host: Host, by: str, reason: str | None) -> None:
     state.emit("host.closed", host.name, (Reason("host_closed", host.name, by=by, detail=reason),), by)
 
 
-def reopen(state: State, caller: Caller, hosts: list[Host]) -> None:
+def reopen(state: State, caller: Caller, hosts: Sequence[Host]) -> None:
     access.require(caller, "open hosts", "operator")
     for host in hosts:
         if host.record.closed:
