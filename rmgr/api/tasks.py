@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import re
 import secrets
-from typing import Annotated
+from typing import Annotated, cast
 
+import msgspec
+from aiohttp import web
 from msgspec import Meta
 
 from rmgr.api.call import Call, Query, Wait
@@ -22,6 +24,7 @@ from rmgr.wire import messages as wire
 
 routes = Routes()
 MAIN_TASK = "main"
+_BYTES = "application/octet-stream"
 
 
 class OutputQuery(Query):
@@ -87,12 +90,24 @@ async def _locate(call: Call, id: str, task: str) -> tuple[Host, str, int]:
 
 @routes.add("GET", "/v1/jobs/{id}/tasks/{task}/output")
 async def read_output(call: Call, id: str, task: str, query: OutputQuery) -> views.TaskOutput:
-    """Pull a task's next piece of output."""
+    """Pull a task's next piece of output.
+
+    With `Accept: application/octet-stream`, the reply is that JSON on one line, with the lengths of `stdout` and
+    `stderr` in their place, and then their bytes.
+    """
     host, job, attempt = await _locate(call, id, task)
     reply = await call.ask(host, wire.ReadTask(job, attempt, task, query.after, query.wait), query.wait)
     if reply.output is None:
         raise garbled(host)
+    if call.request.headers.get("Accept") == _BYTES:
+        return cast(views.TaskOutput, _as_bytes(reply.output))
     return reply.output
+
+
+def _as_bytes(piece: views.TaskOutput) -> web.Response:
+    head = msgspec.structs.asdict(piece) | {"stdout": len(piece.stdout), "stderr": len(piece.stderr)}
+    body = b"".join((msgspec.json.encode(head), b"\n", piece.stdout, piece.stderr))
+    return web.Response(body=body, content_type=_BYTES)
 
 
 @routes.add("POST", "/v1/jobs/{id}/tasks/{task}/input")

@@ -54,6 +54,7 @@ class Call:
     ) -> None:
         self.method = method
         self.path = path
+        self.accepts: str | None = None
         self.query = {name: value for name, value in (query or {}).items() if value is not None}
         self.body = b"" if body is None else body if isinstance(body, bytes) else _encode(body)
         if len(self.body) > MAX_BODY_BYTES:
@@ -74,6 +75,8 @@ class Call:
         lines.append(f"Host: {endpoint.authority}")
         if endpoint.token:
             lines.append(f"Authorization: Bearer {endpoint.token}")
+        if self.accepts:
+            lines.append(f"Accept: {self.accepts}")
         if self.key:
             lines += [f"Idempotency-Key: {self.key}", f"Content-Length: {len(self.body)}"]
         if self.body:

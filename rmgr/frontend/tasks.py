@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import json
 import os
 import select
 import signal
@@ -12,7 +13,7 @@ from binascii import a2b_base64, b2a_base64
 from contextlib import suppress
 from queue import SimpleQueue
 
-from rmgr.client.messages import path_of
+from rmgr.client.messages import Call, Reply, path_of
 from rmgr.client.transport import Connection
 from rmgr.frontend.outage import impatient
 from rmgr.model.errors import Refusal
@@ -32,6 +33,7 @@ _HOLD_SECONDS = 30
 _QUIET_SECONDS = 3
 _PAUSE_SECONDS = 0.2
 _AGENT_RESTART_SECONDS = 60
+_BYTES = "application/octet-stream"
 
 
 def write_all(fd: int, data: bytes) -> None:
@@ -78,6 +80,17 @@ def supervise(work: Callable[[], int], signals: Iterable[int], react: Callable[[
             signal.signal(number, handler)
 
 
+def _piece_in(reply: Reply) -> Json:
+    if reply.headers.get("content-type") != _BYTES:
+        # From a master that has yet to be upgraded.
+        piece = reply.json()
+        return piece | {name: a2b_base64(piece[name]) for name in ("stdout", "stderr")}
+    start, body = reply.body.index(b"\n") + 1, memoryview(reply.body)
+    head: Json = json.loads(reply.body[:start])
+    split = start + head["stdout"]
+    return head | {"stdout": bytes(body[start:split]), "stderr": bytes(body[split:])}
+
+
 class RemoteTask:
     def __init__(self, connection: Connection, job: str, task: str, attempt: int | None = None) -> None:
         self._connection = connection
@@ -112,7 +125,7 @@ class RemoteTask:
             self._feeder.start()
         last = self._pull(on_output)
         self.over = True
-        return last
+        return {name: value for name, value in last.items() if name not in ("stdout", "stderr")}
 
     def control(self, **what: object) -> None:
         connection = impatient(self._connection)
@@ -130,7 +143,7 @@ class RemoteTask:
             piece = self._next_piece(path)
             for fd, name in ((1, "stdout"), (2, "stderr")):
                 if piece[name]:
-                    on_output(fd, a2b_base64(piece[name]))
+                    on_output(fd, piece[name])
             if self.on_quiet and piece["sequence"] == self._after and not piece["finished"]:
                 self.on_quiet()
             self._after = piece["sequence"]
@@ -169,10 +182,13 @@ class RemoteTask:
 
     def _next_piece(self, path: str) -> Json:
         """Returns the next piece of output. While the agent is not connected, it retries until the attempt ends."""
-        hold = _QUIET_SECONDS if self.on_quiet else _HOLD_SECONDS
+        call = Call(
+            "GET", path, {"after": self._after, "wait": _QUIET_SECONDS if self.on_quiet else _HOLD_SECONDS}
+        )
+        call.accepts = _BYTES
         while True:
             try:
-                return self._connection.get(path, after=self._after, wait=hold)
+                return _piece_in(self._connection.send(call))
             except Refusal as refusal:
                 if refusal.code != "host_unavailable":
                     raise

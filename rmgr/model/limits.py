@@ -22,8 +22,10 @@ MAX_PAGE_BYTES = 4 * 2**20
 # Of one user: large bodies that have yet to arrive, and large replies that have yet to be read.
 MAX_BYTES_UNDER_WAY = 256 * 2**20
 MAX_WAIT_SECONDS = 300
-# Of one read of a job's log, and of one piece of a task's input or output.
+# Of one read of a job's log, and of one piece of a task's input.
 MAX_CHUNK_BYTES = 256 * 2**10
+# Of each of the two streams in one piece of a task's output. A pipe may be made this large by anyone.
+MAX_OUTPUT_BYTES = 2**20
 # These hold credentials, so they are never stored with a job or given to a probe.
 SECRET_VARIABLES = ("RMGR_TOKEN", "RMGR_JOIN")
 # That one job's mail goes to.

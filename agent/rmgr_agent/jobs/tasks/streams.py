@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import fcntl
 import os
 import termios
 from collections.abc import Callable, Iterable
 
-from rmgr.model.limits import MAX_CHUNK_BYTES
+from rmgr.model.limits import MAX_OUTPUT_BYTES
 from rmgr.model.records import Result
 from rmgr.model.views import InputTaken, TaskOutput
 from rmgr.wire.messages import WriteTask
@@ -19,6 +20,7 @@ from rmgr_agent.keeper.streams import open_holds, set_size
 _LOST = b"rmgr: a piece of this task's %s was lost when its agent was killed\n"
 # Input that comes just before its task is forked waits this long, whatever its sender asks.
 _FORK_SECONDS = 2.0
+_USUAL_PIPE_BYTES = 2**16
 
 
 class Streams:
@@ -124,7 +126,7 @@ class Streams:
                 return 0
 
     def _fill(self, name: str, offset: int) -> int:
-        most = MAX_CHUNK_BYTES // 2 if name == "stdout" else MAX_CHUNK_BYTES
+        most = offset + MAX_OUTPUT_BYTES
         while name in self._open and offset < most:
             try:
                 moved = self._move(self._open[name], most - offset, offset)
@@ -137,6 +139,10 @@ class Streams:
                 moved = 0
             if not moved:
                 self._finish(name)
+            elif moved >= _USUAL_PIPE_BYTES // 2:
+                # The task then writes the next piece while this one is on its way. Pipes' memory is rationed.
+                with contextlib.suppress(OSError):
+                    fcntl.fcntl(self._open[name], fcntl.F_SETPIPE_SZ, MAX_OUTPUT_BYTES)
             offset += moved
         return offset
 
