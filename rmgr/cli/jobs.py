@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import sys
-from itertools import takewhile
+from itertools import chain, islice, takewhile
 
 from rmgr.client.messages import path_of
 from rmgr.client.transport import Connection
 from rmgr.frontend.arguments import Parser, job_id, words_of
 from rmgr.frontend.filters import check_names
 from rmgr.frontend.output import (
+    BLOCK_ROWS,
     counted,
     local_time,
     percent,
     say,
     show_json,
-    show_table,
+    show_json_list,
+    show_long_table,
     warn,
     with_local_times,
 )
@@ -74,21 +76,29 @@ def _jobs(argv: list[str]) -> int:
         named = list(each_job(arguments.ids, lambda each: connection.get(path_of("jobs", each))))
         if not named:
             return 1
-        jobs, status = [], int(len(named) < len(arguments.ids))
-        for job in named:
-            jobs += [job] if _passes(job, arguments) else []
-            if arguments.elements and job["counts"] is not None:
-                jobs += connection.items("/v1/jobs", **filters, array=job["id"], all=True)
+        listed, status = (
+            _with_elements(connection, named, arguments, filters),
+            int(len(named) < len(arguments.ids)),
+        )
     else:
         switches = {"all": arguments.all or None, "elements": arguments.elements or None}
         switches["by_element"] = arguments.by_element or None
-        jobs, status = list(connection.items("/v1/jobs", **filters, **switches)), 0
-    if not jobs:
+        listed, status = connection.items("/v1/jobs", **filters, **switches), 0
+    first = list(islice(listed, BLOCK_ROWS))
+    if not first:
         check_names(connection, arguments.user, arguments.queue, arguments.host, arguments.project)
+
+    def any_has(what: Callable[[Json], object]) -> bool:
+        """A column that no job has is left out, unless there may be more jobs to come."""
+        return len(first) == BLOCK_ROWS or any(map(what, first))
+
+    jobs = chain(first, listed)
     if arguments.json:
-        show_json(jobs)
-    elif jobs or not sys.stdout.isatty():
-        _show_usage(jobs) if arguments.usage else _show(jobs)
+        show_json_list(jobs)
+    elif arguments.usage and (first or not sys.stdout.isatty()):
+        _show_usage(jobs, any_has(_count_gpus))
+    elif first or not sys.stdout.isatty():
+        _show(jobs, any_has(lambda job: job.get("project")), any_has(lambda job: job.get("row")))
     else:
         say(
             "No jobs."
@@ -98,38 +108,46 @@ def _jobs(argv: list[str]) -> int:
     return status
 
 
-def _show(jobs: list[Json]) -> None:
-    """A column that no job has is left out."""
-    has_projects, has_rows = (any(job.get(name) for job in jobs) for name in ("project", "row"))
-    lines = []
-    for job in jobs:
+def _with_elements(
+    connection: Connection, named: list[Json], arguments: Namespace, filters: Json
+) -> Iterator[Json]:
+    for job in named:
+        if _passes(job, arguments):
+            yield job
+        if arguments.elements and job["counts"] is not None:
+            yield from connection.items("/v1/jobs", **filters, array=job["id"], all=True)
+
+
+def _show(jobs: Iterator[Json], has_projects: bool, has_rows: bool) -> None:
+    def line(job: Json) -> tuple[object, ...]:
         *cells, reason = _row(job)
         values = _values(job.get("row") or {})
         cells += [job.get("project")] * has_projects
         cells += [values if len(values) <= _ROW_CHARS else f"{values[: _ROW_CHARS - 3]}..."] * has_rows
-        lines.append((*cells, reason))
+        return (*cells, reason)
+
     titles = ("ID", "NAME", "USER", "QUEUE", "STATE", "SLOTS", "HOSTS", "TIME")
-    show_table((*titles, *["PROJECT"] * has_projects, *["ROW"] * has_rows, "REASON"), lines)
+    show_long_table((*titles, *["PROJECT"] * has_projects, *["ROW"] * has_rows, "REASON"), map(line, jobs))
 
 
 def _count_gpus(job: Json) -> int:
     return sum(len(host["gpus"]) for host in job["hosts"]) or job["request"]["gpus"]
 
 
-def _show_usage(jobs: list[Json]) -> None:
+def _show_usage(jobs: Iterator[Json], has_gpus: bool) -> None:
     def size(value: int | None) -> str | None:
         return None if value is None else format_size(value)
 
-    has_gpus, lines = any(map(_count_gpus, jobs)), []
-    for job in jobs:
+    def line(job: Json) -> tuple[object, ...]:
         id, name, user, _, state, slots, _, time, _ = _row(job)
         measured = job["cpu_seconds"] or job["peak_mem"]
         cpu = format_duration(job["cpu_seconds"]) if measured else None, percent(job.get("cpu_use"))
         mem = size(job["peak_mem"] or None), size(job["request"]["mem"])
         gpus = _count_gpus(job) or None, percent(job.get("gpu_use")), size(job.get("peak_gpu_mem"))
-        lines.append((id, name, user, state, slots, time, *cpu, *mem, *(gpus if has_gpus else ())))
+        return (id, name, user, state, slots, time, *cpu, *mem, *(gpus if has_gpus else ()))
+
     titles = ("ID", "NAME", "USER", "STATE", "SLOTS", "TIME", "CPU", "CPU_USE", "PEAK_MEM", "MEM")
-    show_table((*titles, *(("GPUS", "GPU_USE", "GPU_MEM") if has_gpus else ())), lines)
+    show_long_table((*titles, *(("GPUS", "GPU_USE", "GPU_MEM") if has_gpus else ())), map(line, jobs))
 
 
 def _values(row: Json) -> str:

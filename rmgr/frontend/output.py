@@ -6,10 +6,11 @@ import json
 import os
 import re
 import sys
+from itertools import chain, islice
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Sequence
+    from collections.abc import Iterable, Iterator, Sequence
 
     from rmgr.client.messages import Json
 
@@ -26,6 +27,8 @@ _ELASTIC_COLUMNS = ("REASON", "NOTE", "NAME", "HOSTS", "LABELS", "JOBS", "QUEUES
 _GAP = 2
 _NARROWEST = 8
 _FEWEST_COLUMNS = 2
+# Of a long listing, so many are shown at a time.
+BLOCK_ROWS = 1000
 
 
 def printable(text: str) -> str:
@@ -75,6 +78,26 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     write("\n".join(table_lines(header, rows, terminal_columns(), wants_colour())))
 
 
+def show_json_list(items: Iterator[object]) -> None:
+    """As `show_json` would show the list, but as its items come."""
+    indent, before = 2 if sys.stdout.isatty() else None, "["
+    while block := list(islice(items, BLOCK_ROWS)):
+        sys.stdout.write(before + json.dumps(block, indent=indent)[1:-1].rstrip("\n"))
+        before = "," if indent else ", "
+    write("[]" if before == "[" else "\n]" if indent else "]")
+
+
+def show_long_table(header: Sequence[str], rows: Iterator[Sequence[object]]) -> None:
+    """As its rows come. A column widens where a later row needs it to."""
+    columns, colour, widths = terminal_columns(), wants_colour(), [0] * len(header)
+    for count, first in enumerate(rows):
+        block = chain([first], islice(rows, BLOCK_ROWS - 1))
+        write("\n".join(table_lines(header, block, columns, colour, widths)[bool(count) :]))
+        sys.stdout.flush()
+    if not any(widths):
+        show_table(header, ())
+
+
 def terminal_columns() -> int | None:
     try:
         return (os.get_terminal_size(sys.stdout.fileno()).columns or 80) if sys.stdout.isatty() else None
@@ -87,23 +110,30 @@ def wants_colour() -> bool:
 
 
 def table_lines(
-    header: Sequence[str], rows: Iterable[Sequence[object]], columns: int | None, colour: bool
+    header: Sequence[str],
+    rows: Iterable[Sequence[object]],
+    columns: int | None,
+    colour: bool,
+    widest: list[int] | None = None,
 ) -> list[str]:
     """Returns a table's aligned lines, with `-` for an empty cell.
 
     To fit within `columns`, free text is shortened first, and then the last columns are dropped.
+    `widest` has the widths of the rows before these, and is brought up to date.
     """
     cells = [list(header)]
     cells += [["-" if value in (None, "") else printable(str(value)) for value in row] for row in rows]
     widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+    if widest:
+        widest[: len(widths)] = widths = list(map(max, widths, widest))
     elastic = [i for i, name in enumerate(header) if name in _ELASTIC_COLUMNS]
     while columns and elastic and (excess := sum(widths) + _GAP * (len(widths) - 1) - columns) > 0:
-        widest = max(elastic, key=widths.__getitem__)
-        if widths[widest] <= _NARROWEST:
+        longest = max(elastic, key=widths.__getitem__)
+        if widths[longest] <= _NARROWEST:
             break
-        widths[widest] = max(_NARROWEST, widths[widest] - max(1, excess // len(elastic)))
+        widths[longest] = max(_NARROWEST, widths[longest] - max(1, excess // len(elastic)))
     if columns and len(header) > _FEWEST_COLUMNS and sum(widths) + _GAP * (len(widths) - 1) > columns:
-        return table_lines(header[:-1], (row[:-1] for row in cells[1:]), columns, colour)
+        return table_lines(header[:-1], (row[:-1] for row in cells[1:]), columns, colour, widest)
     lines = []
     for number, row in enumerate(cells):
         parts = []
