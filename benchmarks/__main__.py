@@ -4,7 +4,7 @@ import argparse
 import json
 import signal
 
-from benchmarks import files, listing, local, owner, scale
+from benchmarks import files, history, listing, local, owner, scale, streams
 from benchmarks.stack import Figures
 
 BENCHMARKS = {
@@ -14,12 +14,16 @@ BENCHMARKS = {
         local.jobs,
         local.cli,
         listing.slurm,
+        streams.streams,
         local.agent,
         owner.owner,
         files.files,
         scale.hosts,
+        scale.bulk,
         scale.dispatch,
         scale.backlog,
+        scale.distinct,
+        history.history,
         scale.mixed,
     )
 }
@@ -45,7 +49,9 @@ parser = argparse.ArgumentParser(
 parser.add_argument("name", choices=BENCHMARKS)
 parser.add_argument("--json", action="store_true", help="print the figures as one JSON object")
 parser.add_argument(
-    "--count", type=int, help="how many simulated hosts; for backlog and slurm, how many pending jobs"
+    "--count",
+    type=int,
+    help="how many simulated hosts; for backlog, distinct, history and slurm, how many jobs",
 )
 parser.add_argument("--seconds", type=int, help="how long mixed runs")
 parser.add_argument("--no-peers", action="store_true", help="leave out Slurm, Grid Engine and HyperQueue")

@@ -101,8 +101,9 @@ def _owners_side(site: Site, queues: list[str], seconds: float, rounds: int) -> 
     for _ in range(rounds):
         for name in spins:
             with contextlib.nullcontext() if name == "idle" else site.busy(name):
-                spins[name].append(_bare(_SPIN, seconds))
+                # First, so that the jobs' start is over by the spin: under emulation it would fill a twentieth.
                 delays[name] += _wake_up_delays(seconds)
+                spins[name].append(_bare(_SPIN, seconds))
 
     def of_idle(name: str, column: int) -> float:
         pairs = zip(spins[name], spins["idle"], strict=True)

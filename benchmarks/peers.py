@@ -17,7 +17,15 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks.stack import ROOT, Figures, spread, timed, until
-from benchmarks.witness import Ticker, start_delays
+from benchmarks.witness import (
+    MORE_RANKS,
+    OUTPUT_BYTES,
+    Ticker,
+    more_ranks_script,
+    more_ranks_seconds,
+    output_seconds,
+    start_delays,
+)
 
 _TRIALS, _JOBS, _CUT_OFF_SECONDS = 7, 2000, 20
 _HOST = "peer"
@@ -26,16 +34,16 @@ SlurmctldHost={host}
 SlurmUser=root
 AuthInfo=socket={directory}/munge.sock
 StateSaveLocation={directory}
-SlurmdSpoolDir={directory}/spool
+SlurmdSpoolDir={directory}/spool-%n
 SlurmctldPidFile={directory}/slurmctld.pid
-SlurmdPidFile={directory}/slurmd.pid
+SlurmdPidFile={directory}/%n.pid
 ProctrackType=proctrack/linuxproc
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
 MaxArraySize=10000
-NodeName={host} CPUs=16
-PartitionName=all Nodes={host} Default=YES State=UP
+{nodes}
+PartitionName=all Nodes=ALL Default=YES State=UP
 """
 _SLURM_TUNED = "SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1\n"
 _GRID_ENGINE = "/usr/lib/gridengine"
@@ -52,6 +60,8 @@ def measure_peers(benchmark: str, options: Namespace) -> Figures:
         return {}
     figures: Figures = {}
     for name, (installed, _) in PEERS.items():
+        if benchmark == "streams" and name != "slurm":
+            continue
         if not installed():
             figures[name] = "not installed"
         elif os.geteuid() != 0:
@@ -102,12 +112,16 @@ def _slurm(directory: Path, benchmark: str, tuned: bool) -> Figures:
     files = [f"--{name}-file={directory}/munge.{name}" for name in ("key", "pid", "log", "seed")]
     _background("munged", "--foreground", "--force", f"--socket={directory}/munge.sock", *files)
     until((directory / "munge.sock").exists)
-    (directory / "slurm.conf").write_text(
-        _SLURM.format(host=_HOST, directory=directory) + _SLURM_TUNED * tuned
+    names, cpus = (("a", "b"), (MORE_RANKS + 1) // 2) if benchmark == "streams" else ((_HOST,), 16)
+    nodes = (
+        f"NodeName={name} NodeHostname={_HOST} Port={7000 + n} CPUs={cpus}" for n, name in enumerate(names)
     )
+    conf = _SLURM.format(host=_HOST, directory=directory, nodes="\n".join(nodes))
+    (directory / "slurm.conf").write_text(conf + _SLURM_TUNED * tuned)
     os.environ["SLURM_CONF"] = str(directory / "slurm.conf")
     _background("slurmctld", "-D")
-    _background("slurmd", "-D")
+    for name in names:
+        _background("slurmd", "-D", "-N", name)
     until(
         lambda: subprocess.run(["sinfo", "-ho", "%t"], capture_output=True).stdout.strip() == b"idle",
         pause=0.2,
@@ -118,6 +132,12 @@ def _slurm(directory: Path, benchmark: str, tuned: bool) -> Figures:
 
     if benchmark == "jobs":
         return _rate(directory, lambda command: sbatch(command, os.devnull, f"--array=1-{_JOBS}"))
+    if benchmark == "streams":
+        ranks = ["salloc", f"-n{MORE_RANKS + 1}", "bash", "-c", more_ranks_script("srun -n {} /bin/true")]
+        return {
+            "launch": spread([more_ranks_seconds(_output(*ranks)) for _ in range(_TRIALS)]),
+            "output": spread([output_seconds(["srun"], OUTPUT_BYTES) for _ in range(_TRIALS)]),
+        }
     if benchmark == "cli":
         return {"sbatch": spread([timed(["sbatch", "--hold", "--wrap", "true"]) for _ in range(21)])}
     start = start_delays(

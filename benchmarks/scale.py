@@ -1,28 +1,24 @@
-"""The benchmarks of a large cluster: hosts, dispatch, backlog and mixed."""
+"""The benchmarks of a large cluster: hosts, bulk, dispatch, backlog, distinct and mixed."""
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
 import re
-import sqlite3
 import statistics
 import subprocess
 import sys
 import time
 from argparse import Namespace
+from concurrent.futures import ThreadPoolExecutor
 
-import msgspec
 import psutil
 
+from benchmarks.history import store_finished_jobs
 from benchmarks.local import lock_delays, rss_bytes, submit_delays
 from benchmarks.stack import Figures, Stack, cpu_seconds, spread, stack, until
 from benchmarks.witness import Ticker
 from rmgr.client.messages import Call
-from rmgr.model.reasons import Reason
-from rmgr.model.records import JobRecord, Launch, Needs, Result
-from rmgr.store.batch import job_row
 
 _AGENTS_PER_PROCESS = 5000
 _PAGER = """
@@ -122,6 +118,35 @@ def hosts(options: Namespace) -> Figures:
         return figures | {"silenced": silenced, "all_unavail_seconds": round(time.monotonic() - began, 1)}
 
 
+def bulk(options: Namespace) -> Figures:
+    """A lock of one host during a reload, a lock of 10,000 others, and the kill of an array on them (2 min)."""
+    count = options.count or (20 if options.tiny else 10_000)
+    with stack('[hosts."sim*"]\nslots = 1') as running, ThreadPoolExecutor() as beside:
+        _start_fleet(running, count, "run")
+        array = running.submit(["work"], array=f"1-{count}")
+        until(lambda: running.jobs("running") == count, pause=0.2)
+        running.start_agent("real")
+        ticker = Ticker(running.directory)
+        running.submit(ticker.command, hosts=["real"])
+        figures: Figures = {"count": count, "idle": spread(lock_delays(running, ticker, "real", 5))}
+        for name, path, body in (
+            ("reload", "/v1/config/reload", None),
+            ("lock_all", "/v1/hosts/-/lock", {"hosts": "sim*"}),
+            ("unlock_all", "/v1/hosts/-/unlock", {"hosts": "sim*"}),
+            ("kill_array", f"/v1/jobs/{array}/kill?wait=60", None),
+        ):
+            lag, began, locks = _loop_lag(running), time.perf_counter(), list[float]()
+            done = beside.submit(running.api.send, Call("POST", path, body=body))
+            while not (locks and done.done()):
+                locks += lock_delays(running, ticker, "real", 1)
+            done.result()
+            figures[name] = spread(locks) | {
+                "seconds": round(time.perf_counter() - began, 1),
+                "loop_lag_at_most_ms": _worst_lag_ms(lag, _loop_lag(running)),
+            }
+    return figures
+
+
 def dispatch(options: Namespace) -> Figures:
     """Jobs a second on 10,000 simulated hosts that finish each at once (2 min)."""
     count = options.count or (20 if options.tiny else 10_000)
@@ -160,38 +185,13 @@ def _behind_blocked_jobs(running: Stack) -> Figures:
     return {"seconds": seconds, "loop_lag_at_most_ms": _worst_lag_ms(lag, _loop_lag(running))}
 
 
-def _store_finished_jobs(running: Stack, count: int) -> None:
-    """Written as the master would have written them, which would take it some minutes."""
-    now, done = time.time(), Result(Reason("exit", value=0), exit_code=0)
-    records = (
-        JobRecord(
-            n + 1,
-            "old",
-            f"user{n % 100}",
-            "normal",
-            Needs(),
-            Launch(command=("true",)),
-            now,
-            state="done",
-            result=done,
-            ended_at=now,
-        )
-        for n in range(count)
-    )
-    with contextlib.closing(sqlite3.connect(running.directory / "master/state.db")) as store, store:
-        store.executemany(f"INSERT INTO jobs VALUES ({','.join('?' * 11)})", map(job_row, records))
-        store.execute(
-            "REPLACE INTO records VALUES ('meta', 'next_number', ?)", (msgspec.msgpack.encode(count + 1),)
-        )
-
-
 def backlog(options: Namespace) -> Figures:
     """A start and a restart behind 100,000 pending jobs and ten times as many finished (2 min)."""
     count, trials = options.count or (100 if options.tiny else 100_000), 2 if options.tiny else 21
     config = '[queues.normal]\nhosts = "free"\n[queues.full]\npriority = 1\nhosts = "sim*"\n[hosts."sim*"]\nslots = 1'
     with stack(config) as running:
         running.kill_master()
-        _store_finished_jobs(running, 10 * count)
+        store_finished_jobs(running, 10 * count)
         running.start_master()
         running.start_agent("free")
         _start_fleet(running, 10, "run")
@@ -220,6 +220,36 @@ def backlog(options: Namespace) -> Figures:
         "rss_bytes_per_pending_job": each,
         "restart_seconds": round(restart, 1),
         "loop_lag_at_most_ms": worst_lag,
+    }
+
+
+def _behind_distinct(count: int, trials: int, host: str, field: str, least: int) -> Figures:
+    config = f'[queues.normal]\nhosts = "free"\n[queues.full]\nhosts = "sim*"\n[hosts."sim*"]\n{host}'
+    with stack(config) as idle, stack(config) as running:
+        for each in (idle, running):
+            each.start_agent("free")
+            _start_fleet(each, 10, "run")
+            each.submit(["work"], queue="full", array="1-10", mem=2**30)
+        tokens = [running.api.post("/v1/tokens", {"user": f"user{n}"})["token"] for n in range(100)]
+        request = running.request(["work"], queue="full")
+        running.submit_many((request | {field: least + n}, tokens[n % 100]) for n in range(count))
+        if running.jobs("pending") != count:
+            raise RuntimeError("the queue was not full")
+        alone, behind = list[float](), list[float]()
+        for _ in range(trials):
+            alone += submit_delays(idle, 3)
+            behind += submit_delays(running, 3)
+    ratio = round(statistics.median(behind) / statistics.median(alone), 2)
+    return {"idle": spread(alone), "behind": spread(behind) | {"times_idle": ratio}}
+
+
+def distinct(options: Namespace) -> Figures:
+    """A start behind 10,000 pending requests of which no two are alike, in a full queue (1 min)."""
+    count, trials = options.count or (100 if options.tiny else 10_000), 1 if options.tiny else 11
+    return {
+        "count": count,
+        "full_of_jobs": _behind_distinct(count, trials, "slots = 1", "time", 3600),
+        "full_of_memory": _behind_distinct(count, trials, 'slots = 8\nmem = "1.5G"', "mem", 2**30),
     }
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import mmap
+import os
 import struct
+import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -60,3 +62,31 @@ def start_delays(directory: Path, submit: Callable[[list[str], str], object], tr
         submit(["/bin/date", "+%s.%N"], str(output))
         delays.append(float(until(lambda: output.exists() and output.read_text(), pause=0.05)) - began)  # noqa: B023
     return delays
+
+
+MORE_RANKS, OUTPUT_BYTES = 63, 200_000_000
+
+
+def more_ranks_script(launcher: str) -> str:
+    """For bash. It prints the time before and after one rank, and after all; `launcher` has {} for their number."""
+    one, every = launcher.format(1), launcher.format(MORE_RANKS + 1)
+    return f"set -e; echo $EPOCHREALTIME; {one}; echo $EPOCHREALTIME; {every}; echo $EPOCHREALTIME"
+
+
+def more_ranks_seconds(printed: str) -> float:
+    before, one, every = map(float, printed.replace(",", ".").split())
+    return (every - one) - (one - before)
+
+
+def output_seconds(launcher: list[str], size: int, env: dict[str, str] | None = None) -> float:
+    """From a job's first byte to its last, as they come out of the command that waits for it."""
+    command = [*launcher, "head", "-c", str(size), "/dev/zero"]
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, env=env, cwd="/") as job:
+        assert job.stdout
+        count, began = len(os.read(job.stdout.fileno(), 1)), time.perf_counter()
+        while count < size and (data := os.read(job.stdout.fileno(), 2**20)):
+            count += len(data)
+        seconds = time.perf_counter() - began
+    if count != size:
+        raise RuntimeError(f"{count} bytes of {size} came through {launcher}")
+    return seconds

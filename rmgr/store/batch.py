@@ -51,7 +51,7 @@ class Batch(NamedTuple):
 def encode_effects(effects: Effects) -> Batch:
     return Batch(
         [job_row(job.record) for job in effects.jobs.values()],
-        [_attempt_row(attempt) for attempt in effects.attempts],
+        [attempt_row(attempt) for attempt in effects.attempts],
         [(blob.digest, blob.data) for blob in effects.blobs],
         [(*key, _encode(record)) for key, record in effects.records.items() if record is not None],
         [key for key, record in effects.records.items() if record is None],
@@ -74,7 +74,7 @@ def job_row(record: JobRecord) -> Row:
     )
 
 
-def _attempt_row(attempt: AttemptRecord) -> Row:
+def attempt_row(attempt: AttemptRecord) -> Row:
     number, _, index = attempt.job.partition(".")
     return (
         int(number),

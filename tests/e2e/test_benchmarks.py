@@ -9,6 +9,8 @@ import pytest
 from benchmarks import chart
 from tests.e2e.lab import ROOT
 
+pytestmark = pytest.mark.slow
+
 FIGURES = {
     "react": {"lock_to_still", "probe_to_still", "submit_to_start", "bare_python"},
     "jobs": {"xargs", "array", "separate"},
@@ -18,8 +20,12 @@ FIGURES = {
     "owner": {"owner_cpu", "wake_up_p99_ms", "job_speed"},
     "files": {"one_large", "many_small", "lock_to_still", "peak_growth_bytes"},
     "hosts": {"count", "master_cpu_share", "master_rss_bytes", "false_unavail"},
+    "bulk": {"reload", "lock_all", "unlock_all", "kill_array"},
     "dispatch": {"elements_per_second", "separate_per_second"},
     "backlog": {"submit_to_start", "restart_seconds", "rss_bytes_per_pending_job"},
+    "distinct": {"full_of_jobs", "full_of_memory"},
+    "streams": {"launch", "output"},
+    "history": {"jobs_all", "usage"},
     "mixed": {"master_rss_bytes_by_tenth"},
 }
 
