@@ -10,6 +10,8 @@ from playwright.sync_api import expect
 from tests.api.browser import PHONE, browser, button, page, refresh, rows, sign_in, until, visit  # noqa: F401
 from tests.e2e.lab import Lab, eventually
 
+pytestmark = pytest.mark.slow
+
 CONFIG = '[hosts.a]\nslots = 2\nowners = ["ada"]\n'
 
 
@@ -151,7 +153,6 @@ def test_a_change_whose_reply_is_lost_is_neither_failed_nor_repeated(lab, page):
     assert len([event for event in lab.events("a") if event["type"] == "host.locked"]) == before + 1
 
 
-@pytest.mark.slow
 def test_a_chatty_jobs_output_keeps_the_scroll_position_and_the_selection(lab, page):
     job = running(lab)
     path = lab.work / f"rmgr-{job}.out"
@@ -184,7 +185,6 @@ def test_a_chatty_jobs_output_keeps_the_scroll_position_and_the_selection(lab, p
     assert page.evaluate("String(getSelection())") == selected and selected.startswith("two")
 
 
-@pytest.mark.slow
 def test_the_next_page_begins_at_its_top(lab, page):
     ids = [lab.submit("true", hold=True) for _ in range(140)]
     sign_in(lab, page, place="jobs")
@@ -219,7 +219,6 @@ def test_a_state_filter_adds_up_to_its_count_and_an_array_says_how_far_it_is(lab
     assert prompts == [f"Kill array {array}? This ends 9 of its 10 elements: 2 running, 7 pending."]
 
 
-@pytest.mark.slow
 def test_a_host_says_why_it_takes_no_job_and_how_its_suspensions_went(lab, page):
     job = running(lab)
     for _ in range(20):
@@ -251,7 +250,6 @@ def test_a_host_says_why_it_takes_no_job_and_how_its_suspensions_went(lab, page)
     expect(page.locator("#load")).to_contain_text("record began at")
 
 
-@pytest.mark.slow
 def test_on_a_phone_the_header_is_one_row_and_reasons_are_on_the_screen(lab, page):
     job = running(lab, name="a-job-with-a-name-that-is-much-too-long-for-a-phone")
     lab.api("PUT", "/v1/hosts/a/lock", {"reason": "x" * 200})

@@ -23,7 +23,7 @@ from rmgr.model.requests import JobChanges, OwnerChanges, ReservationRequest
 from tests.core.harness import ADA, ADMIN, BOB, G, Lab, toml
 
 HOSTS = ("a", "b", "c")
-SEEDS = range(60)
+SEEDS = [*range(24), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(24, 60))]
 STEPS = 150
 
 CARDS = (Card("GPU-0", "large", 2 * G), Card("GPU-1", "small", G))

@@ -3,8 +3,12 @@
 import shutil
 import stat
 
+import pytest
+
 from tests.e2e.lab import Counter, eventually
 from tests.store.postgres import PASSWORD, postgres, setting  # noqa: F401
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_cluster_goes_back_to_a_backup_in_the_other_database(lab, setting, postgres):  # noqa: F811

@@ -9,6 +9,7 @@ import ssl
 import subprocess
 from pathlib import Path
 
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -23,6 +24,8 @@ from rmgr.wire.framing import MAX_FIRST_FRAME_BYTES, frames
 from rmgr_agent.agent import identity_file
 from rmgr_agent.joining import DECODER, tls_context
 from tests.e2e.lab import BIN, Counter, eventually
+
+pytestmark = pytest.mark.slow
 
 
 def connect(lab):

@@ -11,6 +11,8 @@ import pytest
 from tests.e2e.lab import BIN, PATIENCE_SECONDS, Counter, Refused, eventually, free_port_pair, missing
 from tests.e2e.masters import serves
 
+pytestmark = pytest.mark.slow
+
 
 def start_on_small_disk(lab):
     """The tmpfs is in the master's own mount namespace, and is reached from here through /proc."""

@@ -12,6 +12,8 @@ from rmgr.wire.jointoken import decode_join_token
 from rmgr_agent.doctor.machine import check_mpich
 from tests.e2e.lab import BIN, OTHER_USER, eventually, require_root
 
+pytestmark = pytest.mark.slow
+
 
 def by_check(done):
     findings = json.loads(done.stdout)

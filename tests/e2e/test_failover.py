@@ -17,6 +17,8 @@ from tests.e2e.lab import Counter, Refused, eventually
 from tests.e2e.masters import add_master, follow_leader, serves, url_of
 from tests.store.postgres import PASSWORD, postgres  # noqa: F401
 
+pytestmark = pytest.mark.slow
+
 CONFIG = '[hosts."a"]\nslots = 4\nadmin_host = true\n'
 
 

@@ -115,6 +115,8 @@ def test_a_job_can_be_stopped_and_killed_while_the_directory_service_hangs(lab):
     counter.moves()
     patch = """
 from rmgr.system import accounts
+
+pytestmark = pytest.mark.slow
 look_up = accounts.look_up
 accounts.look_up = lambda who: time.sleep(1000) if isinstance(who, str) else look_up(who)
 """

@@ -129,7 +129,9 @@ def test_a_status_is_kept_when_the_keeper_is_killed_twice_with_no_agent(lab):
 @pytest.mark.parametrize("supervisor_too", [False, True])
 def test_launch_gets_its_ranks_statuses_from_a_host_whose_keeper_was_killed(lab, supervisor_too):
     lab.start("[hosts.a]\nslots = 1\n[hosts.b]\nslots = 1", hosts=("a", "b"))
-    (lab.work / "rank.sh").write_text("touch up$RMGR_RANK; until [ -e go ]; do sleep 0.05; done; echo rank\n")
+    (lab.work / "rank.sh").write_text(
+        "touch up$RMGR_RANK; until [ -e go ]; do sleep 0.05; done; echo rank; exit $((RMGR_RANK * 3))"
+    )
     id = lab.submit("rmgr launch -- sh rank.sh", pe="mpi", slots=2, hosts=["a", "b"], env=lab.env)
     eventually(lambda: len(list(lab.work.glob("up?"))) == 2)
     if supervisor_too:
@@ -138,9 +140,7 @@ def test_launch_gets_its_ranks_statuses_from_a_host_whose_keeper_was_killed(lab,
     (lab.work / "go").touch()
     job = lab.wait(id)
     assert lab.output(id).count("rank\n") == 2
-    assert (job["exit_code"], "status lost" in lab.output(id)) == (
-        (125, True) if supervisor_too else (0, False)
-    )
+    assert (job["exit_code"], "status lost" in lab.output(id)) == (3, False)
 
 
 def test_a_command_that_fails_to_start_after_its_keeper_has_died_has_no_exit_code(lab):

@@ -6,6 +6,8 @@ import pytest
 
 from tests.e2e.lab import Counter, Probe, eventually
 
+pytestmark = pytest.mark.slow
+
 OUT_OF_REACH = {"host.unavail", "host.unreach", "job.unknown"}
 
 
@@ -69,7 +71,6 @@ def test_a_partition_and_its_healing(lab, network):
     assert (lab.work / "starts").read_text() == "\n" * 3
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_a_thousand_jobs_each_run_once_while_daemons_are_killed_at_random(lab, network):
     network.start('[hosts."*"]\nslots = 4', ("a", "b"), inactivity_limit=10)

@@ -11,6 +11,8 @@ import pytest
 from tests.e2e.lab import Counter, eventually
 from tests.gpus.rigs import RELEASING, refused
 
+pytestmark = pytest.mark.slow
+
 
 def free_cards(rig):
     cards = [card for card in rig.cards() if not card["withheld"]]

@@ -183,6 +183,7 @@ def test_a_terminal_gets_a_progress_bar_and_stdout_only_the_figures(tmp_path):
     assert out.split()[:2] == [b"jobs", b"3"] and out.endswith(b"1 because it has no run time\n")
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not KTH.exists(), reason="the KTH trace is not beside the checkout")
 def test_easy_meets_the_published_figures_for_kth(simulate):
     result = simulate(KTH.read_bytes(), "--slots", "100", "--policy", "easy")
