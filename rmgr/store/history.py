@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
@@ -82,6 +82,14 @@ class AttemptFilter:
     # Only those that were in the store when `last_attempt` gave this.
     up_to: int | None = None
     project: str | None = None
+
+
+class Extent(NamedTuple):
+    """Of some attempts. With none, the times mean nothing."""
+
+    attempts: int
+    first_end: float
+    last_end: float
 
 
 def _literally(text: str) -> str:
@@ -284,24 +292,41 @@ class History:
         self, wanted: AttemptFilter, after: tuple[float, int], limit: int
     ) -> tuple[list[AttemptRecord], tuple[float, int] | None, int]:
         """By when they ended, with where to go on if there are more, and how many were damaged."""
-        number, index = wanted.job or (None, None)
         # One lower bound, or the database may search from the earlier of two for every page.
         after = max(after, (wanted.since or 0.0, 0))
+        # The sum keeps it from being searched by this column.
+        bounds = {"ended_at < ?": wanted.until, "id + 0 <= ?": wanted.up_to}
+        return self._attempts(wanted, bounds, "(ended_at, id) > (?, ?) ORDER BY ended_at, id", after, limit)
+
+    def attempts_by_id(
+        self, wanted: AttemptFilter, after: int, last: int, limit: int
+    ) -> tuple[list[AttemptRecord], tuple[float, int] | None, int]:
+        """Like `attempts`, in the order in which they were stored."""
+        bounds = {"ended_at + 0 >= ?": wanted.since, "ended_at + 0 < ?": wanted.until}
+        return self._attempts(wanted, bounds, "id > ? AND id <= ? ORDER BY id", (after, last), limit)
+
+    def _attempts(
+        self,
+        wanted: AttemptFilter,
+        bounds: Mapping[str, object],
+        order: str,
+        start: Sequence[object],
+        limit: int,
+    ) -> tuple[list[AttemptRecord], tuple[float, int] | None, int]:
+        number, index = wanted.job or (None, None)
         where, parameters = _where(
             {
                 "number = ?": number,
                 "element = ?": index,
                 "owner = ?": wanted.user,
                 "queue = ?": wanted.queue,
-                "ended_at < ?": wanted.until,
                 self._database.types["body_holds"]: _as_stored(wanted.project),
-                # The sum keeps it from being searched by this column.
-                "id + 0 <= ?": wanted.up_to,
+                **bounds,
             }
         )
-        sql = f"SELECT ended_at, id, {_IF_SMALL} FROM attempts WHERE {where} AND (ended_at, id) > (?, ?)"
+        sql = f"SELECT ended_at, id, {_IF_SMALL} FROM attempts WHERE {where} AND {order}"
         large = "SELECT body FROM attempts WHERE ended_at = ? AND id = ?"
-        rows, limit = self._page(f"{sql} ORDER BY ended_at, id", [*parameters, *after], limit, large)
+        rows, limit = self._page(sql, [*parameters, *start], limit, large)
         attempts = []
         for _, id, body in rows[:limit]:
             try:
@@ -312,6 +337,18 @@ class History:
         more = (rows[limit - 1][0], rows[limit - 1][1]) if len(rows) > limit else None
         damaged = len(rows[:limit]) - len(attempts)
         return [each for each in attempts if wanted.project in (None, each.project)], more, damaged
+
+    def ids_of_attempts(self, wanted: AttemptFilter) -> range:
+        """Those of its period are all among them."""
+        where, parameters = _where({"ended_at >= ?": wanted.since, "ended_at < ?": wanted.until})
+        [(first, last)] = self._execute(
+            f"SELECT min(id + 0), max(id + 0) FROM attempts WHERE {where}", parameters
+        )
+        return range(first, last + 1) if first else range(0)
+
+    def extent_of_attempts(self, after: int, last: int) -> Extent:
+        sql = "SELECT count(*), min(ended_at + 0), max(ended_at + 0) FROM attempts WHERE id > ? AND id <= ?"
+        return Extent(*self._execute(sql, (after, last))[0])
 
     def attempts_of(self, number: int, index: int | None, limit: int) -> tuple[list[AttemptRecord], bool]:
         """The last of a job's, or of its elements', by element and then oldest first; and whether those are all."""

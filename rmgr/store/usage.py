@@ -1,17 +1,27 @@
-"""Attempts summed up. Each counts in the period in which it ended."""
+"""Attempts summed up. Each counts in the period in which it ended.
+
+An attempt never changes once it is stored. So the sums of a block of them are kept for later reports, which read
+only the blocks at the ends of their period.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from datetime import datetime, tzinfo
+from collections.abc import Iterator, Sequence
+from datetime import date, datetime, tzinfo
+from typing import NamedTuple
 
 from rmgr.model.limits import MAX_PAGE
 from rmgr.model.records import AttemptRecord
-from rmgr.model.usageviews import Booked, Usage
-from rmgr.store.history import AttemptFilter, History
+from rmgr.model.usageviews import Booked, Usage, Waste
+from rmgr.store.history import AttemptFilter, Extent, History
 
 _PERIODS = {"day": "%Y-%m-%d", "week": "%G-W%V", "month": "%Y-%m"}
 GROUPINGS = ("user", "project", "queue", "host", "name", *_PERIODS)
+# All other groupings but by host and name can be worked out from these.
+_OF_A_BLOCK = ("user", "project", "queue", "day")
+BLOCK_ATTEMPTS = 10_000
+# Some 40 MB.
+_MOST_SUMS_KEPT = 50_000
 # Someone, or the queue's policy, ended it on purpose.
 _CANCELLING = frozenset(
     {
@@ -29,21 +39,96 @@ _CANCELLING = frozenset(
 )
 
 
+class _Block(NamedTuple):
+    # They hold for as long as these do, which is until some of it is purged.
+    extent: Extent
+    zone: tzinfo
+    sums: list[Usage]
+
+
+# By the id that comes before a block. Only the thread that works reports out may touch them.
+Blocks = dict[int, _Block]
+
+
 class Tally:
-    def __init__(self, wanted: AttemptFilter, by: Sequence[str], only_host: str | None, zone: tzinfo) -> None:
+    def __init__(
+        self,
+        wanted: AttemptFilter,
+        by: Sequence[str],
+        only_host: str | None,
+        zone: tzinfo,
+        blocks: Blocks | None = None,
+    ) -> None:
         self._wanted, self._by, self._only_host, self._zone = wanted, by, only_host, zone
+        self._blocks = {} if blocks is None else blocks
         self._totals: dict[tuple[str, ...], Usage] = {}
-        self._after = (0.0, 0)
+        self._steps: Iterator[bool] | None = None
         self.damaged = 0
 
     def step(self, history: History) -> bool:
         """Adds some more. False once it has them all."""
-        attempts, after, damaged = history.attempts(self._wanted, self._after, MAX_PAGE)
-        self.damaged += damaged
-        for attempt in attempts:
-            self._add(attempt)
-        self._after = after or self._after
-        return after is not None
+        self._steps = self._steps or self._read(history)
+        return next(self._steps, False)
+
+    def _read(self, history: History) -> Iterator[bool]:
+        ids, up_to = history.ids_of_attempts(self._wanted), self._wanted.up_to
+        last = ids.stop - 1 if up_to is None else min(ids.stop - 1, up_to)
+        by_blocks = not (self._only_host or {"host", "name"}.intersection(self._by))
+        read = self._read_block if by_blocks else self._read_each
+        for after in range(max(ids.start - 1, 0) // BLOCK_ATTEMPTS * BLOCK_ATTEMPTS, last, BLOCK_ATTEMPTS):
+            yield from read(history, after, min(after + BLOCK_ATTEMPTS, last))
+            if after + BLOCK_ATTEMPTS < last:
+                yield True
+
+    def _read_each(self, history: History, after: int, last: int) -> Iterator[bool]:
+        while True:
+            attempts, more, damaged = history.attempts_by_id(self._wanted, after, last, MAX_PAGE)
+            self.damaged += damaged
+            for attempt in attempts:
+                self._add(attempt)
+            if not more:
+                return
+            after = more[1]
+            yield True
+
+    def _read_block(self, history: History, after: int, last: int) -> Iterator[bool]:
+        wanted, extent, block = self._wanted, history.extent_of_attempts(after, last), self._blocks.get(after)
+        if not extent.attempts:
+            return
+        is_inside = (wanted.since or 0) <= extent.first_end and (
+            wanted.until is None or extent.last_end < wanted.until
+        )
+        if is_inside and block and (block.extent, block.zone) == (extent, self._zone):
+            self._add_sums(block.sums)
+        # The database passes over the attempts of others more quickly than they could be summed.
+        elif not is_inside or wanted.user or wanted.queue or wanted.project:
+            yield from self._read_each(history, after, last)
+        else:
+            whole = Tally(AttemptFilter(), _OF_A_BLOCK, None, self._zone)
+            yield from whole._read_each(history, after, last)
+            self._add_sums(sums := list(whole._totals.values()))
+            self.damaged += whole.damaged
+            if not whole.damaged:
+                self._keep(after, _Block(extent, self._zone, sums))
+
+    def _keep(self, after: int, block: _Block) -> None:
+        """The oldest give way, since most reports are of the last weeks."""
+        self._blocks[after] = block
+        while sum(len(it.sums) for it in self._blocks.values()) > _MOST_SUMS_KEPT:
+            del self._blocks[min(self._blocks)]
+
+    def _add_sums(self, sums: list[Usage]) -> None:
+        wanted = {field: it for field in ("user", "project", "queue") if (it := getattr(self._wanted, field))}
+        for part in sums:
+            if wanted.items() <= (group := part.group).items():
+                day = date.fromisoformat(group["day"])
+                key = tuple(day.strftime(_PERIODS[it]) if it in _PERIODS else group[it] for it in self._by)
+                _merge(self._total(key), part)
+
+    def _total(self, key: tuple[str, ...]) -> Usage:
+        if key not in self._totals:
+            self._totals[key] = Usage(dict(zip(self._by, key, strict=True)), 0, 0, 0.0, 0.0, 0.0, 0.0, 0)
+        return self._totals[key]
 
     def rows(self) -> list[Usage]:
         for usage in self._totals.values():
@@ -65,10 +150,7 @@ class Tally:
     def _add(self, attempt: AttemptRecord) -> None:
         for host, share in self._shares(attempt).items():
             key = tuple(host if field == "host" else self._value(attempt, field) for field in self._by)
-            usage = self._totals.get(key)
-            if usage is None:
-                group = dict(zip(self._by, key, strict=True))
-                usage = self._totals[key] = Usage(group, 0, 0, 0.0, 0.0, 0.0, 0.0, 0)
+            usage = self._total(key)
             usage.cpu_seconds += attempt.cpu_seconds * share
             usage.peak_mem = max(usage.peak_mem, attempt.peak_mem)
             if attempt.task is None:
@@ -83,6 +165,20 @@ class Tally:
         if field in _PERIODS:
             return datetime.fromtimestamp(attempt.ended_at, self._zone).strftime(_PERIODS[field])
         return str(getattr(attempt, field) or "")
+
+
+def _merge(total: Usage, part: Usage) -> None:
+    for field in Usage.__struct_fields__:
+        if isinstance(more := getattr(part, field), int | float):
+            so_far = getattr(total, field) or 0
+            setattr(total, field, max(so_far, more) if field.startswith("peak_") else so_far + more)
+    for field in Waste.__struct_fields__:
+        if more := getattr(part.waste, field):
+            so_far = getattr(total.waste, field) or Booked()
+            summed = Booked(
+                so_far.attempts + more.attempts, so_far.booked + more.booked, so_far.used + more.used
+            )
+            setattr(total.waste, field, summed)
 
 
 def _plus(sum_so_far: Booked | None, booked: float, used: float) -> Booked:

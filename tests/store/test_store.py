@@ -4,6 +4,7 @@ import msgspec
 import pytest
 
 from rmgr.core.cluster import Cluster
+from rmgr.core.jobs.steps import kind_of_steps
 from rmgr.master.loading import load_cluster
 from rmgr.model.records import ArrayRecord
 from rmgr.store import schema
@@ -233,3 +234,18 @@ def test_a_search_for_one_users_jobs_reads_none_of_the_others(tmp_path, closing,
     ]
     store.commit(Batch(others, [], [], [], []))
     assert instructions() < 2 * alone
+
+
+def test_steps_are_purged_with_their_jobs(store):
+    lab = lab_on(store)
+    lab.finish(lab.submit())
+    lab.submit(array="1-2")
+    lab.finish("2.1", "2.2")
+    lab.submit()
+    kinds = [kind_of_steps(1, None), kind_of_steps(2, 2), kind_of_steps(3, None)]
+    store.commit(Batch([], [], [], [(kind, "0", b"") for kind in kinds], []))
+    while store.purge(lab.wall + 1):
+        pass
+    assert [
+        kind for (kind,) in store.connection.execute("SELECT kind FROM records") if "step" in kind
+    ] == kinds[2:]

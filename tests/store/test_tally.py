@@ -1,5 +1,6 @@
 """Sums of attempts, and searches by project, on SQLite and on PostgreSQL."""
 
+import random
 from datetime import UTC
 
 import pytest
@@ -11,6 +12,7 @@ from rmgr.model.measures import Measures
 from rmgr.model.reasons import Reason
 from rmgr.model.records import AttemptRecord, JobRecord, Launch, Needs, Result
 from rmgr.model.usageviews import Booked, Waste
+from rmgr.store import usage
 from rmgr.store.batch import encode_effects
 from rmgr.store.history import AttemptFilter, JobFilter
 from rmgr.store.usage import Tally
@@ -35,11 +37,46 @@ def commit(store):
     return commit
 
 
-def sums(history, *by, **wanted):
-    tally = Tally(AttemptFilter(**wanted), by, None, UTC)
+def sums(history, *by, blocks=None, **wanted):
+    tally = Tally(AttemptFilter(**wanted), by, None, UTC, blocks)
     while tally.step(history):
         pass
     return {",".join(row.group.values()): row for row in tally.rows()}
+
+
+def test_kept_sums_give_what_reading_every_attempt_gives(commit, store, history, monkeypatch):
+    monkeypatch.setattr(usage, "BLOCK_ATTEMPTS", 16)
+    dice, blocks, day = random.Random(0), {}, 86400
+
+    def attempts(first_day):
+        for n in range(100):
+            # Some come late, from a host that was cut off.
+            ended_at = (first_day + n / 4 - dice.choice([0] * 30 + [9])) * day
+            own = {"user": dice.choice(["ada", "bob"]), "peak_mem": dice.randrange(9), "ended_at": ended_at}
+            yield replace(dice.choice([OLD, NEW]), **own)
+
+    def check():
+        for by in (["user"], ["project", "week"], ["day", "queue"], ["month"]):
+            for wanted in (
+                {},
+                {"since": 20 * day, "until": 41 * day},
+                {"user": "bob"},
+                {"project": "vision", "up_to": 70},
+            ):
+                # By name, no block is used.
+                each = sums(history, *by, "name", **wanted)
+                expected = {key.removesuffix(",n"): replace(row, group={}) for key, row in each.items()}
+                found = sums(history, *by, blocks=blocks, **wanted)
+                assert expected and {key: replace(row, group={}) for key, row in found.items()} == expected
+
+    commit(*attempts(10))
+    check()
+    commit(*attempts(35))
+    check()
+    store.purge(13 * day)
+    check()
+    monkeypatch.setattr(history, "attempts_by_id", None)
+    assert sums(history, "user", blocks=blocks).keys() == {"ada", "bob"}
 
 
 def test_unknown_is_never_zero(commit, history):
