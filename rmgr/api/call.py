@@ -39,6 +39,7 @@ MAX_KEY_CHARS = 255
 # Of looks at one host or job: about a millisecond, so that a lock's several turns are quick beside a listing.
 _LOOKS_PER_TURN = 250
 _LOOKS_PER_CHANGE = 2
+CHANGES_PER_TURN = _LOOKS_PER_TURN // _LOOKS_PER_CHANGE
 _LOOKS_PER_VIEW = 10
 _encode = msgspec.json.Encoder().encode
 
@@ -167,15 +168,17 @@ class Call(Serving):
         self._has_begun = True
         return change()
 
-    async def once_in_turns(self, items: Sequence[T], change: Callable[[Sequence[T]], None]) -> None:
+    async def once_in_turns(
+        self, items: Sequence[T], change: Callable[[Sequence[T]], None], step: str = ""
+    ) -> None:
         """For a change that is safe to repeat. It counts as made only with its last slice."""
-        if self.repeated() is None:
-            last = max(len(items) - _LOOKS_PER_TURN // _LOOKS_PER_CHANGE, 0)
+        if self.repeated(step) is None:
+            last = max(len(items) - CHANGES_PER_TURN, 0)
             async for some in self.in_turns(items[:last], _LOOKS_PER_CHANGE):
                 self._change(partial(change, some))
             if last:
                 await self._let_go()
-            self.once(partial(change, items[last:]))
+            self.once(partial(change, items[last:]), step)
 
     async def in_turns(self, items: Sequence[T], cost: int = 1) -> AsyncIterator[Sequence[T]]:
         """Slices of a long list, with the event loop let go between them. Read `state` again for each."""

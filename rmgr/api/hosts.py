@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeVar, cast, get_args
 
 from msgspec import Meta, Struct
 
-from rmgr.api.call import Call, Paging, Query, Wait, bad_cursor, comma_list
+from rmgr.api.call import CHANGES_PER_TURN, Call, Paging, Query, Wait, bad_cursor, comma_list
 from rmgr.api.hostviews import host_view, load_view, mode_view, still_moving
 from rmgr.api.routing import Routes
 from rmgr.core.jobs import orders
@@ -217,6 +217,7 @@ async def _change(
     operation: Callable[..., None],
     *args: object,
     check: Callable[..., None] | None = None,
+    step: str = "",
 ) -> None:
     """`check` refuses it for all of them, before any is changed."""
 
@@ -227,13 +228,17 @@ async def _change(
     if check and call.repeated() is None:
         async for some in call.in_turns(hosts):
             check(call.state, call.caller, some, *args)
-    await call.once_in_turns(hosts, change)
+    await call.once_in_turns(hosts, change, step)
 
 
 async def _lock(
     call: Call, hosts: list[Host], request: requests.LockRequest, wait: float | None
 ) -> list[str]:
     """Returns the hosts that have not confirmed."""
+    if (request.evict or request.kill) and len(hosts) > CHANGES_PER_TURN:
+        # Or jobs could start on the hosts of a later slice, only to be ended there.
+        plain = requests.LockRequest(request.reason, request.seconds, request.hard)
+        await _change(call, hosts, locks.lock, plain, check=locks.check_lock, step=" locked")
     await _change(call, hosts, locks.lock, request, check=locks.check_lock)
 
     def moving(some: Sequence[Host]) -> dict[str, list[str]]:

@@ -114,8 +114,11 @@ async def begin_step(call: Call, id: str, query: RoomQuery, body: StepRequest) -
 
 
 async def _until_one_ends(call: Call, job: Job, seconds: float) -> None:
-    before = job.record.steps
-    await call.term.until(lambda: [job.id] if job.record.steps is before else [], seconds)
+    def ended() -> int:
+        return job.record.step_count - len(job.record.steps)
+
+    before = ended()
+    await call.term.until(lambda: [job.id] if job.record.steps and ended() == before else [], seconds)
 
 
 @routes.add("POST", "/v1/jobs/{id}/steps/{step}/end")

@@ -25,6 +25,7 @@ _CONFIRMED: dict[JobState, JobEvent] = {
     "pending": "prepare",
     "unknown": "lose",
 }
+_OTHERS_TURN_SECONDS = 1.0
 _LOST = ("host_lost", "orphaned")
 _BY_THE_AGENT = ("memory_limit", "scratch_limit", *CROWDED_OUT_CODES, *EVICTION_CODES)
 # A job that is killed more often than this is taken to need more than any host has.
@@ -300,6 +301,15 @@ def _verdict(job: Job) -> tuple[Result, JobState | None]:
 
 def _queue_again(state: State, job: Job, why: Reason) -> None:
     job.record.requeued = why
+    if (
+        job.record.ending
+        and job.record.ending.is_own
+        and state.line.classes
+        and not state.compiled.cluster.fair_share
+    ):
+        # It would otherwise be first in line for ever, whatever its time limit.
+        job.record.begin = state.now.wall + _OTHERS_TURN_SECONDS
+        pending.wait_for_begin(state, job)
     lifecycle.move(state, job, "put_back", (why,))
     lifecycle.clear_attempt(job)
     if revision := job.record.revision:

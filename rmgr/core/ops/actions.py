@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from rmgr.core.jobs import attempts, control, dependencies, lifecycle, lookup, pending, quotas
 from rmgr.core.ops import access
 from rmgr.core.ops.access import Caller
+from rmgr.core.ops.longertime import check_resumption
 from rmgr.core.scheduler import yielding
 from rmgr.core.state.facts import State
 from rmgr.core.state.job import Job
@@ -96,6 +97,8 @@ def resume(state: State, caller: Caller, job: Job) -> None:
     access.require_owner(caller, job.record, "resume")
     for member in with_members(job):
         _require_author(caller, member, _suspender(member), "suspended")
+    if caller.role != "admin":
+        check_resumption(state, [it for it in job.members() if it.controlled and _suspender(it)])
     for member in with_members(_unfinished(state, caller, job, "resume")):
         _set_user_reason(state, member, None)
 

@@ -1,4 +1,4 @@
-"""Keeps a user from taking back, by a longer time limit, what backfill or a reservation has set aside for others."""
+"""Keeps a user from taking back, by more time or a pause, what backfill or a reservation has set aside for others."""
 
 from __future__ import annotations
 
@@ -37,6 +37,24 @@ def check_reservations(state: State, placed: list[Job], changes: JobChanges) -> 
                     "forbidden",
                     f"job {job.id} would then be in the way of reservation {reservation.name}, from "
                     f"{format_instant(reservation.begins)}; an admin can change it",
+                )
+
+
+def check_resumption(state: State, placed: list[Job]) -> None:
+    """Of jobs that their user has suspended, and that would otherwise have ended before a reservation."""
+    wall = state.now.wall
+    for job in placed if state.reservations else ():
+        record = job.record
+        if record.rerunnable or not (record.needs.time and record.started_at):
+            continue
+        ends_at = wall + record.needs.time - job.run_seconds(state.now.mono)
+        for reservation in (it for host, _ in ledger.hosts_of(state, job) for it in host.reservations):
+            is_late = record.started_at + record.needs.time <= reservation.begins < ends_at
+            if is_late and calendar.is_in_the_way(state, job, reservation):
+                raise Refusal(
+                    "forbidden",
+                    f"job {job.id} would now run into reservation {reservation.name}; resume it after "
+                    f"{format_instant(reservation.ends)}, give it a shorter --time, or ask an admin",
                 )
 
 

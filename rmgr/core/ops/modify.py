@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from rmgr.core.jobs import dependencies, ledger, lifecycle, lookup, pending, quotas
+from rmgr.core.jobs import dependencies, ledger, lifecycle, lookup, pending, quotas, revisions
 from rmgr.core.ops import access, actions, admission, projects
 from rmgr.core.ops.access import Caller
 from rmgr.core.ops.longertime import check_longer_time, check_reservations
@@ -222,6 +222,11 @@ def _changed_choice(
             access.require(caller, f"raise the time limit of a running job under {total.setting}")
         if caller.role != "admin":
             admission.check_needs(state, queue, owner, project, needs)
+            if record.revision and record.revision.needs:
+                # Its next attempt gets the new time limit too, perhaps in another queue.
+                later = revisions.revised(record, record.revision)
+                with_time = replace(later.needs, time=needs.time)
+                admission.check_needs(state, state.queues[later.queue], owner, later.project, with_time)
     else:
         needs = admission.with_defaults(queue, needs)
         needs = replace(needs, requires=required_by(needs, record.launch))

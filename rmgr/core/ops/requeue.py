@@ -8,7 +8,7 @@ from msgspec.structs import asdict, replace
 
 from rmgr.core.jobs import attempts, dependencies, lifecycle, lookup, orders, pending, quotas, revisions
 from rmgr.core.jobs.dependencies import Recalled
-from rmgr.core.ops import access, actions, admission, modify, projects, saves
+from rmgr.core.ops import access, actions, admission, configure, modify, projects, saves
 from rmgr.core.ops.access import Caller
 from rmgr.core.state.facts import State
 from rmgr.core.state.job import Job
@@ -16,7 +16,7 @@ from rmgr.model.conditions import leaves, parse_condition
 from rmgr.model.errors import Refusal, invalid
 from rmgr.model.ranges import RangeSet
 from rmgr.model.reasons import Reason, word
-from rmgr.model.records import RESTORE_HOLDER, Condition, Ending, JobRecord, Revision
+from rmgr.model.records import RESTORE_HOLDER, Choice, Condition, Ending, JobRecord, Revision
 from rmgr.model.requests import JobChanges
 
 
@@ -76,6 +76,10 @@ def requeue_itself(state: State, caller: Caller, job: Job) -> None:
     access.require_launcher(caller, record)
     if not job.controlled or (record.ending and record.ending.then != "requeue"):
         raise Refusal("conflict", f"job {job.id} is not running, so it cannot requeue itself")
+    if record.launch.attach:
+        raise Refusal("conflict", f"job {job.id} belongs to an rmgr run, whose input cannot be given again")
+    quotas.check_bytes(state, record.user, quotas.ELEMENT_BYTES, [])
+    quotas.charge(state, record.user, quotas.ELEMENT_BYTES)
     if record.ending:
         record.ending = replace(record.ending, is_own=True)
         state.save(job)
@@ -216,14 +220,21 @@ def revive(
         )
         for member in (members if singled_out and changes else (job, *members))
     }
+    if job.record.finished and job not in valid:
+        # It comes back with its elements, as it is.
+        configure.check_in_use(state.compiled, [job.record], ())
     quotas.check_return(state, job, len(members) if job.array else 0)
 
+    if caller.user == job.record.user and caller.groups and state.groups.get(caller.user) != caller.groups:
+        projects.learn_groups(state, {caller.user: caller.groups})
     for member, revision in revised.items():
         _revise(state, member, revision)
-    for member, (project, usable) in valid.items():
-        member.record.pes = usable
+    for member, now in valid.items():
         if member.record.finished:
-            member.record.project = project
+            revisions.write(member.record, now)
+            member.record.project = now.project
+        elif not member.record.choices:
+            member.record.pes = now.pes or ()
     if unborn and job.array:
         job.array.dropped.remove(dropped)
         dropped = RangeSet()
@@ -291,10 +302,8 @@ def advice(ended: Reason) -> Reason | None:
     return Reason("requeue_hint", by=ended.by) if mendable else None
 
 
-def _check_still_valid(
-    state: State, caller: Caller, record: JobRecord, count: int
-) -> tuple[str | None, tuple[str, ...]]:
-    """Returns its project now, and the parallel environments that it may use."""
+def _check_still_valid(state: State, caller: Caller, record: JobRecord, count: int) -> Revision:
+    """Returns its project now, and those of its queues and parallel environments that still take it."""
     orders.require_may_run(state, record.user)
     if record.launch.attach:
         raise Refusal("conflict", f"job {record.id} belonged to an rmgr run that has ended; run it again")
@@ -304,16 +313,30 @@ def _check_still_valid(
             f"the script and environment of job {record.id} were lost in a restore; submit it again",
         )
     owner = access.owner_of(state, caller, record)
-    queue = admission.find_queue(state, record.queue)
     project = record.project
     if caller.role != "admin":
-        admission.check_entry(queue, owner)
         project = projects.choose_again(state, owner, record)
-        admission.check_room(state, queue, owner, project, count)
     elif project not in state.compiled.config.projects:
         project = projects.only_project(state, owner.user) or project
-    admitted = () if owner is caller else record.pes
-    return project, admission.check_needs(state, queue, owner, project, record.needs, admitted)
+
+    def admit(choice: Choice) -> Choice:
+        queue = admission.find_queue(state, choice.queue)
+        if caller.role != "admin":
+            admission.check_entry(queue, owner)
+            admission.check_room(state, queue, owner, project, count)
+        admitted = () if owner is caller else choice.pes
+        return replace(
+            choice, pes=admission.check_needs(state, queue, owner, project, choice.needs, admitted)
+        )
+
+    present = Choice(record.queue, record.needs, record.pes)
+    choices = admission.among(
+        [present if it.queue == present.queue else it for it in record.choices or [present]], admit
+    )
+    first = next((it for it in choices if it.queue == record.queue), choices[0])
+    return replace(
+        revisions.as_revision(first), project=project, choices=tuple(choices) if len(choices) > 1 else ()
+    )
 
 
 def _reopen(state: State, job: Job, why: Reason) -> None:

@@ -48,14 +48,16 @@ class Finder:
             known.shortlist = Shortlist(state, klass)
         return self._from_shortlist(klass, known.shortlist, holds)
 
-    def borrowed_room(self, klass: JobClass) -> tuple[Placement | None, list[Victim]]:
+    def borrowed_room(
+        self, klass: JobClass, holds: Sequence[BackfillHold] = ()
+    ) -> tuple[Placement | None, list[Victim]]:
         """After `free_room` has found none."""
         if not klass.queue.config.preempts:
             return None, []
         shortlist = self.memo.of(klass).shortlist
         hosts = shortlist.for_preemption() if shortlist else list(possible_hosts(self.state, klass))
         self.looks -= _LOOKS_PER_LENDING_HOST * len(hosts)
-        return place_by_preemption(self.state, klass, hosts)
+        return place_by_preemption(self.state, klass, hosts, holds)
 
     def note_placed(self, klass: JobClass, placement: Placement) -> None:
         if shortlist := self.memo.of(klass).shortlist:

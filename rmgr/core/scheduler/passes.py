@@ -191,18 +191,20 @@ class _Pass:
             placement, victims = finder.borrowed_room(klass)
             # What limits allow can change with no host changing.
             known.stuck = placement is None and not limits_may_be_the_cause(self.state, klass)
-        elif binding := self._holds_against(klass):
-            placement = finder.free_room(klass, binding)
+        if placement and (binding := self._holds_against(klass)):
+            placement, victims = (
+                finder.borrowed_room(klass, binding) if victims else (finder.free_room(klass, binding), [])
+            )
         if not (placement or known.stuck):
             self.progress.passed_over.add(klass)
         return placement, victims
 
     def _holds_against(self, klass: JobClass) -> list[BackfillHold]:
         state = self.state
-        has_caps = any(shape.caps for shape in klass.shapes)
+        may_meet_any = klass.queue.config.preempts or any(shape.caps for shape in klass.shapes)
         for queue in self.walk.queues_set_aside():
-            # All that a full queue can keep from it is a part of some limit.
-            if queue.name in self.holds or (not has_caps and self.walk.is_full(queue)):
+            # All that a full queue can keep from it is a part of some limit, or what it would preempt.
+            if queue.name in self.holds or (not may_meet_any and self.walk.is_full(queue)):
                 continue
             for blocked, was_tried in self.walk.earlier(queue):
                 if (was_tried or self._would_be_blocked(blocked)) and (hold := self._reserve(blocked)):

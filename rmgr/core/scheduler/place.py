@@ -152,28 +152,32 @@ def _on_first_host(state: State, klass: JobClass, hosts: Iterable[Host]) -> Plac
 
 
 def place_by_preemption(
-    state: State, klass: JobClass, hosts: Iterable[Host]
+    state: State, klass: JobClass, hosts: Iterable[Host], holds: Sequence[BackfillHold] = ()
 ) -> tuple[Placement | None, list[Victim]]:
     config = klass.queue.config
     for shape in klass.shapes if config.preempts else ():
-        if isinstance(slots_within(shape.caps, state.pools, shape.least, klass.most_slots), int):
+        if _most_allowed(state, klass, shape, holds) is not None:
             in_the_way = partial(obstacle, state, klass)
-            found = plan_preemption(state, klass, shape, hosts, config.preempts, in_the_way, limited=True)
+            found = plan_preemption(state, klass, shape, hosts, config.preempts, in_the_way, True, holds)
             if found and found[1]:
                 return found
     return None, []
 
 
+def _most_allowed(state: State, klass: JobClass, shape: Shape, holds: Sequence[BackfillHold]) -> int | None:
+    """The slots that limits leave it, now and at each hold's start, unless those are too few."""
+    bounds = [slots_within(shape.caps, state.pools, shape.least, klass.most_slots)]
+    bounds += [hold.slots_left(klass, shape) for hold in holds]
+    allowed = [bound for bound in bounds if isinstance(bound, int)]
+    return min(allowed) if len(allowed) == len(bounds) else None
+
+
 def _place_shape(
     state: State, klass: JobClass, shape: Shape, hosts: Iterable[Host], holds: Sequence[BackfillHold]
 ) -> Placement | None:
-    least = shape.least
-    bounds = [slots_within(shape.caps, state.pools, least, klass.most_slots)]
-    bounds += [hold.slots_left(klass, shape) for hold in holds]
-    allowed = [bound for bound in bounds if isinstance(bound, int)]
-    if len(allowed) < len(bounds):
+    least, most = shape.least, _most_allowed(state, klass, shape, holds)
+    if most is None:
         return None
-    most = min(allowed)
     for ideal in (True, False) if klass.queue.config.load_balance else (None,):
         offers: Iterable[tuple[Host, int]] = _offers(state, klass, shape, hosts, holds, ideal)
         if shape.pe in state.compiled.hooks and not klass.picks:
