@@ -14,7 +14,7 @@ from rmgr.api.rows import Row, row_of
 from rmgr.core.jobs import attempts, dependencies, falsestarts, ledger, orders, pending, use
 from rmgr.core.ops import modes, requeue, saves
 from rmgr.core.scheduler import calendar
-from rmgr.core.scheduler.explain import HostTest, brief_reason, explain, learn_fit
+from rmgr.core.scheduler.explain import HostTest, brief_reason, explain, learn_fit, why_never
 from rmgr.core.state.classes import JobClass, rule_of, smallest_shape
 from rmgr.core.state.facts import State
 from rmgr.core.state.job import Job
@@ -217,7 +217,10 @@ def _in_between(state: State, job: Job) -> list[Reason]:
             for h in modes.hosts_not_in_mode(state, job)
         ]
     for part in job.unconfirmed_parts()[:1]:
-        if record.ending and part.stage == "running" and not (job.controlled and job.controlled.finishing):
+        if record.ending and (host := state.hosts.exactly(part.host)) and not host.in_reach:
+            held = f"it counts against limits until the host is back, or an admin runs rmgr host remove {host.name}"
+            reasons.append(Reason("ending", part.host, detail=word(record.ending.reason), note=held))
+        elif record.ending and part.stage == "running" and not (job.controlled and job.controlled.finishing):
             grace, detail = orders.grace_of(state, record), word(record.ending.reason)
             reasons.append(Reason("ending", part.host, threshold=grace, unit="seconds", detail=detail))
         elif record.ending:
@@ -235,14 +238,26 @@ async def learn_fits(call: Call, jobs: Iterable[Job | None]) -> None:
             await call.work(learn_fit(call.state, klass), partial(getattr, klass, "size"))
 
 
+async def _why_never(call: Call, job: Job) -> str | None:
+    """Of a job that is held, or waits for a time or for others, and that no host could take afterwards."""
+    state, compiled, why = call.state, call.state.compiled, None
+    for key in pending.class_keys(state, job) if state.hosts else ():
+        klass = JobClass(key, state.queues[key.queue], compiled, state.groups)
+        if not (why := await call.work(why_never(state, klass), lambda: state.compiled is compiled)):
+            return None
+    return why
+
+
 async def why_view(call: Call, job: Job) -> views.Why:
     row = await row_of(call, job.record)
     klass, explanation = _class_of(call.state, job), None
     if klass and not pending.own_obstacles(call.state, job) and not pending.array_limit(job):
         work = explain(call.state, call.term.cluster.memo, klass, first=klass.first() is job)
         explanation = await call.work(work, lambda: _class_of(call.state, job) is klass)
+    never = None if klass or not pending.is_waiting(job) else await _why_never(call, job)
     state, record, controlled = call.state, job.record, job.controlled
     reasons, needed = _reasons(state, job), []
+    reasons += [Reason("never_fits", detail=never)] if never else []
     tests: list[HostTest] = []
     start = None
     if controlled:

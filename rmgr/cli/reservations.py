@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import grp
+import pwd
 from datetime import datetime
 
 from rmgr.cli.hosts import HOSTS_HELP
 from rmgr.client.messages import path_of
 from rmgr.client.transport import Connection
 from rmgr.frontend.arguments import Parser, future_time, positive_duration, time_after
-from rmgr.frontend.output import local_time, say, show_json, show_table, with_local_times
-from rmgr.model.errors import Refusal
+from rmgr.frontend.output import local_time, say, show_json, show_table, warn, with_local_times
+from rmgr.model.errors import Refusal, quoted
 from rmgr.model.hostnames import fold_names
 
 TYPE_CHECKING = False
@@ -69,6 +71,8 @@ def _reserve(argv: list[str]) -> int:
         parser.error("give one of --for and --until")
     if arguments.maintenance == bool(arguments.users or arguments.projects):
         parser.error("give --users or --projects, or else --maintenance")
+    for who in arguments.users or ():
+        _warn_if_unknown(who)
     given = ("name", "begins_at", "seconds", "users", "projects", "maintenance", "reason")
     body = {name: value for name in given if (value := getattr(arguments, name)) is not None}
     try:
@@ -155,3 +159,11 @@ def _unreserve(argv: list[str]) -> int:
     else:
         say(f"reservation {ended['name']} is {'over' if ended['active'] else 'called off'}")
     return 0
+
+
+def _warn_if_unknown(who: str) -> None:
+    kind, find = ("group", grp.getgrnam) if who.startswith("%") else ("user", pwd.getpwnam)
+    try:
+        find(who.removeprefix("%"))
+    except (KeyError, ValueError):
+        warn(f"there is no {kind} {quoted(who.removeprefix('%'))} on this machine")

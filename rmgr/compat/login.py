@@ -58,6 +58,14 @@ def with_shell(script: bytes, shell: str) -> bytes:
     return parsed.under([shell, *parsed.flags] if alike else [shell])
 
 
+def is_login_script(script: bytes) -> bool:
+    """Its own #! line has a Bourne shell read the login files."""
+    parsed = _Script(script)
+    return parsed.name in BOURNE_SHELLS and any(
+        re.fullmatch("--login|-[a-zA-Z]*l[a-zA-Z]*", it) for it in parsed.flags
+    )
+
+
 def as_login_script(script: bytes, login_shell: str = "/bin/sh") -> bytes:
     """A shell reads its own login files. Any other interpreter, and a plain sh, is started by `login_shell`."""
     parsed, outer = _Script(script), os.path.basename(login_shell)

@@ -129,7 +129,7 @@ _WORDS = {
     "index_unknown": "{index} is required, and unknown on {host}",
     "host_suspended_job": "{host} holds suspended job {by}, which resumes first",
     "host_exclusive": "{host} is taken by exclusive job {by}",
-    "host_too_large": "{host} has {value} slots, and limits let a job have {threshold} there",
+    "host_too_large": "{host} has {value} {detail}, and limits let a job have {threshold} there",
     "host_not_empty": "{host} has other jobs, and this one is exclusive",
     "host_other_user": "the agent on {host} is not root and runs only the jobs of {detail}",
     "host_no_queue": "{host} is in no queue",

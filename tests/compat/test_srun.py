@@ -17,7 +17,7 @@ WHO = "#!/bin/sh\necho $SLURM_PROCID $SLURM_LOCALID $SLURMD_NODENAME $SLURM_CPUS
 def site():
     lab = Lab()
     try:
-        lab.start('[hosts."*"]\nslots = 4\ngpus = 2', hosts=("n01", "n02"))
+        lab.start('[hosts."*"]\nslots = 4\ngpus = 2\n[hosts.n02]\nlabels = ["_2080ti"]', hosts=("n01", "n02"))
         (lab.work / "who").write_text(WHO)
         (lab.work / "who").chmod(0o755)
         yield Site(lab, "slurm")
@@ -215,3 +215,25 @@ def test_salloc_runs_its_command_here_with_the_jobs_variables(site):
     assert done.stderr.splitlines()[-2:] == [
         f"salloc: {verb} job allocation {job['id']}" for verb in ("Granted", "Relinquishing")
     ]
+
+
+def test_a_login_script_finds_these_commands(site):
+    site.run("sbatch -W -o login.out", input="#!/bin/bash -l\nshopt -q login_shell && command -v srun\n")
+    assert (site.lab.work / "login.out").read_text().splitlines()[-1] == f"{site.home}/bin/srun"
+
+
+def test_a_feature_may_begin_with_a_digit(site):
+    assert site.out("srun -C 2080ti printenv SLURMD_NODENAME; sinfo -h -n n02 -o %f") == "n02\n2080ti\n"
+
+
+def test_a_trial_is_refused_where_no_host_could_take_the_job(site):
+    for options in ("--gres=gpu:3", "-c 64"):
+        assert "not available" in site.run(f"sbatch --test-only {options} --wrap true", status=1).stderr
+    assert "would be accepted" in site.run("sbatch --test-only -N 2 --wrap true").stderr
+    assert site.out("squeue -h; srun --mpi=list").splitlines()[:2] == ["MPI plugin types are...", "\tnone"]
+
+
+def test_scontrol_takes_a_jobs_id_after_a_space(site):
+    id = site.submit("sbatch -H --wrap true")
+    site.run(f"scontrol update job {id} timelimit=2:00:00; scancel {id}")
+    assert site.lab.job(id)["request"]["time"] == 7200

@@ -79,12 +79,24 @@ def test_backfill_holds_as_many_hosts_as_a_job_needs():
     assert "its tasks need 3 hosts" in word(lab.why(lab.submit(tasks=9, min_hosts=2)))
 
 
+def test_whole_hosts_come_with_their_gpus_and_count_for_them():
+    lab = three_hosts(toml(limits={"ada": {"total": {"gpus": 3}}, "bob": {"total": {"gpus": 1}}}))
+    first, second = lab.submit(whole_hosts=True), lab.submit(whole_hosts=True, gpus=0)
+    assert (shape(lab, first), lab.states(second)) == ([(1, 4, 2)], "pending")
+    assert "limits.ada.total.gpus" in word(lab.why(second))
+    lab.finish(first)
+    assert shape(lab, second) == [(1, 4, 2)]
+    assert "has 2 GPUs, and limits let a job have 1 there" in word(lab.why(lab.submit(BOB, whole_hosts=True)))
+    lab.join("plain", features=tuple(FEATURES))
+    assert [job.record.user for job in lab.host("plain").jobs.values()] == ["bob"]
+
+
 def test_whole_hosts_count_in_full_against_limits():
     lab = three_hosts(
-        toml(limits={"ada": {"total": {"slots": 6, "gpus": 1}}, "bob": {"total": {"slots": 3}}})
+        toml(limits={"ada": {"total": {"slots": 6, "gpus": 4}}, "bob": {"total": {"slots": 3}}})
     )
     first, second = lab.submit(whole_hosts=True), lab.submit(whole_hosts=True)
-    assert shape(lab, first) == [(1, 4, 0)]
+    assert shape(lab, first) == [(1, 4, 2)]
     assert word(lab.why(second)).startswith("limits.ada.total.slots is 6, and 8 would be in use")
     assert "limits let a job have 3 there" in word(lab.why(lab.submit(BOB, whole_hosts=True)))
     lab.finish(first)

@@ -119,10 +119,7 @@ def test_a_storm_is_one_digest_and_a_bad_address_holds_up_no_other(lab, smtp):
         lab.submit("true", notify=["end"])
     lab.rmgr("kill", "--user", "root")
     digest = smtp.wait("root@example.org")
-    assert (
-        digest["Subject"] == "[rmgr] 120 notices: 120 job.cancelled"
-        and "22 more jobs cancelled" in digest.text
-    )
+    assert digest["Subject"] == "[rmgr] 120 jobs cancelled" and "22 more jobs cancelled" in digest.text
     eventually(lambda: [status(lab, "mail of")[key] for key in ("waiting", "sent", "dropped")] == [1, 120, 1])
     del smtp.refusals["full@example.org"]
     smtp.wait("full@example.org")

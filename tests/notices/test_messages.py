@@ -54,7 +54,7 @@ def test_retries_back_off_to_five_minutes():
 def test_a_digest_counts_all_and_keeps_the_rare_event_in_sight():
     storm = [NoticeRecord("", "job.done", 0, str(number)) for number in range(1000)]
     storm += [NoticeRecord("", "host.unavail", 0, "ws3"), NoticeRecord("", "job.done", 0, count=4000)]
-    assert title_of("lab", storm) == "[lab] 5001 notices: 5000 job.done, 1 host.unavail"
+    assert title_of("lab", storm) == "[lab] 5000 jobs done, 1 host unavail"
     for body in (chat_body(storm, UTC), mail_body(storm, UTC, {})):
         *lines, rest = body.splitlines()
         assert lines[-1].endswith("host ws3 unavail") and rest == f"and {5001 - len(lines)} more"

@@ -10,6 +10,7 @@ from rmgr.compat import fields
 from rmgr.compat.configdraft import ConfigDraft, Setting, Table, Unsupported
 from rmgr.compat.slurm.conffile import Settings
 from rmgr.compat.slurm.hostlists import expand
+from rmgr.compat.slurm.spellings import label_of
 from rmgr.model.confignames import check_name
 from rmgr.model.errors import invalid, quoted
 from rmgr.model.hostnames import fold_in_order
@@ -104,7 +105,7 @@ class Nodes:
         for word in fields.words(setting.value):
             self._with_feature[word.lower()].append(term)
             with host.carrying(setting._replace(value=word)):
-                host.add("labels", fields.site_name(word))
+                host.add("labels", fields.site_name(label_of(word)))
 
     def _gres(self, host: Table, nodes: list[str], setting: Setting) -> None:
         counts = Counter[str]()

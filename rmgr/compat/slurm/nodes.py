@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from rmgr.compat.slurm.hostlists import expand, is_named
-from rmgr.compat.slurm.spellings import show_duration
+from rmgr.compat.slurm.spellings import feature_of, show_duration
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ def gres(host: Json, part: str = "total") -> str:
 
 
 def features(host: Json) -> str:
-    return ",".join(host["labels"]) or "(null)"
+    return ",".join(map(feature_of, host["labels"])) or "(null)"
 
 
 def cpu_load(host: Json) -> float | None:

@@ -11,7 +11,7 @@ from rmgr.compat.sending import submit, warn_of
 from rmgr.compat.slurm import notes, variables
 from rmgr.compat.slurm.options import Options, noted
 from rmgr.compat.slurm.shape import Shape, counted
-from rmgr.compat.slurm.spellings import read_instant, read_memory, read_time
+from rmgr.compat.slurm.spellings import label_of, read_instant, read_memory, read_time
 from rmgr.compat.submission import Submission, absolute
 from rmgr.frontend.origin import current_dir
 from rmgr.model.errors import Refusal, invalid, quoted
@@ -147,6 +147,7 @@ class SlurmSubmission(Submission):
             raise invalid("[a|b] cannot be honoured on several hosts; choose one feature, or write a|b")
         if text.strip():
             symbols = {"&": " && ", ",": " && ", "|": " || ", "[": "(", "]": ")"}
+            text = re.sub(r"[\w.-]+", lambda match: label_of(match[0]), text)
             self.where.append(re.sub(r"&+|\|+|[,\[\]]", lambda match: symbols[match[0][0]], text))
 
     def _dependency(self, text: str) -> None:
@@ -185,18 +186,24 @@ class SlurmSubmission(Submission):
     def send(self, draft: Draft) -> Json:
         """Slurm refuses a job whose memory or GPUs no host has, and leaves one with too many CPUs pending."""
         job = submit(self.call, draft, self.queues)
-        for text in (reason["text"] for reason in job["reasons"] if reason["code"] == "never_fits"):
-            if re.search(r"\b(mem|memory|gpus?)\b", text, re.IGNORECASE):
-                self.call.connection.post(path_of("jobs", job["id"], "kill"), {})
-                raise Refusal("over_limit", f"Requested node configuration is not available: {text}")
+        self._refuse_if_too_large(job["id"], job["reasons"])
         warn_of(job)
         return job
+
+    def _refuse_if_too_large(self, id: str, reasons: list[Json]) -> None:
+        for text in (reason["text"] for reason in reasons if reason["code"] == "never_fits"):
+            if "test-only" in self.options or re.search(r"\b(mem|memory|gpus?)\b", text, re.IGNORECASE):
+                self.call.connection.post(path_of("jobs", id, "kill"), {})
+                raise Refusal("over_limit", f"Requested node configuration is not available: {text}")
 
     def test_only(self) -> int:
         """Only the master can say whether it takes a job, so one is submitted on hold and then cancelled."""
         self.ask_for_mail(())
         self.draft.hold = True
         job = self.send(self.finished())
+        self._refuse_if_too_large(
+            job["id"], self.call.connection.get(path_of("jobs", job["id"], "why"))["reasons"]
+        )
         self.call.connection.post(path_of("jobs", job["id"], "kill"), {})
         size = f"{job['request']['slots']} processors in partition {job['queue']}"
         complain(f"{self.call.command}: Job {job['id']} would be accepted, using {size}")

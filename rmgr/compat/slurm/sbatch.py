@@ -7,7 +7,7 @@ import re
 import sys
 
 from rmgr.compat.invocation import Invocation
-from rmgr.compat.login import as_login_script
+from rmgr.compat.login import PATH_FIRST, as_login_script, is_login_script
 from rmgr.compat.slurm import files, notes, variables
 from rmgr.compat.slurm.options import Options, bad_option, from_variables, grammar
 from rmgr.compat.slurm.request import SlurmSubmission, failed
@@ -53,7 +53,8 @@ def translate(call: Invocation) -> SlurmSubmission:
         script, name, directives = os.fsencode(f"#!/bin/sh\n{line}\n"), "wrap", []
     else:
         script, name = read_script(path), "sbatch" if path == "-" else os.path.basename(path)
-        directives = _directives(script)
+        # Only a person is told of a directive that comes too late.
+        directives = _directives(script, name if os.isatty(1) and os.isatty(2) else None)
         if "ignore-pbs" not in dict(directives + inherited + given):
             check_directives(script, _MARKER)
         script = with_own_interpreter(script, path)
@@ -92,7 +93,7 @@ def _split(line: str) -> list[str]:
     return words
 
 
-def _directives(script: bytes) -> Given:
+def _directives(script: bytes, source: str | None) -> Given:
     given: Given = []
 
     def read(text: str) -> None:
@@ -104,7 +105,7 @@ def _directives(script: bytes) -> Given:
         given.extend(options)
 
     try:
-        read_directives(script, _MARKER, read)
+        read_directives(script, _MARKER, read, source)
     except Refusal as refusal:
         raise bad_option(refusal.message) from None
     return given
@@ -147,6 +148,11 @@ def _give_environment(job: SlurmSubmission, script: bytes) -> None:
         job.script, path = script, job.env.get("PATH") or os.environ.get("PATH", os.defpath)
         # mpirun looks for srun there.
         job.env["PATH"] = path if commands in path.split(":") else f"{commands}:{path}"
+        if is_login_script(script):
+            job.prepare_login(job.call.home)
+            # As under Slurm, all else on PATH is what the login files make it.
+            job.env[PATH_FIRST] = commands
+            job.wrap_script(as_login_script(script), script)
         return
     reads_login_files = export.upper() != "NIL"
     if reads_login_files:

@@ -199,6 +199,8 @@ class _Control:
         return 0
 
     def _update(self, words: list[str]) -> int:
+        if len(words) > 1 and "=" not in words[0] + words[1]:
+            words = [f"{words[0]}={words[1]}", *words[2:]]
         keys = {word.partition("=")[0].lower() for word in words}
         if keys & {"nodename", "node"}:
             updates.update_nodes(self._call.connection, words)

@@ -86,3 +86,12 @@ def show_memory(size: int) -> str:
     while amount and amount % 1024 == 0 and units[1:]:
         amount, units = amount >> 10, units[1:]
     return f"{amount}{units[0]}" if amount else "0"
+
+
+def label_of(feature: str) -> str:
+    """A label cannot begin with a digit, as in 2080ti."""
+    return f"_{feature}" if feature[:1].isdigit() else feature
+
+
+def feature_of(label: str) -> str:
+    return label[1:] if label[:1] == "_" and label[1:2].isdigit() else label

@@ -17,7 +17,7 @@ from rmgr.frontend.following import Follower
 from rmgr.frontend.launcher import this_job
 from rmgr.frontend.origin import utf8
 from rmgr.frontend.outage import ride_out_restarts
-from rmgr.frontend.output import reasons_text, say
+from rmgr.frontend.output import reasons_text, write
 from rmgr.frontend.tasks import GONE
 from rmgr.model.errors import Refusal, invalid
 
@@ -37,7 +37,7 @@ def srun(call: Invocation) -> int:
     given, words = grammar("srun").read(call.words)
     flags = Options(given)
     if flags.get("mpi") == "list":
-        say("MPI plugin types are...\n\tnone\n\tpmi2\n\tpmix")
+        write("MPI plugin types are...\n\tnone\n\tpmi2\n\tpmix")
         return 0
     if not words:
         raise Failure("fatal: No command given to execute.")

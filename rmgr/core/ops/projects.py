@@ -21,7 +21,9 @@ def choose(state: State, owner: Caller, named: str | None) -> str | None:
     theirs = f"{owner.user} is in {', '.join(own) or 'none'}"
     if named is None:
         if len(own) > 1:
-            raise invalid(f"name the job's project with --project, or set RMGR_PROJECT: {theirs}")
+            raise invalid(
+                f"name the job's project with --project (-A for sbatch, -P for bsub), or set RMGR_PROJECT: {theirs}"
+            )
         return own[0] if own else None
     if named not in known:
         hint = (nearest(named, known) or f"; {theirs}") if known else "; the cluster has none"

@@ -125,7 +125,7 @@ def part_on(
         part.tasks = slots // needs.task_slots
     if count := needs.gpus_for(slots):
         part.gpus = gpus.choose(needs, count, host, (free or Free(host, klass)).gpus, preferred)
-    if klass.takes_all_gpus:
+    if needs.whole_hosts:
         part.gpus = gpus.choose(needs, len(host.gpus), host, (free or Free(host, klass)).gpus)
     if klass.queue.config.bind:
         part.cpus = tuple((free or Free(host, klass)).cpus(klass)[: part.slots])

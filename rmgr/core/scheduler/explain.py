@@ -10,11 +10,13 @@ from itertools import accumulate, takewhile
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from rmgr.core.scheduler import calendar
 from rmgr.core.scheduler.allocate import usable_slots
 from rmgr.core.scheduler.backfill import reserve
 from rmgr.core.scheduler.fit import (
     Free,
     capacity,
+    drawn_by_whole,
     hosts_within,
     lasting_obstacle,
     load_room,
@@ -93,7 +95,7 @@ def learn_fit(state: State, klass: JobClass) -> Work[None]:
     """Whether any host could ever take the class."""
     hardware, known = state.changes.hardware, _known(klass)
     if known.never_fits is None or known.never_fits[0] != hardware:
-        known.never_fits, known.explained = (hardware, (yield from _never_fits(state, klass))), None
+        known.never_fits, known.explained = (hardware, (yield from why_never(state, klass))), None
 
 
 def explain(state: State, memo: Memo, klass: JobClass, first: bool) -> Work[Explanation]:
@@ -154,7 +156,7 @@ def _least_per_host(klass: JobClass, shape: Shape) -> int:
     return shape.rule if isinstance(shape.rule, int) else klass.needs.task_slots
 
 
-def _never_fits(state: State, klass: JobClass) -> Work[str | None]:
+def why_never(state: State, klass: JobClass) -> Work[str | None]:
     least, hosts = klass.needs.slots, list(possible_hosts(state, klass))
     for cap in klass.shapes[0].caps:
         # A reload may have lowered a limit below what a job that waits asks for.
@@ -185,6 +187,8 @@ def _never_fits(state: State, klass: JobClass) -> Work[str | None]:
             return f"it needs {least} slots, and its hosts can give it {totals[0]}"
         best = min(best or miss, miss, key=_distance)
         yield
+    if best is None and (own := calendar.named_by(state, klass)):
+        return f"reservation {own.name} has none of the hosts that it may use"
     if best is None:
         return f"queue {klass.queue.name} has none of its hosts"
     if best.code != "host_short":
@@ -256,7 +260,7 @@ def _test_hosts(state: State, klass: JobClass) -> Work[tuple[list[HostTest], Rea
         return tests, tests[0].nearest if tests else None
     smallest = sorted(roomy, key=lambda host: host.slots_total)[: smallest_shape(klass.needs, shape.rule)[1]]
     if over := whole_hosts_over(klass, shape, smallest, state.pools):
-        return tests, _over(state, over, sum(host.slots_total for host in smallest))
+        return tests, _over(state, over, drawn_by_whole(over, smallest))
     if len(offers) < shape.fewest_hosts:
         return tests, Reason("too_few_hosts", value=len(offers), threshold=shape.fewest_hosts)
     free = slots_on(offers, hosts_within(klass, state.pools))

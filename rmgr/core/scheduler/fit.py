@@ -164,7 +164,7 @@ def capacity(klass: JobClass, free: Free, one_host: bool) -> int:
         return 0
     if needs.scratch and needs.scratch > free.scratch:
         return 0
-    if needs.whole_hosts and not free.host.slots_total <= min(slots, _most_on_a_whole_host(klass)):
+    if needs.whole_hosts and (slots < free.host.slots_total or _too_large(klass, free.host)):
         return 0
     if needs.task_gpus:
         slots = min(
@@ -190,21 +190,32 @@ def capacity(klass: JobClass, free: Free, one_host: bool) -> int:
     return max(slots - slots % needs.task_slots, 0)
 
 
-def _most_on_a_whole_host(klass: JobClass) -> float:
-    return klass.most_whole_slots // smallest_shape(klass.needs, klass.shapes[0].rule)[1]
+def _too_large(klass: JobClass, host: Host) -> Reason | None:
+    """To be taken whole."""
+    hosts = smallest_shape(klass.needs, klass.shapes[0].rule)[1]
+    for what, there, most in (
+        ("slots", host.slots_total, klass.most_whole_slots),
+        ("GPUs", len(host.gpus), klass.most_whole_gpus),
+    ):
+        if there * hosts > most:
+            return Reason("host_too_large", host.name, value=there, threshold=most // hosts, detail=what)
+    return None
+
+
+def drawn_by_whole(cap: Cap, hosts: Iterable[Host]) -> int:
+    """A job that takes whole hosts counts for all of their slots and GPUs."""
+    if cap.pool[0] == "gpus":
+        return sum(len(host.gpus) for host in hosts)
+    return sum(host.slots_total for host in hosts) if cap.pool[0] in ("slots", "pe") else 0
 
 
 def whole_hosts_over(
     klass: JobClass, shape: Shape, hosts: Iterable[Host], used: Mapping[Pool, int]
 ) -> Cap | None:
-    """A job that takes whole hosts counts for all of their slots."""
-    if not klass.needs.whole_hosts:
-        return None
-    slots = sum(host.slots_total for host in hosts)
-    return next(
-        (cap for cap in shape.caps if cap.pool[0] in ("slots", "pe") and used[cap.pool] + slots > cap.limit),
-        None,
-    )
+    for cap in shape.caps if klass.needs.whole_hosts else ():
+        if (drawn := drawn_by_whole(cap, hosts)) and used[cap.pool] + drawn > cap.limit:
+            return cap
+    return None
 
 
 def shortage(klass: JobClass, free: Free, slots: int, one_host: bool) -> Reason | None:
@@ -214,8 +225,8 @@ def shortage(klass: JobClass, free: Free, slots: int, one_host: bool) -> Reason 
         return Reason("host_exclusive", host.name, by=host.exclusive_job)
     if needs.exclusive and free.jobs:
         return Reason("host_not_empty", host.name)
-    if needs.whole_hosts and host.slots_total > (most := _most_on_a_whole_host(klass)):
-        return Reason("host_too_large", host.name, value=host.slots_total, threshold=most)
+    if needs.whole_hosts and (too_large := _too_large(klass, host)):
+        return too_large
     mem = needs.mem_per_host or (needs.mem if needs.mem and one_host else mem_per_slot(needs) * slots)
     amounts = [
         ("slots", free.slots, max(slots, host.slots_total * needs.whole_hosts)),

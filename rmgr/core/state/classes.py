@@ -139,7 +139,8 @@ def caps_of(limits: list[Limit], needs: Needs, hosts: int) -> list[Cap]:
     return [
         Cap(limit.pool, limit.most, limit.setting, limit.unit, *drawn)
         for limit in limits
-        if any(drawn := draws[limit.pool[0]])
+        # A whole host comes with whatever GPUs it has.
+        if any(drawn := draws[limit.pool[0]]) or (needs.whole_hosts and limit.pool[0] == "gpus")
     ]
 
 
@@ -192,12 +193,8 @@ class JobClass:
         caps = self.shapes[0].caps
         self.private_pools = [cap.pool for cap in caps if is_private(cap.pool)]
         self._bound_hosts()
-        # It takes all GPUs of a whole host only where no limit would then have to count them.
-        self.takes_all_gpus = (
-            needs.whole_hosts
-            and config.max.gpus is None
-            and not any(limit.pool[0] == "gpus" for limit in limits)
-        )
+        gpu_limits = (config.max.gpus, *(limit.most for limit in limits if limit.pool[0] == "gpus"))
+        self.most_whole_gpus = min((most for most in gpu_limits if most is not None), default=math.inf)
         slot_limits = [cap.limit for cap in caps if cap.pool[0] in ("slots", "pe")]
         self.most_whole_slots = min([config.max.slots or OPEN_SLOTS, *slot_limits])
         self.on_one_host = all(shape.rule == "pe_slots" for shape in self.shapes)

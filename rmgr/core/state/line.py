@@ -12,12 +12,14 @@ from rmgr.core.state.job import Job, Pool
 # A class's standing and its queue's place among its jobs' queues, which together are its own.
 Position = tuple[Standing, int]
 Entry = tuple[Position, int, JobClass]
-_LaneKey = tuple[str, str, str | None, tuple[tuple[Pool, ...], ...]]
+_LaneKey = tuple[str, str, str | None, tuple[tuple[Pool, ...], ...], bool]
 
 
 def _lane_key(klass: JobClass) -> _LaneKey:
-    pools = tuple(tuple(cap.pool for cap in shape.caps) for shape in klass.shapes)
-    return klass.queue.name, klass.user, klass.key.project, pools
+    pools = tuple(
+        tuple(cap.pool for cap in shape.caps if cap.per_job or cap.per_slot) for shape in klass.shapes
+    )
+    return klass.queue.name, klass.user, klass.key.project, pools, klass.needs.whole_hosts
 
 
 class Lane:

@@ -73,8 +73,10 @@ def title_of(cluster: str, notices: Sequence[NoticeRecord]) -> str:
     counts: Counter[str] = Counter()
     for notice in notices:
         counts[notice.type] += notice.count
-    summary = ", ".join(f"{count} {type}" for type, count in counts.items())
-    return one_line(f"[{cluster}] {counts.total()} notices: {summary}", _MAX_TITLE_CHARS)
+    summary = ", ".join(
+        f"{n} {type.partition('.')[0]}{'s' * (n > 1)} {_verb(type)}" for type, n in counts.items()
+    )
+    return one_line(f"[{cluster}] {summary}", _MAX_TITLE_CHARS)
 
 
 def _listing(
