@@ -17,7 +17,11 @@ EXAMPLES = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 def environment(tmp_path_factory):
     directory = str(tmp_path_factory.mktemp("cluster"))
     variables = {name: value for name, value in os.environ.items() if not name.startswith("RMGR_")}
-    command = [sys.executable, "-P", "-m", "rmgr", "up", "--dir", directory]
+    # Other tests keep every CPU busy, and background jobs would get next to none.
+    (config := tmp_path_factory.mktemp("config") / "rmgr.toml").write_text(
+        "[queues.normal]\nbackground = false"
+    )
+    command = [sys.executable, "-P", "-m", "rmgr", "up", "--dir", directory, "--config", config]
     with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, text=True) as cluster:
         try:
             assert any(line.startswith("ready") for line in cluster.stdout)

@@ -17,6 +17,8 @@ from rmgr_agent.jobs.programs.jobfiles import JobFiles
 from tests.e2e.lab import OTHER_USER, Counter, Refused, eventually, require_root
 from tests.e2e.test_bad_input import connect
 
+pytestmark = pytest.mark.slow
+
 
 def restart_with(daemon, patch, module):
     daemon.kill()
@@ -115,8 +117,6 @@ def test_a_job_can_be_stopped_and_killed_while_the_directory_service_hangs(lab):
     counter.moves()
     patch = """
 from rmgr.system import accounts
-
-pytestmark = pytest.mark.slow
 look_up = accounts.look_up
 accounts.look_up = lambda who: time.sleep(1000) if isinstance(who, str) else look_up(who)
 """
