@@ -237,3 +237,19 @@ def test_scontrol_takes_a_jobs_id_after_a_space(site):
     id = site.submit("sbatch -H --wrap true")
     site.run(f"scontrol update job {id} timelimit=2:00:00; scancel {id}")
     assert site.lab.job(id)["request"]["time"] == 7200
+
+
+def test_a_task_gets_one_sigterm_when_its_job_is_cancelled(site):
+    task = "trap 'echo TERM' TERM; touch trapped; until [ -e enough ]; do sleep 0.05; done; echo end"
+    (site.lab.work / "task.sh").write_text(task)
+    id = site.submit("sbatch -o once.out --wrap 'exec srun sh task.sh'")
+    eventually((site.lab.work / "trapped").exists)
+    site.run(f"scancel {id}")
+    eventually(lambda: "TERM\n" in (site.lab.work / "once.out").read_text())
+    site.lab.wait_for_ticks(10)
+    (site.lab.work / "enough").touch()
+    site.lab.wait(id)
+    assert [it for it in (site.lab.work / "once.out").read_text().split() if it in ("TERM", "end")] == [
+        "TERM",
+        "end",
+    ]

@@ -269,8 +269,6 @@ class Launcher:
             runner = _Runner.start(self.connection, self.job, request)
             runner.outbox = self._outboxes[index]
             self._runners.append(runner)
-            if self._ending_with:
-                runner.control(signal=self._ending_with)
             self._news.put((index, 0, 0, json.dumps(runner.stream(take, None)).encode()))
         except Exception as error:
             self._news.put(error)
@@ -335,9 +333,9 @@ class Launcher:
         elif not self._outboxes:
             raise SystemExit(128 + number)
         elif number == signal.SIGALRM and not self.interrupted_by:
-            self._signal_all(signal.SIGKILL)
+            self._kill_all()
         elif self.interrupted_by:
-            self._signal_all(signal.SIGKILL)
+            self._kill_all()
             raise SystemExit(128 + self.interrupted_by)
         else:
             self.interrupted_by = number
@@ -346,13 +344,14 @@ class Launcher:
     def _end_with(self, number: int) -> None:
         self._ending_with = number
         signal.alarm(max(1, round(self.grace_seconds if self.interrupted_by else _GRACE_SECONDS)))
-        self._signal_all(number)
+        # One that came to the whole job has reached the tasks already, which only their runner can tell.
+        self._tell_all(frames.SIGNAL, number)
 
-    def _signal_all(self, number: int) -> None:
+    def _kill_all(self) -> None:
         for runner in list(self._runners):
             try:
                 if not runner.over:
-                    runner.control(signal=number)
+                    runner.control(signal=signal.SIGKILL)
             except Refusal as refusal:
                 # Tasks that cannot be reached still end with their job.
                 if refusal.status == 503:
