@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
+import signal
 import statistics
 import subprocess
 import sys
@@ -115,7 +116,12 @@ def hosts(options: Namespace) -> Figures:
         silenced, began = max(1, count // 10), time.monotonic()
         print(silenced, file=fleet[0].stdin, flush=True)
         until(lambda: _hosts(running, "unavail") >= silenced, pause=0.1)
-        return figures | {"silenced": silenced, "all_unavail_seconds": round(time.monotonic() - began, 1)}
+        figures |= {"silenced": silenced, "all_unavail_seconds": round(time.monotonic() - began, 1)}
+
+        began, logged = time.monotonic(), (log := running.directory / "log").stat().st_size
+        running.master.send_signal(signal.SIGSTOP)
+        until(lambda: b"the master has been silent" in log.read_bytes()[logged:], pause=0.1)
+        return figures | {"silent_master_noticed_seconds": round(time.monotonic() - began, 1)}
 
 
 def bulk(options: Namespace) -> Figures:

@@ -105,8 +105,8 @@ def test_pings_thin_out_within_the_silence_limit_except_for_a_lease(monkeypatch)
     assert len(lab.agents["a"].got(Ping)) == 1 and lab.states(job) == "running"
     lab.tick(40)
     leased, idle = (lab.agents[name].got(Ping) for name in "ab")
-    assert (len(leased), len(idle)) == (9, 2)
-    assert idle[0].silence_limit == orders.silence_limit(lab.state) == 38
+    assert (len(leased), len(idle)) == (9, 4)
+    assert idle[0].silence_limit == orders.silence_limit(lab.state) == 13.5
 
 
 def test_a_wide_job_keeps_its_reservation_while_jobs_end_between_turns():

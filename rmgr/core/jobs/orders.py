@@ -17,6 +17,8 @@ from rmgr.wire.messages import Locks, Order, Ping, Settings, Share, Start, Want
 
 # A stall of the master that is shorter than the handshakes it would cause should break no link.
 _SILENCE_SECONDS_PER_HOST = 0.003
+# Until an agent has noticed, nobody applies the thresholds. With the defaults this makes it within 15 s.
+_MOST_ADDED_SILENCE_SECONDS = 5.5
 _LEAST_SILENCE_SECONDS = 2.0
 _NO_PE = PeConfig(job_is_first_task=False)
 
@@ -166,7 +168,7 @@ def rounds_between_pings(state: State) -> int:
     """For a host with no lease. It doubles as a growing cluster's silence limit allows, so no gap is longer."""
     cluster = state.compiled.cluster
     rounds = cluster.inactivity_limit
-    most = rounds + handshake_seconds(state) / 2 / cluster.exchange_interval
+    most = rounds + min(handshake_seconds(state) / 2, _MOST_ADDED_SILENCE_SECONDS) / cluster.exchange_interval
     while 2 * rounds <= most:
         rounds *= 2
     return rounds
@@ -180,7 +182,7 @@ def silence_limit(state: State) -> float:
     """At least three rounds more than lie between two pings."""
     cluster = state.compiled.cluster
     rounds = (cluster.inactivity_limit + 3) * cluster.exchange_interval
-    return max(rounds, _LEAST_SILENCE_SECONDS) + handshake_seconds(state)
+    return max(rounds, _LEAST_SILENCE_SECONDS) + min(handshake_seconds(state), _MOST_ADDED_SILENCE_SECONDS)
 
 
 def settings_of(state: State, host: Host) -> Settings:
