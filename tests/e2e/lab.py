@@ -371,6 +371,9 @@ class Lab:
         return found
 
 
+_claimed_ports = []
+
+
 def free_port_pair():
     """Below the ephemeral ports, so that no connection takes one while a master is being started again."""
     for _ in range(200):
@@ -378,6 +381,11 @@ def free_port_pair():
         with contextlib.suppress(OSError), socket.socket() as first, socket.socket() as second:
             first.bind(("", port))
             second.bind(("", port + 1))
+            # Another worker could draw the same ports before a master has bound them, or while it is down.
+            _claimed_ports.append(claim := socket.socket(socket.AF_UNIX))
+            if len(_claimed_ports) > 50:
+                _claimed_ports.pop(0).close()
+            claim.bind(f"\0rmgr-test-port-{port}")
             return port
     raise AssertionError("no free ports")
 
