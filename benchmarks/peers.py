@@ -136,7 +136,7 @@ def _slurm(directory: Path, benchmark: str, tuned: bool) -> Figures:
         ranks = ["salloc", f"-n{MORE_RANKS + 1}", "bash", "-c", more_ranks_script("srun -n {} /bin/true")]
         return {
             "launch": spread([more_ranks_seconds(_output(*ranks)) for _ in range(_TRIALS)]),
-            "output": spread([output_seconds(["srun"], OUTPUT_BYTES) for _ in range(_TRIALS)]),
+            "output": spread([output_seconds(["srun"], OUTPUT_BYTES) for _ in range(3)]),
         }
     if benchmark == "cli":
         return {"sbatch": spread([timed(["sbatch", "--hold", "--wrap", "true"]) for _ in range(21)])}
