@@ -11,7 +11,6 @@ import threading
 import time
 from binascii import a2b_base64, b2a_base64
 from contextlib import suppress
-from queue import SimpleQueue
 
 from rmgr.client.messages import Call, Reply, path_of
 from rmgr.client.transport import Connection
@@ -47,18 +46,22 @@ def write_all(fd: int, data: bytes) -> None:
 
 def supervise(work: Callable[[], int], signals: Iterable[int], react: Callable[[int], None]) -> int:
     """Runs `work` in a thread and returns its result. Calls `react` for each signal, outside any handler."""
-    inbox: SimpleQueue[tuple[bool, int] | BaseException] = SimpleQueue()
+    outcome: list[int | BaseException] = []
+    # A signal that came just before a wait on a lock began would not end it. A byte in a pipe stays.
+    woken, wake = os.pipe()
+    os.set_blocking(wake, False)
 
     def worker() -> None:
-        # Only the main thread runs handlers, and only a signal that is delivered to it ends its wait.
         signal.pthread_sigmask(signal.SIG_BLOCK, previous)
         try:
-            inbox.put((True, work()))
+            outcome.append(work())
         except BaseException as error:
-            inbox.put(error)
+            outcome.append(error)
+        os.write(wake, b"\0")
 
+    earlier_fd = signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
     previous = {
-        number: signal.signal(number, lambda caught, _: inbox.put((False, caught)))
+        number: signal.signal(number, lambda *_: None)
         for number in signals
         # Under nohup, a hang-up is to be ignored.
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN
@@ -67,17 +70,18 @@ def supervise(work: Callable[[], int], signals: Iterable[int], react: Callable[[
     previous[signal.SIGTTIN] = signal.signal(signal.SIGTTIN, signal.SIG_IGN)
     try:
         threading.Thread(target=worker, daemon=True).start()
-        while True:
-            message = inbox.get()
-            if isinstance(message, BaseException):
-                raise message
-            is_result, number = message
-            if is_result:
-                return number
-            react(number)
+        while number := os.read(woken, 1)[0]:
+            if number in previous:
+                react(number)
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+        signal.set_wakeup_fd(earlier_fd)
+    os.close(woken)
+    os.close(wake)
+    if isinstance(outcome[0], BaseException):
+        raise outcome[0]
+    return outcome[0]
 
 
 def _piece_in(reply: Reply) -> Json:

@@ -102,8 +102,12 @@ async def test_its_environment(probes, monkeypatch, tmp_path):
 
 async def test_a_flood_is_limited_and_its_newest_line_wins(probes, changes, caplog):
     began = time.monotonic()
-    flood = "seq 1000 | sed s/^/junk/; i=0; while [ $i -lt 60000 ]; do echo $((i += 1)); done; sleep 60"
+    # Of one read only the last lines count, so junk that came with the numbers would draw no complaint.
+    junk = "seq 1000 | sed s/^/junk/; until [ -e go ]; do sleep 0.01; done"
+    flood = f"{junk}; i=0; while [ $i -lt 60000 ]; do echo $((i += 1)); done; sleep 60"
     probes.configure({"n": IndexConfig(flood)})
+    await until(lambda: caplog.records)
+    os.mkdir("go")
     await until(lambda: probes.values() == {"n": 60000})
     assert len(changes) <= 101 + 50 * (time.monotonic() - began)
     assert 0 < len(caplog.records) <= 10
