@@ -10,8 +10,8 @@ HEADLINES = {
     "{} ms after a lock": ("a lock until the job is stopped, ms", 2),
     "{} ms after it is submitted": ("a submit until the job's first output, ms", 2),
     "{} jobs a second": ("an array of `/bin/true`, jobs a second", 2),
-    "{} simulated hosts": ("`hosts --count`", 3),
-    "{} of a core": ("the master's CPU over 60 s, of one core", 3),
+    "{} simulated hosts": ("`hosts --count`", 1),
+    "{} of a core": ("the master's CPU over 60 s, of one core", 1),
 }
 
 
