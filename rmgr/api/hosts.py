@@ -219,13 +219,13 @@ async def _change(
     check: Callable[..., None] | None = None,
     step: str = "",
 ) -> None:
-    """`check` refuses it for all of them, before any is changed."""
+    """`check` refuses it for all of them, before any is changed. With one slice, the operation itself does."""
 
     def change(some: Sequence[Host]) -> None:
         table = call.state.hosts
         call.term.apply(operation, call.caller, [it for it in some if table.exactly(it.name) is it], *args)
 
-    if check and call.repeated() is None:
+    if check and len(hosts) > CHANGES_PER_TURN and call.repeated() is None:
         async for some in call.in_turns(hosts):
             check(call.state, call.caller, some, *args)
     await call.once_in_turns(hosts, change, step)

@@ -225,7 +225,7 @@ def revive(
         configure.check_in_use(state.compiled, [job.record], ())
     quotas.check_return(state, job, len(members) if job.array else 0)
 
-    if caller.user == job.record.user and caller.groups and state.groups.get(caller.user) != caller.groups:
+    if caller.user == job.record.user:
         projects.learn_groups(state, {caller.user: caller.groups})
     for member, revision in revised.items():
         _revise(state, member, revision)

@@ -6,11 +6,16 @@ import math
 from collections import Counter
 
 from rmgr.core.jobs import ledger
-from rmgr.core.scheduler.fit import Free, slots_within
+from rmgr.core.scheduler.fit import Free, capacity, slots_within
 from rmgr.core.state.classes import Cap, JobClass, Shape
 from rmgr.core.state.facts import State
 from rmgr.core.state.hosts import Host
 from rmgr.core.state.job import Job, Pool
+
+
+def spare_slots(state: State, klass: JobClass, spare: Free, one_host: bool) -> int:
+    """What a later job may take of a host that is held. Without backfill, that is nothing."""
+    return capacity(klass, spare, one_host) if state.compiled.cluster.backfill else 0
 
 
 class BackfillHold:

@@ -17,7 +17,7 @@ from rmgr.core.scheduler.fit import (
     slots_within,
     whole_hosts_over,
 )
-from rmgr.core.scheduler.hold import BackfillHold
+from rmgr.core.scheduler.hold import BackfillHold, spare_slots
 from rmgr.core.scheduler.preempt import Victim, plan_preemption
 from rmgr.core.state.classes import FREE_SLOTS, Cap, JobClass, Shape
 from rmgr.core.state.facts import State
@@ -207,7 +207,7 @@ def _offers(
         for hold in holds:
             if spare := hold.spare.get(host):
                 free.gpus &= spare.gpus
-                slots = min(slots, capacity(klass, spare, one_host)) if state.compiled.cluster.backfill else 0
+                slots = min(slots, spare_slots(state, klass, spare, one_host))
         slots = min(slots, capacity(klass, free, one_host))
         if ideal is not None:
             slots = min(slots, load_room(state, host, ideal))

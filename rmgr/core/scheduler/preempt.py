@@ -12,7 +12,7 @@ from typing import NamedTuple
 from rmgr.core.jobs import attempts, control, ledger, pending
 from rmgr.core.scheduler.allocate import Placement, lay_out, parts_of
 from rmgr.core.scheduler.fit import Free, capacity, hosts_within, load_room, whole_hosts_over
-from rmgr.core.scheduler.hold import BackfillHold
+from rmgr.core.scheduler.hold import BackfillHold, spare_slots
 from rmgr.core.state.classes import JobClass, Shape
 from rmgr.core.state.facts import State
 from rmgr.core.state.hosts import Host
@@ -81,11 +81,7 @@ def plan_preemption(
     def offer(host: Host, jobs: list[Victim]) -> int:
         slots = capacity_with(klass, host, jobs, shape.rule == "pe_slots")
         for spare in (hold.spare[host] for hold in holds if host in hold.spare):
-            slots = (
-                min(slots, capacity(klass, spare, shape.rule == "pe_slots"))
-                if state.compiled.cluster.backfill
-                else 0
-            )
+            slots = min(slots, spare_slots(state, klass, spare, shape.rule == "pe_slots"))
         if not (limited and klass.queue.config.load_balance):
             return slots
         return min(slots, load_room(state, host, ideal=False, stopping=slots_running(host, jobs)))
