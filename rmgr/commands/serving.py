@@ -22,6 +22,7 @@ from rmgr.api.connections import Connections
 from rmgr.master.acceptor import Acceptor
 from rmgr.master.agents.links import AgentConnection, AgentLinks
 from rmgr.master.agents.receiver import Receiver
+from rmgr.master.agents.tls import ServerTls
 from rmgr.master.listeners import Listeners
 from rmgr.master.master import Master, Options
 from rmgr.master.termport import TermPort
@@ -81,7 +82,7 @@ async def serving(options: Options, bind: Callable[[int | None], Listeners]) -> 
         )
         master.acceptors = [
             Acceptor(listeners.http, new_http, tls if master.uses_tls else None, master.dropped),
-            Acceptor(listeners.agents, partial(AgentConnection, links), tls, master.dropped),
+            Acceptor(listeners.agents, lambda: ServerTls(AgentConnection(links), tls), None, master.dropped),
         ]
         local = daemon.listen_locally(options.directory)
         servers: list[asyncio.Server | Receiver | Acceptor] = [

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Iterable
 from typing import Generic, TypeVar
 
@@ -15,6 +16,7 @@ MAX_FIRST_FRAME_BYTES = 2**20
 
 T = TypeVar("T")
 _encode = msgspec.msgpack.Encoder().encode
+_length_in = struct.Struct("!I").unpack_from
 
 
 class OversizedFrame(Exception):
@@ -49,15 +51,21 @@ class FrameReader(Generic[T]):
 
     def next(self) -> T | None:
         """The next message, or None until all of it has arrived."""
-        if len(self._buffer) < 4:
+        buffer = self._buffer
+        if len(buffer) < 4:
             return None
-        size = int.from_bytes(self._buffer[:4])
-        if size > self.limit:
-            raise OversizedFrame(f"a frame of {size} bytes is over the limit of {self.limit}")
-        if len(self._buffer) < 4 + size:
+        end = 4 + _length_in(buffer)[0]
+        if end - 4 > self.limit:
+            raise OversizedFrame(f"a frame of {end - 4} bytes is over the limit of {self.limit}")
+        if len(buffer) < end:
             return None
-        body = self._buffer[4 : 4 + size]
-        del self._buffer[: 4 + size]
+        # Mostly it is all that there is, and need not be copied.
+        if len(buffer) == end:
+            body, self._buffer = buffer, bytearray()
+            del body[:4]
+        else:
+            body = buffer[4:end]
+            del buffer[:end]
         try:
             return self._decoder.decode(body)
         except (msgspec.DecodeError, ValueError, RecursionError) as error:

@@ -33,22 +33,7 @@ MAX_UNAUTHENTICATED_BYTES = 64 * 2**20
 MAX_UNSENT_BYTES = 256 * 2**20
 
 _decoder: msgspec.msgpack.Decoder[wire.FromAgent] = msgspec.msgpack.Decoder(wire.FromAgent)
-# One for all connections, since each read is copied out at once.
-_read_buffer = memoryview(bytearray(256 * 2**10))
 log = logging.getLogger(__name__)
-
-
-class _Closed(asyncio.Transport):
-    def is_closing(self) -> bool:
-        return True
-
-    def close(self) -> None:
-        pass
-
-    abort = close
-
-
-_CLOSED = _Closed()
 
 
 class AgentLinks:
@@ -92,7 +77,12 @@ class AgentLinks:
             next(iter(self.unauthenticated)).close()
 
 
-class AgentConnection(asyncio.BufferedProtocol):
+class AgentConnection(asyncio.Protocol):
+    __slots__ = (
+        "_asked", "_http", "_joining", "_link", "_links", "_nonce", "_peer", "_questions", "_reader", "_transport",
+        "_unhurried",
+    )  # fmt: skip
+
     _transport: asyncio.Transport
 
     def __init__(self, links: AgentLinks) -> None:
@@ -114,8 +104,6 @@ class AgentConnection(asyncio.BufferedProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._authenticated()
-        # The TLS layer keeps our methods, and the master seldom looks for cycles.
-        self._transport = _CLOSED
         self._links.checks.pop(self._nonce, None)
         if self._http:
             self._http.connection_lost(exc)
@@ -137,13 +125,9 @@ class AgentConnection(asyncio.BufferedProtocol):
         if self._http:
             self._http.resume_writing()
 
-    def get_buffer(self, sizehint: int) -> memoryview:
-        return _read_buffer
-
-    def buffer_updated(self, nbytes: int) -> None:
-        data = _read_buffer[:nbytes]
+    def data_received(self, data: bytes) -> None:
         if self._http:
-            self._http.data_received(bytes(data))
+            self._http.data_received(data)
             return
         self._reader.feed(data)
         while not self._transport.is_closing() and not self._http:
@@ -198,7 +182,7 @@ class AgentConnection(asyncio.BufferedProtocol):
 
     def _authenticated(self) -> None:
         self._links.count_unauthenticated(self, None)
-        self._links.admit(self)
+        self._links.admit(self._transport)
 
     def _refuse(self, refusal: Refusal) -> None:
         if refusal.status < 500 and self._links.log_throttle.allows(refusal.message):

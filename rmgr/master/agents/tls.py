@@ -1,0 +1,126 @@
+"""TLS on the agents' connections, with no buffer of their own.
+
+The event loop's TLS keeps three for each connection, and takes twice the time for a small message. Here all
+connections share one pair, which is empty again before any other code runs.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import ssl
+from collections.abc import Callable
+from typing import Any, cast
+
+_RECORD_BYTES = 2**14
+# For the peer to read our last words. Closing with its data unread would reset the connection, and lose them.
+_FAREWELL_SECONDS = 10.0
+_incoming, _outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+
+
+class ServerTls(asyncio.Protocol, asyncio.Transport):
+    """A protocol to the socket's transport, and a transport to `inner`, which must not write before it has read."""
+
+    __slots__ = ("_closing", "_context_for", "_farewell", "_inner", "_is_open", "_socket", "_tls")
+
+    def __init__(self, inner: asyncio.Protocol, context_for: Callable[[str], ssl.SSLContext]) -> None:
+        self._inner = inner
+        self._context_for = context_for
+        self._is_open = self._closing = False
+        self._farewell: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._socket = cast(asyncio.Transport, transport)
+        self._inner.connection_made(self)
+        try:
+            context = self._context_for(transport.get_extra_info("sockname")[0])
+        except (OSError, TypeError):
+            self.abort()
+        else:
+            self._tls = context.wrap_bio(_incoming, _outgoing, server_side=True)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._closing = True
+        if self._farewell:
+            self._farewell.cancel()
+        inner = self._inner
+        # The master seldom looks for cycles.
+        del self._inner
+        inner.connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        if self._closing:
+            return
+        _incoming.write(data)
+        records, is_over = [], False
+        try:
+            if not self._is_open:
+                self._tls.do_handshake()
+                self._is_open = True
+            while _incoming.pending and not is_over:
+                records.append(record := self._tls.read(_RECORD_BYTES))
+                is_over = not record
+        except ssl.SSLWantReadError:
+            pass
+        except ssl.SSLError:
+            is_over = True
+        finally:
+            if _incoming.pending:
+                _incoming.read()
+            if _outgoing.pending:
+                self._socket.write(_outgoing.read())
+        if plain := b"".join(records):
+            self._inner.data_received(plain)
+        if is_over:
+            self._closing = True
+            self._socket.close()
+
+    def pause_writing(self) -> None:
+        self._inner.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._inner.resume_writing()
+
+    def write(self, data: bytes | bytearray | memoryview) -> None:
+        if data and not self.is_closing():
+            try:
+                self._tls.write(data)
+            except ssl.SSLError:
+                self.abort()
+            finally:
+                sealed = _outgoing.read()
+            if not self._closing:
+                self._socket.write(sealed)
+
+    def close(self) -> None:
+        if not self._is_open:
+            self.abort()
+        elif not self.is_closing():
+            self._closing = True
+            with contextlib.suppress(ssl.SSLError):
+                self._tls.unwrap()
+            self._socket.write(_outgoing.read())
+            self._socket.write_eof()
+            self._socket.resume_reading()
+            self._farewell = asyncio.get_running_loop().call_later(_FAREWELL_SECONDS, self._socket.abort)
+
+    def abort(self) -> None:
+        self._closing = True
+        self._socket.abort()
+
+    def is_closing(self) -> bool:
+        return self._closing or self._socket.is_closing()
+
+    def get_extra_info(self, name: str, default: Any = None) -> Any:
+        return self._socket.get_extra_info(name, default)
+
+    def get_write_buffer_size(self) -> int:
+        return self._socket.get_write_buffer_size()
+
+    def pause_reading(self) -> None:
+        if not self.is_closing():
+            self._socket.pause_reading()
+
+    def resume_reading(self) -> None:
+        if not self.is_closing():
+            self._socket.resume_reading()
