@@ -26,6 +26,7 @@ from rmgr.wire.datagrams import Signer
 from rmgr.wire.jointoken import JoinToken, decode_join_token
 from rmgr_agent import joining
 from rmgr_agent.link import Link
+from rmgr_agent.pace import Pace
 
 _MACHINE = Machine(
     "boot", "simulated", {"ncpus": 8.0, "physmem": 64.0 * 2**30, "arch": "x86_64", "os": "linux"}
@@ -48,6 +49,8 @@ class Simulated:
         self._sequence = self._usage_due = 0
         self._link: Link | None = None
         self._signer: Signer | None = None
+        self._pace: Pace | None = None
+        self._is_suspended = False
         self._reports: dict[str, wire.Report] = {}
         self.welcomed = asyncio.Event()
 
@@ -80,8 +83,10 @@ class Simulated:
 
     def go_round(self) -> None:
         if self._signer and not self.silent:
-            with contextlib.suppress(OSError):
-                self._datagrams.send(self._signer.seal(self._vector()) or b"")
+            vector, rounds = self._vector(), self._link.calm_rounds if self._link else 1
+            if self._pace is None or self._pace.is_due(vector, rounds, self._is_suspended):
+                with contextlib.suppress(OSError):
+                    self._datagrams.send(self._signer.seal(vector) or b"")
 
     def _take(self, message: wire.FromMaster) -> None:
         if self.silent or self._link is None:
@@ -95,18 +100,21 @@ class Simulated:
                         "suspended" if message.want == "suspended" else "running",
                         None,
                     )
-                self._reports[message.job] = report
+                self._reports[message.job], self._is_suspended = report, report.stage == "suspended"
                 self._link.send([report])
             case wire.Forget():
                 self._reports.pop(message.job, None)
-            case wire.Ping() if self._sequence >= self._usage_due:
-                self._usage_due = self._sequence + _USAGE_EVERY_ROUNDS
-                self._link.send([report for report in self._reports.values() if not report.result])
+            case wire.Ping():
+                self._link.calm_rounds = message.calm_rounds
+                if self._sequence >= self._usage_due:
+                    self._usage_due = self._sequence + _USAGE_EVERY_ROUNDS
+                    self._link.send([report for report in self._reports.values() if not report.result])
             case wire.AskLoad():
                 self._link.send([self._vector()])
             case wire.Session():
                 self._signer = Signer(message.number, message.key)
             case wire.Welcome():
+                self._pace = Pace(message.settings)
                 self.welcomed.set()
 
 

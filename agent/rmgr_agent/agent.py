@@ -56,6 +56,7 @@ from rmgr_agent.local import LocalSocket, Pipe
 from rmgr_agent.meter import Meter
 from rmgr_agent.modes import Modes
 from rmgr_agent.owner import Owner
+from rmgr_agent.pace import Pace
 from rmgr_agent.protection import Protection
 from rmgr_agent.statefiles import StateFile
 
@@ -126,6 +127,7 @@ class Agent:
         self._local = LocalSocket(self, self._accounts)
         self._answering: set[asyncio.Task[None]] = set()
         self._new_interval = asyncio.Event()
+        self._pace: Pace | None = None
         self._hello_clock = 0.0
         self._told_machine: Machine | None = None
         self._ready = False
@@ -187,13 +189,13 @@ class Agent:
             if self._link and self._machine() != self._told_machine:
                 # Only a Hello describes the machine.
                 self._link.close(ConnectionError("this host has changed, and must be described again"))
-            self._push()
+            self._push(is_round=True)
             self._runner.tick()
             self._watch.look(self._meter.load().get("ut_other", 0.0))
             self._awake.follow(self._runner.is_working(), self._meter.sampler.away_seconds())
             self._owner.save_again()
 
-    def _push(self) -> None:
+    def _push(self, is_round: bool = False) -> None:
         if not self._measuring:
             return
         link = self._link
@@ -201,9 +203,14 @@ class Agent:
         if link and (link.by_tcp or not link.welcomed):
             self._datagrams.send(vector)
             link.send([vector])
-        elif not self._datagrams.send(vector) and link:
+        elif (not is_round or self._is_due(vector)) and not self._datagrams.send(vector) and link:
             link.send([vector])
         self._owner.review()
+
+    def _is_due(self, vector: wire.Vector) -> bool:
+        rounds = self._link.calm_rounds if self._link else 1
+        has_suspended_job = any(attempt.reasons for attempt in self._runner.attempts.values())
+        return self._pace is None or self._pace.is_due(vector, rounds, has_suspended_job)
 
     def _unready(self) -> str | None:
         return self._runner.unready() or self._watch.unready() or self._disks.unready
@@ -362,7 +369,7 @@ class Agent:
             case wire.Forget():
                 runner.forget(message)
             case wire.Ping():
-                link.silence_limit = message.silence_limit
+                link.silence_limit, link.calm_rounds = message.silence_limit, message.calm_rounds
                 runner.renew_leases(message.clock)
                 runner.report_usage()
             case wire.Locks():
@@ -434,7 +441,7 @@ class Agent:
         before, link = self._owner.settings, self._link
         assert self._identity and link
         self._owner.take_settings(settings)
-        link.silence_limit = None
+        link.silence_limit, link.calm_rounds, self._pace = None, 1, Pace(settings)
         self._meter.configure(settings)
         self._configure_host(settings.host)
         self._cache.config = settings.files

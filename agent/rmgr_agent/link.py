@@ -32,6 +32,7 @@ class Link(asyncio.Protocol):
         self.closed: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         self.heard_at = time.monotonic()
         self.silence_limit: float | None = None
+        self.calm_rounds = 1
         self.welcomed = False
         # The master has asked for the load, so the datagrams are not arriving.
         self.by_tcp = False

@@ -415,6 +415,8 @@ class Ping(Message):
     clock: float
     # Replaces that of the Settings, since it grows with the cluster.
     silence_limit: float | None = None
+    # In a large cluster, a host whose load concerns no rule sends it only once in this many rounds.
+    calm_rounds: int = 1
 
 
 class Question(Message, kw_only=True):

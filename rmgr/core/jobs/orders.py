@@ -20,6 +20,9 @@ _SILENCE_SECONDS_PER_HOST = 0.003
 # Until an agent has noticed, nobody applies the thresholds. With the defaults this makes it within 15 s.
 _MOST_ADDED_SILENCE_SECONDS = 5.5
 _LEAST_SILENCE_SECONDS = 2.0
+# In hosts. Below it, their vectors cost the master too little to leave any out.
+LARGE_CLUSTER = 1000
+_MOST_CALM_ROUNDS = 3
 _NO_PE = PeConfig(job_is_first_task=False)
 
 
@@ -174,8 +177,15 @@ def rounds_between_pings(state: State) -> int:
     return rounds
 
 
+def calm_rounds(state: State, host: Host) -> int:
+    """Few enough that a vector can be late. A lease counts from the last vector, so its host leaves none out."""
+    if len(state.hosts) < LARGE_CLUSTER or host.leases:
+        return 1
+    return min(max(state.compiled.cluster.inactivity_limit - 2, 1), _MOST_CALM_ROUNDS)
+
+
 def ping(state: State, host: Host) -> Ping:
-    return Ping(host.clock, silence_limit(state))
+    return Ping(host.clock, silence_limit(state), calm_rounds(state, host))
 
 
 def silence_limit(state: State) -> float:
