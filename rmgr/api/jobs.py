@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
 from typing import Annotated, Literal
 
 import msgspec
@@ -14,6 +13,7 @@ from rmgr.api.call import Call, Paging, Query, Wait, bad_cursor, comma_list
 from rmgr.api.files import committing
 from rmgr.api.hosts import ConfirmQuery, WaitQuery
 from rmgr.api.jobviews import JOB_STATES, is_in, job_view, learn_fits, why_view
+from rmgr.api.matching import kill_in_turns
 from rmgr.api.recall import latest, recall_named, shown
 from rmgr.api.routing import Routes
 from rmgr.api.rows import row_of, rows_of
@@ -203,11 +203,6 @@ def _unconfirmed(call: Call, job: Job) -> list[Job]:
     return [m for m in job.members() if any(hosts[part.host].in_reach for part in m.unconfirmed_parts())][:1]
 
 
-def _kill(call: Call, job: Job, last: list[Job], some: Sequence[Job]) -> None:
-    """The last slice of an array's elements takes with it any that have come since the first."""
-    call.term.apply(actions.kill, call.caller, job, only=None if list(some[-1:]) == last else some)
-
-
 @routes.add("POST", "/v1/jobs/{id}/kill", dashboard=True)
 async def kill(call: Call, id: str, query: WaitQuery, body: requests.KillRequest) -> views.Job:
     """End a job, or send it a signal.
@@ -215,8 +210,7 @@ async def kill(call: Call, id: str, query: WaitQuery, body: requests.KillRequest
     With `wait`, the reply is held until it has ended.
     """
     if (number := body.signal) is None:
-        job = await call.job(id)
-        await call.once_in_turns(members := job.members(), partial(_kill, call, job, members[-1:]))
+        await kill_in_turns(call, await call.job(id))
     else:
         await _act(call, id, lambda s, c, job: actions.signal(s, c, job, number, to=body.to))
     return await _wait_while(call, id, lambda job: [job], query.wait)

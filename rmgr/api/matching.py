@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import partial
 
 from rmgr.api.call import Call
@@ -21,6 +21,8 @@ from rmgr.store.history import History, JobFilter
 
 routes = Routes()
 _LIVE_STATES = ("pending", "running", "suspended", "unknown")
+# On one job, as the named step of its request.
+Action = Callable[[Job, str], Awaitable[None]]
 
 
 async def candidates(
@@ -53,11 +55,29 @@ async def candidates(
     return found
 
 
+async def kill_in_turns(call: Call, job: Job, step: str = "", states: Collection[str] = ()) -> None:
+    members = job.members()
+
+    def kill(some: Sequence[Job]) -> None:
+        # The last slice of an array's elements takes with it any that have come since the first.
+        only = None if list(some[-1:]) == members[-1:] else some
+        call.term.apply(actions.kill, call.caller, job, states, only)
+
+    await call.once_in_turns(members, kill, step)
+
+
+def _at_once(call: Call, action: Callable[[State, Caller, Job], None]) -> Action:
+    async def act(job: Job, step: str) -> None:
+        call.once(partial(call.term.apply, action, call.caller, job), step)
+
+    return act
+
+
 async def _act(
     call: Call,
     matching: requests.Matching,
     verb: str,
-    action: Callable[[State, Caller, Job], None],
+    action: Action,
     applies: Callable[[Job], bool] = lambda job: True,
     states: Collection[str] = _LIVE_STATES,
 ) -> views.Matched:
@@ -73,7 +93,7 @@ async def _act(
             job = call.state.jobs.get(id)
             if job and not job.record.finished and is_in(job, states) and applies(job):
                 try:
-                    call.once(partial(call.term.apply, action, call.caller, job), f" {id}")
+                    await action(job, f" {id}")
                     acted.append(job)
                 except Refusal as refusal:
                     if refusal.status >= 500 or refusal.code == "idempotency_mismatch":
@@ -89,15 +109,17 @@ async def kill_jobs(call: Call, body: requests.KillMatchingRequest) -> views.Mat
     """End the unfinished jobs that match, or send a signal to those that have started."""
     matching = body.matching
     if body.signal is None:
-        return await _act(call, matching, "kill", partial(actions.kill, states=matching.state))
+        return await _act(call, matching, "kill", partial(kill_in_turns, call, states=matching.state))
     action = partial(actions.signal, number=body.signal, states=matching.state, to=body.to)
-    return await _act(call, matching, "signal", action, states=_LIVE_STATES[1:])
+    return await _act(call, matching, "signal", _at_once(call, action), states=_LIVE_STATES[1:])
 
 
 @routes.add("POST", "/v1/jobs/-/hold")
 async def hold_jobs(call: Call, body: requests.MatchingRequest) -> views.Matched:
     """Keep the pending jobs that match from starting."""
-    return await _act(call, body.matching, "hold", actions.hold, lambda job: not job.controlled, ["pending"])
+    return await _act(
+        call, body.matching, "hold", _at_once(call, actions.hold), lambda job: not job.controlled, ["pending"]
+    )
 
 
 @routes.add("POST", "/v1/jobs/-/release")
@@ -107,4 +129,4 @@ async def release_jobs(call: Call, body: requests.MatchingRequest) -> views.Matc
     def is_held(job: Job) -> bool:
         return any(member.record.held_by for member in actions.with_members(job))
 
-    return await _act(call, body.matching, "release", actions.release, is_held, ["pending"])
+    return await _act(call, body.matching, "release", _at_once(call, actions.release), is_held, ["pending"])

@@ -16,7 +16,7 @@ from itertools import islice
 from typing import Concatenate, ParamSpec, TypeVar
 
 from rmgr.core.jobs import control, dependencies, notices, orders, pending
-from rmgr.core.ops import modes
+from rmgr.core.ops import configure, modes
 from rmgr.core.ops.access import Caller
 from rmgr.core.ops.restore import Snapshot, restore
 from rmgr.core.scheduler import moving, prospects
@@ -87,16 +87,11 @@ class Cluster:
             del state.todo.deferred[action, host]
             if state.hosts.exactly(host.name) is host:
                 action(state, host)
+        if state.todo.to_refit:
+            configure.refit_some(state)
         self._review_hosts()
-        prospects.weigh_retries(state)
-        prospects.review(state)
-        dependencies.tell_dependents(state)
-        while state.todo.namesakes:
-            pending.follow_namesakes(state, *state.todo.namesakes.popitem()[0])
-        if state.changes.pass_due or self.memo.unfinished_pass:
-            run_pass(state, self.memo)
-        if state.todo.to_move and not self.memo.unfinished_pass:
-            moving.move_one(state)
+        if not state.todo.to_refit:
+            self._schedule()
         while state.todo.to_switch:
             modes.switch_as_needed(state, state.todo.to_switch.popitem()[0])
         # Orders must not leave before the locks and stops that apply to them.
@@ -112,6 +107,18 @@ class Cluster:
             id, outcome = state.watchlist.outcomes.popitem()
             effects.records["outcome", id] = outcome
         return effects
+
+    def _schedule(self) -> None:
+        state = self.state
+        prospects.weigh_retries(state)
+        prospects.review(state)
+        dependencies.tell_dependents(state)
+        while state.todo.namesakes:
+            pending.follow_namesakes(state, *state.todo.namesakes.popitem()[0])
+        if state.changes.pass_due or self.memo.unfinished_pass:
+            run_pass(state, self.memo)
+        if state.todo.to_move and not self.memo.unfinished_pass:
+            moving.move_one(state)
 
     def _review_hosts(self) -> None:
         state = self.state

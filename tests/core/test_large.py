@@ -4,11 +4,11 @@ import pytest
 
 from rmgr.core import work
 from rmgr.core.jobs import orders
-from rmgr.core.ops import liveness, membership, submission
+from rmgr.core.ops import configure, liveness, membership, submission
 from rmgr.core.scheduler import fit
-from rmgr.core.state import hosts
+from rmgr.core.state import hosts, status
 from rmgr.model.requests import JobRequest
-from rmgr.wire.messages import Ping
+from rmgr.wire.messages import Ping, Settings
 from tests.core.harness import ADA, ADMIN, Lab, toml
 
 COUNT = 60
@@ -107,6 +107,25 @@ def test_pings_thin_out_within_the_silence_limit_except_for_a_lease(monkeypatch)
     leased, idle = (lab.agents[name].got(Ping) for name in "ab")
     assert (len(leased), len(idle)) == (9, 4)
     assert idle[0].silence_limit == orders.silence_limit(lab.state) == 13.5
+    assert [{ping.calm_rounds for ping in pings} for pings in (leased, idle)] == [{1}, {3}]
+
+
+def test_a_reload_reaches_hosts_in_turns_and_nothing_starts_by_half_of_it(monkeypatch):
+    monkeypatch.setattr(configure, "HOSTS_PER_TURN", 25)
+    lab = large(queues={"normal": {"paused": True}, "old": {}})
+    lab.submit(array="1-9")
+    after = toml(queues={"normal": {"hosts": "n0"}, "new": {}}, hosts={"*": {"slots": 3}})
+    lab.apply(configure.reload, lab._compiled(after))
+    refitted = []
+    while lab.state.todo.to_refit:
+        refitted.append(sum(host.slots_total == 3 for host in lab.state.hosts))
+        assert {status.status_of(lab.state, host) for host in lab.state.hosts} <= {"ok", "busy", "closed"}
+        assert not any(host.jobs for host in lab.state.hosts)
+        lab.turn()
+    lab.settle()
+    assert refitted == [25, 50] and len(lab.state.queues["new"].hosts) == COUNT
+    assert {host.name: len(host.jobs) for host in lab.state.hosts if host.jobs} == {"n0": 3}
+    assert all(len(agent.got(Settings)) == 1 for agent in lab.agents.values())
 
 
 def test_a_wide_job_keeps_its_reservation_while_jobs_end_between_turns():

@@ -35,6 +35,10 @@ def _members_in(job: Job, states: Collection[str]) -> list[Job]:
     return [member for member in job.members() if not states or member.record.state in states]
 
 
+def _is_live_in(job: Job, states: Collection[str]) -> bool:
+    return not job.record.finished and (not states or job.record.state in states)
+
+
 def kill(
     state: State, caller: Caller, job: Job, states: Collection[str] = (), only: Sequence[Job] | None = None
 ) -> None:
@@ -44,7 +48,7 @@ def kill(
         return
     job = lookup.as_own_job(state, job)
     reason = Reason("killed", by=caller.user)
-    members = _members_in(job, states) if only is None else [it for it in only if not it.record.finished]
+    members = _members_in(job, states) if only is None else [it for it in only if _is_live_in(it, states)]
     if job.array and (not states or "pending" in states):
         lifecycle.drop_unstarted(state, job, job.positions(), reason)
     for member in members:

@@ -1,8 +1,10 @@
-"""Taking a new configuration while jobs run."""
+"""Taking a new configuration while jobs run. The cluster has it at once, and its hosts some at a time."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import cache
+from itertools import islice
 
 from msgspec.structs import asdict
 
@@ -15,6 +17,8 @@ from rmgr.model.errors import Refusal
 from rmgr.model.records import SECRET_CONFIG, HostRecord, JobRecord, QueueRecord
 from rmgr.model.redaction import hide_destinations
 from rmgr.policy.expression import compile_expression
+
+HOSTS_PER_TURN = 100
 
 
 def check_in_use(compiled: CompiledConfig, jobs: Iterable[JobRecord], hosts: Iterable[HostRecord]) -> None:
@@ -51,9 +55,23 @@ def check_in_use(compiled: CompiledConfig, jobs: Iterable[JobRecord], hosts: Ite
                 raise lacks(f"mode {name}", f"host {host.name}")
 
 
+def _offers(compiled: CompiledConfig) -> set[tuple[str, str]]:
+    """All that `check_in_use` looks for."""
+    config = compiled.config
+    tables: dict[str, Iterable[str]] = {
+        "queue": config.queues,
+        "pe": config.pes,
+        "mode": config.modes,
+        "resource": (*config.resources, *compiled.host_resources),
+    }
+    named = {(what, name) for what, names in tables.items() for name in names}
+    return named | {(kind, name) for name, kind in compiled.book.kinds.items()}
+
+
 def reload(state: State, compiled: CompiledConfig, by: str = SYSTEM) -> None:
-    live = (job.record for job in state.jobs.values() if not job.record.finished)
-    check_in_use(compiled, live, (host.record for host in state.hosts))
+    if not _offers(state.compiled) <= _offers(compiled):
+        live = (job.record for job in state.jobs.values() if not job.record.finished)
+        check_in_use(compiled, live, (host.record for host in state.hosts))
     try:
         for name in compiled.named_hosts:
             state.hosts.look_up(name)
@@ -74,14 +92,26 @@ def reload(state: State, compiled: CompiledConfig, by: str = SYSTEM) -> None:
     state.compiled = compiled
     make_queues(state, {})
     state.shared = {name: known for name, known in state.shared.items() if name in compiled.shared_indices}
+    carried_over = cache(compiled.carried_over)
     for host in state.hosts:
-        membership.configure(state, host)
+        host.profile = carried_over(host.profile)
+    state.todo.to_refit = dict.fromkeys(state.hosts)
+    refit_some(state)
     state.line.compile(compiled, state.groups)
     projects.charge_loose_jobs(state)
-    state.changes.forget_all()
     notices.drop_unconfigured(state)
     save_text(state)
     state.emit("config.reloaded", compiled.cluster.name, by=by)
+
+
+def refit_some(state: State) -> None:
+    waiting = state.todo.to_refit
+    for host in list(islice(waiting, HOSTS_PER_TURN)):
+        del waiting[host]
+        membership.configure(state, host)
+    # Every class is tried afresh, so none need look at each of these hosts first.
+    state.changes.improved_hosts.clear()
+    state.changes.forget_all()
 
 
 def save_text(state: State) -> None:

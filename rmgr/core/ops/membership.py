@@ -124,6 +124,7 @@ def remove(state: State, caller: Caller, hosts: list[Host]) -> None:
         for namesake in state.hosts.namesakes(host.name):
             configure(state, namesake)
         state.todo.to_switch.pop(host, None)
+        state.todo.to_refit.pop(host, None)
         state.effects.records["host", host.name] = None
         state.emit("host.removed", host.name)
 

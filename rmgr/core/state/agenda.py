@@ -17,6 +17,8 @@ class Agenda(Generic[S]):
     def __init__(self) -> None:
         self.timers: list[tuple[float, int, Callable[[S], None]]] = []
         self.deferred: dict[tuple[Callable[[S, Host], None], Host], None] = {}
+        # Hosts that a reload has yet to reach. No job starts until it has reached them all.
+        self.to_refit: dict[Host, None] = {}
         # Hosts whose jobs may have to stop or resume, and hosts whose mode may have to change.
         self.to_review: dict[Host, None] = {}
         self.to_switch: dict[Host, None] = {}
@@ -36,6 +38,7 @@ class Agenda(Generic[S]):
             or self.to_review
             or self.to_switch
             or self.deferred
+            or self.to_refit
             or self.to_move
             or self.namesakes
         )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -101,3 +101,12 @@ class CompiledConfig:
                 settings = replace(settings, **{key: getattr(table.settings, key) for key in table.given})
             self._profiles[key] = Profile(self, settings, *offered)
         return self._profiles[key]
+
+    def carried_over(self, profile: Profile) -> Profile:
+        """What an earlier configuration said of a host, less what this one does not have."""
+
+        def kept(names: Collection[str], known: Iterable[str]) -> tuple[str, ...]:
+            return tuple(name for name in known if name in names)
+
+        queues, probes = kept(profile.queues, self._queues), kept(profile.probes, self._probes)
+        return Profile(self, profile.settings, queues, probes, kept(profile.modes, self._modes))
