@@ -13,10 +13,11 @@ from collections.abc import Iterator
 
 import msgspec
 
-from benchmarks.stack import BIN, Figures, Stack, stack
+from benchmarks.stack import BIN, Figures, Stack, stack, until
 from rmgr.model.reasons import Reason
 from rmgr.model.records import AttemptRecord, JobRecord, Launch, Needs, Result
 from rmgr.store.batch import attempt_row, job_row
+from rmgr.store.usage import BLOCK_ATTEMPTS
 
 _DONE = Result(Reason("exit", value=0), exit_code=0)
 _MONTH_SECONDS = 29 * 86400
@@ -92,8 +93,18 @@ def _report(running: Stack, count: int) -> Figures:
         "first_seconds": round(reports[0], 2),
         "median_seconds": round(report, 2),
         "scan_seconds": round(scan, 2),
+        "first_times_scan": round(reports[0] / scan, 2),
         "times_scan": round(report / scan, 2),
     }
+
+
+def _sum_up(running: Stack, count: int) -> float:
+    """A master does that as jobs end, and for all of them at its first start after an upgrade."""
+    running.start_master()
+    began, sql = time.perf_counter(), "SELECT count(*) FROM records WHERE kind = 'sums'"
+    with contextlib.closing(sqlite3.connect(running.directory / "master/state.db")) as store:
+        until(lambda: store.execute(sql).fetchone()[0] == count // BLOCK_ATTEMPTS, 600, pause=0.1)
+    return time.perf_counter() - began
 
 
 def history(options: Namespace) -> Figures:
@@ -102,5 +113,8 @@ def history(options: Namespace) -> Figures:
     with stack() as running:
         running.kill_master()
         store_finished_jobs(running, count, with_attempts=True)
+        summing = _sum_up(running, count)
+        running.kill_master()
         running.start_master()
-        return {"count": count, "usage": _report(running, count), "jobs_all": _list_all(running, count)}
+        usage = _report(running, count) | {"summing_up_seconds": round(summing, 1)}
+        return {"count": count, "usage": usage, "jobs_all": _list_all(running, count)}

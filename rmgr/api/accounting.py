@@ -79,7 +79,7 @@ async def usage(call: Call, query: UsageQuery) -> Page[usageviews.Usage]:
     wanted.up_to = int(cursor[1]) if query.cursor else await call.master.read(History.last_attempt)
     key = (call.caller.user, astuple(wanted), tuple(by), host, zone)
     kept = shelf.get(key) if query.cursor else None
-    report = kept or await work_out(call.master, Tally(wanted, by, host, zone, shelf.blocks))
+    report = kept or await work_out(call.master, Tally(wanted, by, host, zone))
     rows = report.rows[start : start + query.size]
     page: Page[usageviews.Usage] = call.page([])
     page.items, count = await call.page_views(rows, lambda _, row: row)

@@ -12,7 +12,7 @@ from aiohttp import web
 from rmgr.master.master import Master
 from rmgr.master.readers import ASKER
 from rmgr.model.usageviews import Usage
-from rmgr.store.usage import Blocks, Tally
+from rmgr.store.usage import Tally
 
 # Of one user, since each holds its sums in memory.
 _MOST_AT_ONCE = 4
@@ -38,7 +38,6 @@ async def work_out(master: Master, tally: Tally) -> Report:
 class Shelf:
     def __init__(self) -> None:
         self._kept: dict[Hashable, tuple[Report, asyncio.TimerHandle]] = {}
-        self.blocks: Blocks = {}
 
     def get(self, key: Hashable) -> Report | None:
         return self._kept[key][0] if key in self._kept else None

@@ -31,6 +31,7 @@ from rmgr.master.listeners import Listeners
 from rmgr.master.loading import load_cluster
 from rmgr.master.readers import Reader
 from rmgr.master.term import Term
+from rmgr.master.upkeep import Upkeep
 from rmgr.master.writer import Writer
 from rmgr.model.addresses import is_loopback, join_address
 from rmgr.model.configfile import redact, sets_only_store
@@ -51,8 +52,6 @@ R = TypeVar("R")
 
 CA_FILE = "ca.pem"
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.1, 5.0
-_PURGE_EVERY_SECONDS = 3600.0
-_BLOBS_PER_DELETE = 100
 _NAMES_EVERY_SECONDS = 60.0
 _GROUPS_EVERY_SECONDS = 600.0
 
@@ -342,9 +341,9 @@ class Master:
                 log.exception("a fault while loading the store")
 
     async def _see_out(self, term: Term) -> None:
-        purging = asyncio.create_task(self._purge_now_and_then(term))
-        collecting = asyncio.create_task(self.collector.run())
-        learning = asyncio.create_task(self._follow_groups(term))
+        upkeep = Upkeep(term, self._store, self._writer, self._reporter)
+        chores = upkeep.purge_now_and_then(), upkeep.sum_up_now_and_then(), self.collector.run()
+        tasks = [asyncio.create_task(chore) for chore in (*chores, self._follow_groups(term))]
         try:
             while self._leadership and not term.failure:
                 if (masters := self._masters()) != term.state.master_settings.masters:
@@ -353,9 +352,8 @@ class Master:
                 await self._leadership.stepped()
             await term.over.wait()
         finally:
-            purging.cancel()
-            collecting.cancel()
-            learning.cancel()
+            for task in tasks:
+                task.cancel()
 
     async def reload(self, by: str = SYSTEM) -> None:
         path = self.options.config_path
@@ -391,6 +389,8 @@ class Master:
             raise
         self.files.config = files
         await term.committed()
+        while term.state.todo.to_refit:
+            await term.committed()
 
     async def _learn_groups(self, term: Term) -> None:
         """Of the users who have unfinished jobs. Each submission brings its own user's."""
@@ -406,30 +406,3 @@ class Master:
         while True:
             await self._learn_groups(term)
             await asyncio.sleep(_GROUPS_EVERY_SECONDS)
-
-    async def _purge_now_and_then(self, term: Term) -> None:
-        while True:
-            retention = term.state.compiled.cluster.retention
-            try:
-                await self._purge(term, time.time() - retention)
-            except (StoreError, Refusal) as error:
-                log.warning("old jobs could not be deleted: %s", error)
-            await asyncio.sleep(min(max(retention / 4, 1.0), _PURGE_EVERY_SECONDS))
-
-    async def _purge(self, term: Term, before: float) -> None:
-        purged = False
-        while await self._write(self._store.purge, before):
-            purged = True
-        if not purged:
-            return
-        unused_below = term.state.next_number
-        await term.committed()
-        digests = await self.read_at_length(History.unused_blobs)
-        for start in range(0, len(digests), _BLOBS_PER_DELETE):
-            # One that a job in memory has may not have reached the store yet.
-            some = [
-                digest
-                for digest in digests[start : start + _BLOBS_PER_DELETE]
-                if digest not in term.state.blobs
-            ]
-            await self._write(self._store.drop_blobs, some, unused_below)

@@ -79,7 +79,7 @@ class AttemptFilter:
     queue: str | None = None
     since: float | None = None
     until: float | None = None
-    # Only those that were in the store when `last_attempt` gave this.
+    # For a report: only those that were in the store when `last_attempt` gave this.
     up_to: int | None = None
     project: str | None = None
 
@@ -294,8 +294,7 @@ class History:
         """By when they ended, with where to go on if there are more, and how many were damaged."""
         # One lower bound, or the database may search from the earlier of two for every page.
         after = max(after, (wanted.since or 0.0, 0))
-        # The sum keeps it from being searched by this column.
-        bounds = {"ended_at < ?": wanted.until, "id + 0 <= ?": wanted.up_to}
+        bounds = {"ended_at < ?": wanted.until}
         return self._attempts(wanted, bounds, "(ended_at, id) > (?, ?) ORDER BY ended_at, id", after, limit)
 
     def attempts_by_id(
@@ -350,6 +349,10 @@ class History:
         sql = "SELECT count(*), min(ended_at + 0), max(ended_at + 0) FROM attempts WHERE id > ? AND id <= ?"
         return Extent(*self._execute(sql, (after, last))[0])
 
+    def sums(self, after: int) -> bytes | None:
+        rows = self._execute("SELECT body FROM records WHERE kind = 'sums' AND key = ?", (str(after),))
+        return bytes(rows[0][0]) if rows else None
+
     def attempts_of(self, number: int, index: int | None, limit: int) -> tuple[list[AttemptRecord], bool]:
         """The last of a job's, or of its elements', by element and then oldest first; and whether those are all."""
         where, parameters = _where({"number = ?": number, "element = ?": index})
@@ -360,8 +363,14 @@ class History:
                 attempts.append(_decode_attempt(body))
         return attempts, len(attempts) == len(rows)
 
+    def attempt_ids(self) -> range:
+        [(first, last)] = self._execute(
+            "SELECT (SELECT min(id) FROM attempts), (SELECT max(id) FROM attempts)"
+        )
+        return range(first, last + 1) if first else range(1, 1)
+
     def last_attempt(self) -> int:
-        return int(self._execute("SELECT coalesce(max(id), 0) FROM attempts")[0][0])
+        return self.attempt_ids().stop - 1
 
     def _page(self, sql: str, parameters: list[object], limit: int, large: str) -> tuple[list[Row], int]:
         """Rows of two keys and a body, and how many of them make the page. `large` reads a body that `sql` left out."""

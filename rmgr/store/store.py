@@ -175,6 +175,14 @@ class Store:
                 gone = change(f"DELETE FROM jobs WHERE number IN ({expired})", (before,))
             return gone + change(f"DELETE FROM attempts WHERE id IN ({attempts})", (before,))
 
+    def put_sums(self, after: int, sums: bytes) -> None:
+        self.commit(Batch([], [], [], [("sums", str(after), sums)], []))
+
+    def drop_sums_before(self, first: int) -> None:
+        keys = [key for (key,) in self.connection.execute("SELECT key FROM records WHERE kind = 'sums'")]
+        if gone := [("sums", key) for key in keys if int(key) < first]:
+            self.commit(Batch([], [], [], [], list(gone)))
+
     def drop_blobs(self, digests: list[str], unused_below: int) -> None:
         """No job numbered below `unused_below` has them. A later one may."""
         later = "SELECT 1 FROM jobs WHERE number >= ? AND (env = blobs.digest OR script = blobs.digest)"

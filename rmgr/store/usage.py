@@ -1,14 +1,16 @@
 """Attempts summed up. Each counts in the period in which it ended.
 
-An attempt never changes once it is stored. So the sums of a block of them are kept for later reports, which read
-only the blocks at the ends of their period.
+An attempt never changes once it is stored. So the sums of each full block of them are stored too, and a report reads
+attempts only in the blocks at the ends of its period. Sums that are missing or no longer hold are passed over.
 """
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from datetime import date, datetime, tzinfo
-from typing import NamedTuple
+
+import msgspec
 
 from rmgr.model.limits import MAX_PAGE
 from rmgr.model.records import AttemptRecord
@@ -20,8 +22,6 @@ GROUPINGS = ("user", "project", "queue", "host", "name", *_PERIODS)
 # All other groupings but by host and name can be worked out from these.
 _OF_A_BLOCK = ("user", "project", "queue", "day")
 BLOCK_ATTEMPTS = 10_000
-# Some 40 MB.
-_MOST_SUMS_KEPT = 50_000
 # Someone, or the queue's policy, ended it on purpose.
 _CANCELLING = frozenset(
     {
@@ -39,28 +39,45 @@ _CANCELLING = frozenset(
 )
 
 
-class _Block(NamedTuple):
-    # They hold for as long as these do, which is until some of it is purged.
+class _Block(msgspec.Struct, array_like=True):
+    # The sums hold for as long as these do. The extent changes when some of the block is purged.
     extent: Extent
-    zone: tzinfo
-    sums: list[Usage]
+    zone: str
+    fields: tuple[str, ...]
+    # Read only if they do.
+    sums: msgspec.Raw
 
 
-# By the id that comes before a block. Only the thread that works reports out may touch them.
-Blocks = dict[int, _Block]
+_FIELDS = (*Usage.__struct_fields__, *Waste.__struct_fields__)
+_decode_block = msgspec.msgpack.Decoder(_Block).decode
+_decode_sums = msgspec.msgpack.Decoder(list[Usage]).decode
+
+
+def stored_sums(history: History, after: int, extent: Extent, zone: tzinfo) -> list[Usage] | None:
+    """Of the block that follows that id."""
+    with contextlib.suppress(msgspec.DecodeError, ValueError, TypeError):
+        block = _decode_block(history.sums(after) or b"")
+        if (block.extent, block.zone, block.fields) == (extent, str(zone), _FIELDS):
+            return _decode_sums(block.sums)
+    return None
+
+
+def sum_up_block(history: History, after: int, zone: tzinfo) -> bytes | None:
+    """What to store for it, unless it has that already or a damaged attempt, of which each report is to tell."""
+    last = after + BLOCK_ATTEMPTS
+    extent = history.extent_of_attempts(after, last)
+    if not extent.attempts or stored_sums(history, after, extent, zone) is not None:
+        return None
+    tally = Tally(AttemptFilter(), _OF_A_BLOCK, None, zone)
+    for _ in tally._read_each(history, after, last):
+        pass
+    sums = msgspec.Raw(msgspec.msgpack.encode(list(tally._totals.values())))
+    return None if tally.damaged else msgspec.msgpack.encode(_Block(extent, str(zone), _FIELDS, sums))
 
 
 class Tally:
-    def __init__(
-        self,
-        wanted: AttemptFilter,
-        by: Sequence[str],
-        only_host: str | None,
-        zone: tzinfo,
-        blocks: Blocks | None = None,
-    ) -> None:
+    def __init__(self, wanted: AttemptFilter, by: Sequence[str], only_host: str | None, zone: tzinfo) -> None:
         self._wanted, self._by, self._only_host, self._zone = wanted, by, only_host, zone
-        self._blocks = {} if blocks is None else blocks
         self._totals: dict[tuple[str, ...], Usage] = {}
         self._steps: Iterator[bool] | None = None
         self.damaged = 0
@@ -92,30 +109,16 @@ class Tally:
             yield True
 
     def _read_block(self, history: History, after: int, last: int) -> Iterator[bool]:
-        wanted, extent, block = self._wanted, history.extent_of_attempts(after, last), self._blocks.get(after)
+        wanted, extent = self._wanted, history.extent_of_attempts(after, last)
         if not extent.attempts:
             return
         is_inside = (wanted.since or 0) <= extent.first_end and (
             wanted.until is None or extent.last_end < wanted.until
         )
-        if is_inside and block and (block.extent, block.zone) == (extent, self._zone):
-            self._add_sums(block.sums)
-        # The database passes over the attempts of others more quickly than they could be summed.
-        elif not is_inside or wanted.user or wanted.queue or wanted.project:
-            yield from self._read_each(history, after, last)
+        if is_inside and (sums := stored_sums(history, after, extent, self._zone)) is not None:
+            self._add_sums(sums)
         else:
-            whole = Tally(AttemptFilter(), _OF_A_BLOCK, None, self._zone)
-            yield from whole._read_each(history, after, last)
-            self._add_sums(sums := list(whole._totals.values()))
-            self.damaged += whole.damaged
-            if not whole.damaged:
-                self._keep(after, _Block(extent, self._zone, sums))
-
-    def _keep(self, after: int, block: _Block) -> None:
-        """The oldest give way, since most reports are of the last weeks."""
-        self._blocks[after] = block
-        while sum(len(it.sums) for it in self._blocks.values()) > _MOST_SUMS_KEPT:
-            del self._blocks[min(self._blocks)]
+            yield from self._read_each(history, after, last)
 
     def _add_sums(self, sums: list[Usage]) -> None:
         wanted = {field: it for field in ("user", "project", "queue") if (it := getattr(self._wanted, field))}

@@ -87,8 +87,7 @@ def test_attempts_are_searched_and_paged(store, history):
     assert [attempt.job for attempt in history.attempts(AttemptFilter(job=(4, 1)), (0.0, 0), 100)[0]] == [
         "4.1"
     ]
-    before_last = AttemptFilter(up_to=history.last_attempt() - 1, since=lab.wall)
-    assert history.attempts(before_last, (0.0, 0), 100)[0] == [*first, *rest][:-1]
+    assert history.attempts(AttemptFilter(since=lab.wall), (0.0, 0), 100)[0] == [*first, *rest]
     assert not history.attempts(AttemptFilter(since=lab.wall + 0.001), (0.0, 0), 100)[0]
 
 

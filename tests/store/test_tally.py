@@ -2,6 +2,7 @@
 
 import random
 from datetime import UTC
+from zoneinfo import ZoneInfo
 
 import pytest
 from msgspec.structs import replace
@@ -37,16 +38,16 @@ def commit(store):
     return commit
 
 
-def sums(history, *by, blocks=None, **wanted):
-    tally = Tally(AttemptFilter(**wanted), by, None, UTC, blocks)
+def sums(history, *by, **wanted):
+    tally = Tally(AttemptFilter(**wanted), by, None, UTC)
     while tally.step(history):
         pass
     return {",".join(row.group.values()): row for row in tally.rows()}
 
 
-def test_kept_sums_give_what_reading_every_attempt_gives(commit, store, history, monkeypatch):
+def test_stored_sums_give_what_reading_every_attempt_gives(commit, store, history, monkeypatch):
     monkeypatch.setattr(usage, "BLOCK_ATTEMPTS", 16)
-    dice, blocks, day = random.Random(0), {}, 86400
+    dice, day = random.Random(0), 86400
 
     def attempts(first_day):
         for n in range(100):
@@ -66,17 +67,32 @@ def test_kept_sums_give_what_reading_every_attempt_gives(commit, store, history,
                 # By name, no block is used.
                 each = sums(history, *by, "name", **wanted)
                 expected = {key.removesuffix(",n"): replace(row, group={}) for key, row in each.items()}
-                found = sums(history, *by, blocks=blocks, **wanted)
+                found = sums(history, *by, **wanted)
                 assert expected and {key: replace(row, group={}) for key, row in found.items()} == expected
 
+    def sum_up(zone):
+        found = {after: usage.sum_up_block(history, after, zone) for after in range(0, 208, 16)}
+        for after in filter(found.get, found):
+            store.put_sums(after, found[after])
+        return sum(map(bool, found.values()))
+
     commit(*attempts(10))
+    assert sum_up(UTC) == 7 and sum_up(UTC) == 0
     check()
     commit(*attempts(35))
     check()
     store.purge(13 * day)
     check()
+    # Its days are other days.
+    sum_up(ZoneInfo("Pacific/Auckland"))
+    store.put_sums(96, b"damaged")
+    check()
+    sum_up(UTC)
+    store.drop_sums_before(16)
+    assert history.sums(0) is None and history.sums(16)
+    sum_up(UTC)
     monkeypatch.setattr(history, "attempts_by_id", None)
-    assert sums(history, "user", blocks=blocks).keys() == {"ada", "bob"}
+    assert sums(history, "user").keys() == {"ada", "bob"}
 
 
 def test_unknown_is_never_zero(commit, history):
