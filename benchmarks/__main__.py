@@ -4,7 +4,7 @@ import argparse
 import json
 import signal
 
-from benchmarks import files, history, listing, local, owner, scale, streams
+from benchmarks import earlier, files, history, listing, local, owner, scale, streams
 from benchmarks.stack import Figures
 
 BENCHMARKS = {
@@ -54,6 +54,7 @@ parser.add_argument(
     help="how many simulated hosts; for backlog, distinct, history and slurm, how many jobs",
 )
 parser.add_argument("--seconds", type=int, help="how long mixed runs")
+parser.add_argument("--against", metavar="COMMIT", help="run it on that commit too, such as the last release")
 parser.add_argument("--no-peers", action="store_true", help="leave out Slurm, Grid Engine and HyperQueue")
 parser.add_argument("--installed", action="store_true", help="for owner: use this machine's one-host cluster")
 parser.add_argument("--tiny", action="store_true", help="only see that it runs; the figures mean nothing")
@@ -61,6 +62,8 @@ options = parser.parse_args()
 # So that it still cleans up.
 signal.signal(signal.SIGTERM, signal.default_int_handler)
 measured = BENCHMARKS[options.name](options)
+if options.against:
+    measured[options.against] = earlier.measure_commit(options.against, options)
 if options.json:
     print(json.dumps(measured))
 else:
