@@ -84,8 +84,9 @@ def output_seconds(launcher: list[str], size: int, env: dict[str, str] | None = 
     with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, env=env, cwd="/") as job:
         assert job.stdout
         count, began = len(os.read(job.stdout.fileno(), 1)), time.perf_counter()
-        while count < size and (data := os.read(job.stdout.fileno(), 2**20)):
-            count += len(data)
+        buffers = [bytearray(2**20)]
+        while count < size and (more := os.readv(job.stdout.fileno(), buffers)):
+            count += more
         seconds = time.perf_counter() - began
     if count != size:
         raise RuntimeError(f"{count} bytes of {size} came through {launcher}")

@@ -17,6 +17,7 @@ from rmgr.client.transport import Connection
 from rmgr.frontend.outage import impatient
 from rmgr.model.errors import Refusal
 from rmgr.model.limits import MAX_CHUNK_BYTES
+from rmgr.system.heap import reuse_large_buffers
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -143,6 +144,7 @@ class RemoteTask:
 
     def _pull(self, on_output: Callable[[int, bytes], None]) -> Json:
         path = self._path + "/output"
+        reuse_large_buffers()
         while True:
             piece = self._next_piece(path)
             for fd, name in ((1, "stdout"), (2, "stderr")):

@@ -7,9 +7,12 @@ default never change without a migration. That holds for the groups of `fields` 
 from __future__ import annotations
 
 import re
+from collections.abc import Hashable
+from functools import lru_cache
 from typing import Literal
 
 from msgspec import Struct, field
+from msgspec.structs import force_setattr
 
 from rmgr.model import views
 from rmgr.model.errors import invalid, quoted
@@ -483,6 +486,16 @@ class Machine(Struct, frozen=True, omit_defaults=True):
     cards: tuple[Card, ...] = ()
     # The most that jobs could ever have of the disk that holds their temporary directories.
     scratch: int = 0
+
+    def __post_init__(self) -> None:
+        for name in ("version", "cpus", "features"):
+            force_setattr(self, name, _shared(getattr(self, name)))
+
+
+@lru_cache(maxsize=256)
+def _shared(value: Hashable) -> Hashable:
+    """One copy of what thousands of hosts say alike."""
+    return value
 
 
 class HostRecord(Struct, omit_defaults=True):

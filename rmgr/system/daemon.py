@@ -19,6 +19,7 @@ from typing import Any
 from rmgr.model.clock import Now
 from rmgr.model.errors import Refusal
 from rmgr.system.accounts import LookupFailed, own_name
+from rmgr.system.heap import reuse_large_buffers
 from rmgr.system.sockets import SOCKET_NAME, ShortPath
 
 _JOURNAL_PRIORITY = {"DEBUG": 7, "INFO": 6, "WARNING": 4, "ERROR": 3, "CRITICAL": 2}
@@ -129,6 +130,7 @@ class _Formatter(logging.Formatter):
 
 def become_daemon(role: str, label: str) -> None:
     """The process's name is how agents tell rmgr's own CPU use from people's."""
+    reuse_large_buffers()
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_Formatter(label))
     logging.basicConfig(level=logging.INFO, handlers=[handler], force=True)

@@ -168,8 +168,8 @@ def vacate(state: State, host: Host, job: Job) -> None:
 def _recount(host: Host) -> None:
     """What a job has given up may be booked by the one that displaces it too, or the other way round."""
     present = [job for job in host.jobs.values() if not job.lent]
-    host.gpus_used = {uuid for part in host.parts.values() for uuid in part.gpus}
-    host.cpus_used = {cpu for job in present for cpu in host.parts[job.id].cpus}
+    host.gpus_used = frozenset(uuid for part in host.parts.values() for uuid in part.gpus)
+    host.cpus_used = frozenset(cpu for job in present for cpu in host.parts[job.id].cpus)
     host.exclusive_job = next((job.id for job in present if job.record.needs.exclusive), None)
     host.overbooked = any(job.record.ending for job in host.jobs.values())
 
@@ -194,7 +194,7 @@ def _hold(host: Host, job: Job, part: Part, sign: int) -> None:
     if job.record.orphan_after is not None:
         host.leases += sign
     if part.gpus:
-        (host.gpus_used.update if sign > 0 else host.gpus_used.difference_update)(part.gpus)
+        host.gpus_used = (host.gpus_used.union if sign > 0 else host.gpus_used.difference)(part.gpus)
     for name, count in job.record.needs.use:
         host.resources_used[name] += sign * count
 
@@ -204,7 +204,7 @@ def _occupy(state: State, host: Host, job: Job, part: Part, sign: int) -> None:
     if job.record.needs.exclusive:
         host.exclusive_job = job.id if sign > 0 else None
     if part.cpus:
-        (host.cpus_used.update if sign > 0 else host.cpus_used.difference_update)(part.cpus)
+        host.cpus_used = (host.cpus_used.union if sign > 0 else host.cpus_used.difference)(part.cpus)
     host.unseen.add(sign * part.slots, job.booked_at, state.now.mono)
     if host.profile.max_load is not None:
         # Its projected load has changed with no vector.

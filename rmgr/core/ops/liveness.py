@@ -167,7 +167,7 @@ def open_link(state: State, host: Host, link: int, hello: Hello) -> None:
     for change in hello.lock_changes:
         locks.adopt_change(state, host, change)
     host.link, host.session, host.link_phase, host.heard_round = link, link, link % 240, state.round
-    host.sequence, host.clock = hello.vector.sequence, hello.vector.clock
+    host.sequence, host.clock, host.cached = hello.vector.sequence, hello.vector.clock, ()
     state.send(host, Welcome(state.stamp(), orders.settings_of(state, host), orders.locks_of(host)))
     was, host.reach, host.controlled.live = host.reach, "live", True
     _take_load(state, host, hello.vector)

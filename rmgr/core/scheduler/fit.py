@@ -93,7 +93,7 @@ class Free:
         # Kept only on a host that is overbooked: the jobs that have been given back.
         self.gone: tuple[str, ...] = ()
         # Shared with the host until `change` copies them.
-        self.cpus_used: set[int] = host.cpus_used if klass else set()
+        self.cpus_used: frozenset[int] = host.cpus_used if klass else frozenset()
         self.resources_used: Counter[str] = host.resources_used if klass else Counter()
         if klass is None:
             self.gpus, self.scratch = frozenset(host.gpus), host.machine.scratch

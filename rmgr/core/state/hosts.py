@@ -27,6 +27,7 @@ Reach = Literal["live", "reconnecting", "unreach", "unavail"]
 _NO_MACHINE = Machine(boot_id="", version="")
 # For the many hosts that have no GPU.
 NOTHING: Mapping[str, Any] = MappingProxyType({})
+NONE_USED: frozenset[Any] = frozenset()
 RANKS_PER_UNIT_OF_LOAD = 50
 _WORST_RANK = 1000
 
@@ -137,11 +138,13 @@ class Host:
         self.leases = 0
         self.slots_used = self.mem_used = 0
         self.scratch_total = self.scratch_used = 0
-        self.gpus_used: set[str] = set()
+        self.gpus_used: frozenset[str] = NONE_USED
         # Those that its agent says no job may be given, each with why.
         self.gpus_withheld: Mapping[str, str] = NOTHING
-        self.cpus_used: set[int] = set()
+        self.cpus_used: frozenset[int] = NONE_USED
         self.resources_used: Counter[str] = Counter()
+        # The snapshots that its agent has said it has.
+        self.cached: tuple[str, ...] = ()
         self.unseen = Unseen()
         self.rank: int | None = None
 
@@ -157,8 +160,6 @@ class Host:
         self.profile = profile
         self.forget_admits()
         # No rule had anything to say about its last load.
-        # The snapshots that its agent has said it has.
-        self.cached: tuple[str, ...] = ()
         self.calm = False
         self.machine = machine = self.record.machine or _NO_MACHINE
         settings = profile.settings
