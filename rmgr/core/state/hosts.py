@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import insort
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Iterator, Mapping
 from itertools import chain, islice
 from operator import attrgetter
@@ -369,7 +369,8 @@ class OpenHosts:
     """The hosts that take jobs and have a free slot, least loaded first."""
 
     def __init__(self) -> None:
-        self._by_rank: dict[int, dict[Host, None]] = {}
+        # Hosts leave from the front, and a plain dict would step over all that have left to find the first.
+        self._by_rank: dict[int, OrderedDict[Host, None]] = {}
         self._ranks: list[int] = []
         self._count = 0
 
@@ -399,7 +400,7 @@ class OpenHosts:
                 self._ranks.remove(host.rank)
         if rank is not None:
             if rank not in self._by_rank:
-                self._by_rank[rank] = {}
+                self._by_rank[rank] = OrderedDict()
                 insort(self._ranks, rank)
             self._by_rank[rank][host] = None
             self._count += 1

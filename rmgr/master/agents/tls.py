@@ -1,6 +1,6 @@
 """TLS on the agents' connections, with no buffer of their own.
 
-The event loop's TLS keeps three for each connection, and takes twice the time for a small message. Here all
+The event loop's TLS keeps three for each connection, some 10 KB. Here all
 connections share one pair, which is empty again before any other code runs.
 """
 
