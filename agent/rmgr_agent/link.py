@@ -19,6 +19,7 @@ from rmgr.wire.framing import FrameReader, MalformedFrame, OversizedFrame, frame
 from rmgr_agent.joining import CONNECT_SECONDS, DECODER, tls_context
 
 _MAX_UNSENT_BYTES = 64 * 2**20
+_SLICE_BYTES = 2**17
 log = logging.getLogger(__name__)
 
 
@@ -62,7 +63,9 @@ class Link(asyncio.Protocol):
 
     def send(self, messages: Iterable[wire.Message]) -> None:
         if not self.closed.done() and (data := frames(messages)):
-            self._transport.write(data)
+            # In slices, so that the master decrypts one while the next is encrypted.
+            for start in range(0, len(data), _SLICE_BYTES):
+                self._transport.write(memoryview(data)[start : start + _SLICE_BYTES])
             if self._transport.get_write_buffer_size() > _MAX_UNSENT_BYTES:
                 self.close(ConnectionError("the master has stopped reading"))
 

@@ -33,7 +33,7 @@ _CLIENT_GONE = 499
 # Where the caller has shown no token.
 _MAX_OPEN_BODY_BYTES = 8192
 # Less than this fits the kernel's buffers, and is not worth counting.
-_LARGE_BYTES = 64 * 1024
+LARGE_BYTES = 64 * 1024
 # What someone must be able to do whose own programs have used up their share.
 _URGENT_PATHS = ("/lock", "/unlock", "/kill")
 log = logging.getLogger(__name__)
@@ -161,7 +161,7 @@ def _check_years(body: msgspec.Struct, fields: list[str]) -> None:
 async def _send(request: web.Request, response: web.StreamResponse, holder: Holder) -> web.StreamResponse:
     """A reply that nobody reads stays in memory, so it counts against its user until it has left."""
     body = response.body if isinstance(response, web.Response) else None
-    if request.method == "GET" and isinstance(body, bytes) and len(body) > _LARGE_BYTES:
+    if request.method == "GET" and isinstance(body, bytes) and len(body) > LARGE_BYTES:
         with connection_of(request).quotas.carrying(holder, len(body)):
             await response.prepare(request)
             await response.write_eof()
@@ -174,7 +174,7 @@ async def _read_bytes(request: web.Request, holder: Holder) -> bytes:
         raise too_large
     size = (request.content_length or MAX_BODY_BYTES) if request.body_exists else 0
     try:
-        if size <= _LARGE_BYTES:
+        if size <= LARGE_BYTES:
             return await request.read()
         with connection_of(request).quotas.carrying(holder, size):
             return await request.read()

@@ -11,8 +11,10 @@ from aiohttp import web
 from msgspec import Meta
 
 from rmgr.api.call import Call, Query, Wait
+from rmgr.api.connections import connection_of
 from rmgr.api.hosts import WaitQuery
-from rmgr.api.routing import Routes
+from rmgr.api.quotas import holder_of
+from rmgr.api.routing import LARGE_BYTES, Routes
 from rmgr.core.ops import access, steps
 from rmgr.core.ops.submission import check_strings, check_variables
 from rmgr.core.state.hosts import Host
@@ -100,14 +102,24 @@ async def read_output(call: Call, id: str, task: str, query: OutputQuery) -> vie
     if reply.output is None:
         raise garbled(host)
     if call.request.headers.get("Accept") == _BYTES:
-        return cast(views.TaskOutput, _as_bytes(reply.output))
+        return cast(views.TaskOutput, await _send_as_bytes(call, reply.output))
     return reply.output
 
 
-def _as_bytes(piece: views.TaskOutput) -> web.Response:
+async def _send_as_bytes(call: Call, piece: views.TaskOutput) -> web.StreamResponse:
+    """Each part by itself, since to join them would cost as much as to send them."""
     head = msgspec.structs.asdict(piece) | {"stdout": len(piece.stdout), "stderr": len(piece.stderr)}
-    body = b"".join((msgspec.json.encode(head), b"\n", piece.stdout, piece.stderr))
-    return web.Response(body=body, content_type=_BYTES)
+    parts = msgspec.json.encode(head) + b"\n", piece.stdout, piece.stderr
+    size, response = sum(map(len, parts)), web.StreamResponse(headers={"Content-Type": _BYTES})
+    if size <= LARGE_BYTES:
+        return web.Response(body=b"".join(parts), content_type=_BYTES)
+    response.content_length = size
+    with connection_of(call.request).quotas.carrying(holder_of(call.caller), size):
+        await response.prepare(call.request)
+        for part in filter(None, parts):
+            await response.write(part)
+        await response.write_eof()
+    return response
 
 
 @routes.add("POST", "/v1/jobs/{id}/tasks/{task}/input")

@@ -124,7 +124,7 @@ class Reply:
                 raise ConnectionResetError(0, "the connection closed before the reply had come")
             self.complete, self.reusable = True, False
             return
-        self._unread += data
+        (self.body if self.status and not self._chunked else self._unread).extend(data)
         try:
             if not self.status:
                 self._read_head()

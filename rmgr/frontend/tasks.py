@@ -33,6 +33,7 @@ _HOLD_SECONDS = 30
 _QUIET_SECONDS = 3
 _PAUSE_SECONDS = 0.2
 _AGENT_RESTART_SECONDS = 60
+_LARGE_BYTES = 2**17
 _BYTES = "application/octet-stream"
 
 
@@ -145,8 +146,11 @@ class RemoteTask:
     def _pull(self, on_output: Callable[[int, bytes], None]) -> Json:
         path = self._path + "/output"
         reuse_large_buffers()
+        coming: Callable[[], Json] | None = None
         while True:
-            piece = self._next_piece(path)
+            piece, coming = coming() if coming else self._next_piece(path, self._after), None
+            if len(piece["stdout"]) >= _LARGE_BYTES and not piece["finished"]:
+                coming = self._ask_ahead(path, piece["sequence"])
             for fd, name in ((1, "stdout"), (2, "stderr")):
                 if piece[name]:
                     on_output(fd, piece[name])
@@ -158,6 +162,22 @@ class RemoteTask:
                 with suppress(Refusal):
                     self._connection.get(path, after=self._after, wait=0)
                 return piece
+
+    def _ask_ahead(self, path: str, after: int) -> Callable[[], Json]:
+        """So that the next piece is on its way while this one is written. Returns what waits for it."""
+        from concurrent.futures import Future
+
+        outcome: Future[Json] = Future()
+
+        def ask() -> None:
+            try:
+                outcome.set_result(self._next_piece(path, after))
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        # Not an executor's thread, which the command would wait for as it exits.
+        threading.Thread(target=ask, daemon=True).start()
+        return outcome.result
 
     def _push(self, fd: int | None) -> None:
         sequence, data = 1, self._read(fd)
@@ -186,11 +206,9 @@ class RemoteTask:
                 time.sleep(_PAUSE_SECONDS)
         return b""
 
-    def _next_piece(self, path: str) -> Json:
+    def _next_piece(self, path: str, after: int) -> Json:
         """Returns the next piece of output. While the agent is not connected, it retries until the attempt ends."""
-        call = Call(
-            "GET", path, {"after": self._after, "wait": _QUIET_SECONDS if self.on_quiet else _HOLD_SECONDS}
-        )
+        call = Call("GET", path, {"after": after, "wait": _QUIET_SECONDS if self.on_quiet else _HOLD_SECONDS})
         call.accepts = _BYTES
         while True:
             try:

@@ -15,8 +15,8 @@ MAX_FRAME_BYTES = 16 * 2**20
 MAX_FIRST_FRAME_BYTES = 2**20
 
 T = TypeVar("T")
-_encode = msgspec.msgpack.Encoder().encode
-_length_in = struct.Struct("!I").unpack_from
+_encode_into = msgspec.msgpack.Encoder().encode_into
+_LENGTH = struct.Struct("!I")
 
 
 class OversizedFrame(Exception):
@@ -27,12 +27,13 @@ class MalformedFrame(Exception):
     """This frame was dropped; the next can be read."""
 
 
-def frames(messages: Iterable[Message]) -> bytes:
-    pieces = []
+def frames(messages: Iterable[Message]) -> bytearray:
+    data = bytearray()
     for message in messages:
-        body = _encode(message)
-        pieces += [len(body).to_bytes(4), body]
-    return b"".join(pieces)
+        start = len(data)
+        _encode_into(message, data, start + 4)
+        _LENGTH.pack_into(data, start, len(data) - start - 4)
+    return data
 
 
 class FrameReader(Generic[T]):
@@ -54,7 +55,7 @@ class FrameReader(Generic[T]):
         buffer = self._buffer
         if len(buffer) < 4:
             return None
-        end = 4 + _length_in(buffer)[0]
+        end = 4 + _LENGTH.unpack_from(buffer)[0]
         if end - 4 > self.limit:
             raise OversizedFrame(f"a frame of {end - 4} bytes is over the limit of {self.limit}")
         if len(buffer) < end:

@@ -22,7 +22,7 @@ class Echo(asyncio.Protocol):
 
     def data_received(self, data):
         self.transport.write(data)
-        if data.startswith(b"refuse"):
+        if data[:6] == b"refuse":
             self.transport.close()
 
 
@@ -57,13 +57,17 @@ class Wire(asyncio.Transport):
     def is_closing(self):
         return self.closed
 
+    def arrive(self, data):
+        self.server.get_buffer(-1)[: len(data)] = data
+        self.server.buffer_updated(len(data))
+
     def step(self, size):
         with contextlib.suppress(ssl.SSLWantReadError):
             if self.unsent:
                 self.unsent = self.unsent[self.client.write(self.unsent) :]
             self.echoed += self.client.read(2**16)
         if data := self.to_server.read(size):
-            self.server.data_received(data)
+            self.arrive(data)
 
 
 def test_records_cut_anywhere_and_interleaved_with_rubbish_reach_only_their_own_connection():
@@ -74,7 +78,7 @@ def test_records_cut_anywhere_and_interleaved_with_rubbish_reach_only_their_own_
             spoilt.append(bad := Wire())
             for _ in range(dice.choice([0, 2])):
                 bad.step(5000)
-            bad.server.data_received(dice.randbytes(40_000))
+            bad.arrive(dice.randbytes(40_000))
     assert all(wire.echoed == wire.message and not wire.closed for wire in wires)
     assert spoilt and all(wire.closed for wire in spoilt)
 

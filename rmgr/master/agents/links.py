@@ -9,7 +9,6 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import cast
 
 import msgspec
 
@@ -77,7 +76,7 @@ class AgentLinks:
             next(iter(self.unauthenticated)).close()
 
 
-class AgentConnection(asyncio.Protocol):
+class AgentConnection:
     __slots__ = (
         "_asked", "_http", "_joining", "_link", "_links", "_nonce", "_peer", "_questions", "_reader", "_transport",
         "_unhurried",
@@ -97,8 +96,8 @@ class AgentConnection(asyncio.Protocol):
         self._nonce = b""
         self._unhurried = b""
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
+    def connection_made(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
         self._peer = (transport.get_extra_info("peername") or ("?",))[0]
         self._links.count_unauthenticated(self, 0)
 
@@ -125,9 +124,9 @@ class AgentConnection(asyncio.Protocol):
         if self._http:
             self._http.resume_writing()
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: memoryview) -> None:
         if self._http:
-            self._http.data_received(data)
+            self._http.data_received(bytes(data))
             return
         self._reader.feed(data)
         while not self._transport.is_closing() and not self._http:

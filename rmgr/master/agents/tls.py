@@ -1,7 +1,7 @@
 """TLS on the agents' connections, with no buffer of their own.
 
 The event loop's TLS keeps three for each connection, some 10 KB. Here all
-connections share one pair, which is empty again before any other code runs.
+connections share one set, in which nothing is left from one callback to the next.
 """
 
 from __future__ import annotations
@@ -10,20 +10,36 @@ import asyncio
 import contextlib
 import ssl
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
-_RECORD_BYTES = 2**14
+_RECORD_BYTES, _READ_BYTES = 2**14, 2**17
 # For the peer to read our last words. Closing with its data unread would reset the connection, and lose them.
 _FAREWELL_SECONDS = 10.0
 _incoming, _outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+# A read may complete a record of which the rest came earlier.
+_sealed, _plain = memoryview(bytearray(_READ_BYTES)), memoryview(bytearray(_READ_BYTES + 2 * _RECORD_BYTES))
 
 
-class ServerTls(asyncio.Protocol, asyncio.Transport):
+class Reader(Protocol):
+    """As a protocol of asyncio's, except that `data` is good only during the call."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None: ...
+
+    def connection_lost(self, exc: Exception | None) -> None: ...
+
+    def data_received(self, data: memoryview) -> None: ...
+
+    def pause_writing(self) -> None: ...
+
+    def resume_writing(self) -> None: ...
+
+
+class ServerTls(asyncio.BufferedProtocol, asyncio.Transport):
     """A protocol to the socket's transport, and a transport to `inner`, which must not write before it has read."""
 
     __slots__ = ("_closing", "_context_for", "_farewell", "_inner", "_is_open", "_socket", "_tls")
 
-    def __init__(self, inner: asyncio.Protocol, context_for: Callable[[str], ssl.SSLContext]) -> None:
+    def __init__(self, inner: Reader, context_for: Callable[[str], ssl.SSLContext]) -> None:
         self._inner = inner
         self._context_for = context_for
         self._is_open = self._closing = False
@@ -48,18 +64,21 @@ class ServerTls(asyncio.Protocol, asyncio.Transport):
         del self._inner
         inner.connection_lost(exc)
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return _sealed
+
+    def buffer_updated(self, nbytes: int) -> None:
         if self._closing:
             return
-        _incoming.write(data)
-        records, is_over = [], False
+        _incoming.write(_sealed[:nbytes])
+        size, is_over = 0, False
         try:
             if not self._is_open:
                 self._tls.do_handshake()
                 self._is_open = True
             while _incoming.pending and not is_over:
-                records.append(record := self._tls.read(_RECORD_BYTES))
-                is_over = not record
+                more: int = self._tls.read(_RECORD_BYTES, _plain[size:])  # type: ignore[assignment]
+                size, is_over = size + more, not more
         except ssl.SSLWantReadError:
             pass
         except ssl.SSLError:
@@ -69,8 +88,8 @@ class ServerTls(asyncio.Protocol, asyncio.Transport):
                 _incoming.read()
             if _outgoing.pending:
                 self._socket.write(_outgoing.read())
-        if plain := b"".join(records):
-            self._inner.data_received(plain)
+        if size:
+            self._inner.data_received(_plain[:size])
         if is_over:
             self._closing = True
             self._socket.close()
