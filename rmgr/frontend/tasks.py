@@ -94,7 +94,7 @@ def _piece_in(reply: Reply) -> Json:
     start, body = reply.body.index(b"\n") + 1, memoryview(reply.body)
     head: Json = json.loads(reply.body[:start])
     split = start + head["stdout"]
-    return head | {"stdout": bytes(body[start:split]), "stderr": bytes(body[split:])}
+    return head | {"stdout": body[start:split], "stderr": body[split:]}
 
 
 class RemoteTask:
@@ -153,7 +153,7 @@ class RemoteTask:
                 coming = self._ask_ahead(path, piece["sequence"])
             for fd, name in ((1, "stdout"), (2, "stderr")):
                 if piece[name]:
-                    on_output(fd, piece[name])
+                    on_output(fd, bytes(piece[name]))
             if self.on_quiet and piece["sequence"] == self._after and not piece["finished"]:
                 self.on_quiet()
             self._after = piece["sequence"]
