@@ -106,7 +106,7 @@ class Simulated:
                 self._reports.pop(message.job, None)
             case wire.Ping():
                 self._link.calm_rounds = message.calm_rounds
-                if self._sequence >= self._usage_due:
+                if message.wants_usage and self._sequence >= self._usage_due:
                     self._usage_due = self._sequence + _USAGE_EVERY_ROUNDS
                     self._link.send([report for report in self._reports.values() if not report.result])
             case wire.AskLoad():

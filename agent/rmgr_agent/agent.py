@@ -371,7 +371,8 @@ class Agent:
             case wire.Ping():
                 link.silence_limit, link.calm_rounds = message.silence_limit, message.calm_rounds
                 runner.renew_leases(message.clock)
-                runner.report_usage()
+                if message.wants_usage:
+                    runner.report_usage()
             case wire.Locks():
                 self._owner.take_locks(message)
                 self._owner.review()

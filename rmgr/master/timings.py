@@ -32,14 +32,25 @@ async def measure_loop_lag() -> None:
     while True:
         # Judged in a long pause, or on a slow machine the short ones would themselves keep it busy for good.
         used = time.thread_time()
-        await _probe(pause)
+        await _probe(pause, 1)
         busy = time.thread_time() - used > _BUSY_SHARE * pause
-        for _ in range(_BUSY_PROBES * busy):
-            await _probe(_BUSY_PROBE_SECONDS)
+        if busy:
+            await _probe(_BUSY_PROBE_SECONDS, _BUSY_PROBES)
         pause = _JUDGING_SECONDS if busy else _IDLE_PROBE_SECONDS
 
 
-async def _probe(pause: float) -> None:
-    due = time.monotonic() + pause
-    await asyncio.sleep(pause)
-    LOOP_LAG.observe(max(time.monotonic() - due, 0.0))
+async def _probe(pause: float, times: int) -> None:
+    """With bare timers: a task's sleeps would be a tenth of what a large cluster costs."""
+    loop = asyncio.get_running_loop()
+    done: asyncio.Future[None] = loop.create_future()
+
+    def wake(due: float, left: int) -> None:
+        now = time.monotonic()
+        LOOP_LAG.observe(max(now - due, 0.0))
+        if left:
+            loop.call_later(pause, wake, now + pause, left - 1)
+        elif not done.cancelled():
+            done.set_result(None)
+
+    loop.call_later(pause, wake, time.monotonic() + pause, times - 1)
+    await done

@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Hashable
 from functools import lru_cache
+from itertools import chain
 from typing import Literal
 
 from msgspec import Struct, field
@@ -490,12 +491,18 @@ class Machine(Struct, frozen=True, omit_defaults=True):
     def __post_init__(self) -> None:
         for name in ("version", "cpus", "features"):
             force_setattr(self, name, _shared(getattr(self, name)))
+        force_setattr(self, "facts", _shared_facts(*chain.from_iterable(self.facts.items())))
 
 
 @lru_cache(maxsize=256)
 def _shared(value: Hashable) -> Hashable:
     """One copy of what thousands of hosts say alike."""
     return value
+
+
+@lru_cache(maxsize=256, typed=True)
+def _shared_facts(*names_and_values: Fact) -> dict[Fact, Fact]:
+    return dict(zip(names_and_values[::2], names_and_values[1::2], strict=True))
 
 
 class HostRecord(Struct, omit_defaults=True):

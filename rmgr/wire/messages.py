@@ -417,6 +417,8 @@ class Ping(Message):
     silence_limit: float | None = None
     # In a large cluster, a host whose load concerns no rule sends it only once in this many rounds.
     calm_rounds: int = 1
+    # The agent answers with what its jobs have used.
+    wants_usage: bool = True
 
 
 class Question(Message, kw_only=True):

@@ -108,6 +108,10 @@ def test_pings_thin_out_within_the_silence_limit_except_for_a_lease(monkeypatch)
     assert (len(leased), len(idle)) == (9, 4)
     assert idle[0].silence_limit == orders.silence_limit(lab.state) == 13.5
     assert [{ping.calm_rounds for ping in pings} for pings in (leased, idle)] == [{1}, {3}]
+    lab.tick(20)
+    assert [
+        sum(ping.wants_usage for ping in lab.agents[name].got(Ping)[-n:]) for name, n in (("a", 12), ("b", 6))
+    ] == [2, 2]
 
 
 def test_a_reload_reaches_hosts_in_turns_and_nothing_starts_by_half_of_it(monkeypatch):

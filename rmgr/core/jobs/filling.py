@@ -14,9 +14,9 @@ from rmgr.model.records import JobRecord, Launch, Part
 
 def filled(record: JobRecord, part: Part | None) -> Launch:
     launch = record.launch
-    paths = {"stdin": launch.stdin, "stdout": launch.stdout, "stderr": launch.stderr}
-    if not (launch.env_patterns or any(path and "%{" in path for path in paths.values())):
+    if not (launch.env_patterns or "%{" in f"{launch.stdin} {launch.stdout} {launch.stderr}"):
         return launch
+    paths = {"stdin": launch.stdin, "stdout": launch.stdout, "stderr": launch.stderr}
     value_of = partial(_value, record, part or next(iter(record.parts), Part("", 0)))
     variables = ((name, fill_words(pattern, value_of), pattern) for name, pattern in launch.env_patterns)
     return replace(

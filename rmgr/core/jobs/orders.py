@@ -22,7 +22,7 @@ _MOST_ADDED_SILENCE_SECONDS = 5.5
 _LEAST_SILENCE_SECONDS = 2.0
 # In hosts. Below it, their vectors cost the master too little to leave any out.
 LARGE_CLUSTER = 1000
-_MOST_CALM_ROUNDS = 3
+_MOST_CALM_ROUNDS = _PINGS_PER_USAGE = 3
 _NO_PE = PeConfig(job_is_first_task=False)
 
 
@@ -177,15 +177,20 @@ def rounds_between_pings(state: State) -> int:
     return rounds
 
 
-def calm_rounds(state: State, host: Host) -> int:
-    """Few enough that a vector can be late. A lease counts from the last vector, so its host leaves none out."""
-    if len(state.hosts) < LARGE_CLUSTER or host.leases:
+def calm_rounds(state: State) -> int:
+    """For a host with no lease, which would count from its last vector. Few enough that one can be late."""
+    if len(state.hosts) < LARGE_CLUSTER:
         return 1
     return min(max(state.compiled.cluster.inactivity_limit - 2, 1), _MOST_CALM_ROUNDS)
 
 
+def rounds_between_usage(state: State) -> int:
+    """A multiple of any host's rounds between pings."""
+    return rounds_between_pings(state) * (_PINGS_PER_USAGE if len(state.hosts) >= LARGE_CLUSTER else 1)
+
+
 def ping(state: State, host: Host) -> Ping:
-    return Ping(host.clock, silence_limit(state), calm_rounds(state, host))
+    return Ping(host.clock, silence_limit(state), 1 if host.leases else calm_rounds(state))
 
 
 def silence_limit(state: State) -> float:

@@ -15,7 +15,7 @@ from rmgr.core.state.hosts import NOTHING, Host, Reach
 from rmgr.model.reasons import Reason
 from rmgr.model.records import RESTORE_HOLDER
 from rmgr.policy.controlled import owners_objections, refusal
-from rmgr.wire.messages import AskLoad, Hello, Vector, Welcome
+from rmgr.wire.messages import AskLoad, Hello, Ping, Vector, Welcome
 
 # After a start or a stall, hosts with no link are not judged while others keep reconnecting.
 PATIENCE_SECONDS = 3.0
@@ -169,6 +169,9 @@ def open_link(state: State, host: Host, link: int, hello: Hello) -> None:
     host.link, host.session, host.link_phase, host.heard_round = link, link, link % 240, state.round
     host.sequence, host.clock, host.cached = hello.vector.sequence, hello.vector.clock, ()
     state.send(host, Welcome(state.stamp(), orders.settings_of(state, host), orders.locks_of(host)))
+    if orders.calm_rounds(state) > 1:
+        # At once, since vectors cost most while all hosts are coming back.
+        state.send(host, orders.ping(state, host))
     was, host.reach, host.controlled.live = host.reach, "live", True
     _take_load(state, host, hello.vector)
     host.strays = None if host.record.restored_below is None else {}
@@ -297,6 +300,11 @@ def _sweep(state: State) -> None:
     """It looks at as little of a host as it can, since few of 10,000 are in the processor's cache."""
     cluster, round = state.compiled.cluster, state.round
     limit, rounds_between_pings = cluster.inactivity_limit, orders.rounds_between_pings(state)
+    silence, calm, usage = (
+        orders.silence_limit(state),
+        orders.calm_rounds(state),
+        orders.rounds_between_usage(state),
+    )
     for host in state.hosts:
         if (silent := round - host.heard_round) > limit:
             if silent > limit + cluster.retry_limit:
@@ -304,9 +312,10 @@ def _sweep(state: State) -> None:
                     state.defer(_lose_if_silent, host)
             elif host.link is not None:
                 state.link_work.append(LinkWork(host.link, AskLoad()))
-        due = (round + host.link_phase) % (limit if host.leases else rounds_between_pings) == 0
-        if due and host.link is not None:
-            state.link_work.append(LinkWork(host.link, orders.ping(state, host)))
+        turn = round + host.link_phase
+        if turn % (limit if host.leases else rounds_between_pings) == 0 and host.link is not None:
+            ping = Ping(host.clock, silence, 1 if host.leases else calm, turn % usage == 0)
+            state.link_work.append(LinkWork(host.link, ping))
 
 
 def _lose_if_silent(state: State, host: Host) -> None:

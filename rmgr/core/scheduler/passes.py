@@ -200,9 +200,11 @@ class _Pass:
         return placement, victims
 
     def _holds_against(self, klass: JobClass) -> list[BackfillHold]:
-        state = self.state
+        state, set_aside = self.state, self.walk.queues_set_aside()
+        if not (set_aside or self.holds):
+            return []
         may_meet_any = klass.queue.config.preempts or any(shape.caps for shape in klass.shapes)
-        for queue in self.walk.queues_set_aside():
+        for queue in set_aside:
             # All that a full queue can keep from it is a part of some limit, or what it would preempt.
             if queue.name in self.holds or (not may_meet_any and self.walk.is_full(queue)):
                 continue
@@ -256,13 +258,13 @@ class _Pass:
             pending.withdraw(state, job)
             revisions.revise(state, job, revisions.as_revision(job.record.choices[klass.key.choice]))
             self.line_changed = True
-        binding = [hold for hold in self.holds.values() if hold.binds(state, klass)]
+        binding = [hold for hold in self.holds.values() if hold.binds(state, klass)] if self.holds else []
         if victims:
             preempt.start_over(state, klass, job, placement, victims)
         else:
             if job.record.launch.snapshot:
                 placement = nearer_its_files(state, klass, job.record.launch.snapshot, placement, binding)
-            parts = parts_of(klass, placement, [hold.spare for hold in binding])
+            parts = parts_of(klass, placement, [hold.spare for hold in binding] if binding else ())
             attempts.begin(state, job, parts, placement.shape.pe)
         self.finder.note_placed(klass, placement)
         self.starts += 1

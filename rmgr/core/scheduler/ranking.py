@@ -56,6 +56,8 @@ class Ranking:
 
     def moved_on(self, klass: JobClass) -> None:
         """The class has a new first job."""
+        if not self._last:
+            return
         priority, place = klass.standing()
         priorities, places = self._last.get(_group(klass), ([], []))
         for at in range(bisect_left(priorities, priority), len(places)):

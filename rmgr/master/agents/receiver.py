@@ -18,7 +18,7 @@ from rmgr.wire.messages import DatagramsArrive, Vector
 # hosts, which it would not with the 32 of uvloop's own transport, and a backlog delays a lock by little.
 _LEAST_PER_TURN, _MOST_PER_TURN, _SECONDS_EACH = 40, 400, 25e-6
 # Waking for a datagram costs more than taking it, so with this many hosts they are left to gather.
-_MANY_HOSTS, _GATHER_SECONDS = 2000, 0.005
+_MANY_HOSTS, _GATHER_SECONDS = 2000, 0.02
 
 
 class Receiver:
@@ -26,19 +26,26 @@ class Receiver:
         self._socket = listener
         self._links = links
         self._loop = asyncio.get_running_loop()
-        self._read_at = 0.0
+        self._read_at, self._hosts, self._is_gathering = 0.0, 0, False
         listener.setblocking(False)
-        self._listen()
+        self._loop.add_reader(listener, self._read)
 
     def close(self) -> None:
         self._loop.remove_reader(self._socket)
         self._socket.close()
 
-    def _listen(self) -> None:
-        if self._socket.fileno() >= 0:
-            self._loop.add_reader(self._socket, self._read)
+    def _wait(self, gather: bool) -> None:
+        if gather:
+            self._loop.call_later(_GATHER_SECONDS, self._read)
+        if gather != self._is_gathering:
+            self._is_gathering = gather
+            self._loop.remove_reader(self._socket) if gather else self._loop.add_reader(
+                self._socket, self._read
+            )
 
     def _read(self) -> None:
+        if self._socket.fileno() < 0:
+            return
         checks, receive, arrived = self._links.checks, self._socket.recvfrom, []
         away = time.monotonic() - self._read_at
         most = min(_LEAST_PER_TURN + int(away / 2 / _SECONDS_EACH), _MOST_PER_TURN)
@@ -50,13 +57,12 @@ class Receiver:
                     checking.confirm_datagram()
                 else:
                     arrived.append(datagram)
+        self._wait(gather=self._hosts >= _MANY_HOSTS and len(arrived) < most)
         with contextlib.suppress(Refusal):
             port = self._links.serving()
+            self._hosts = len(port.signers)
             for number in port.take_vectors(self._open(port, arrived)):
                 self._links.drop("datagram", "unsigned", f"session {number}")
-            if len(port.signers) >= _MANY_HOSTS and len(arrived) < most:
-                self._loop.remove_reader(self._socket)
-                self._loop.call_later(_GATHER_SECONDS, self._listen)
         self._read_at = time.monotonic()
 
     def _open(self, port: Port, arrived: list[tuple[bytes, tuple[str, int]]]) -> Iterator[tuple[int, Vector]]:
