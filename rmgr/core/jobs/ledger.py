@@ -195,8 +195,9 @@ def _hold(host: Host, job: Job, part: Part, sign: int) -> None:
         host.leases += sign
     if part.gpus:
         host.gpus_used = (host.gpus_used.union if sign > 0 else host.gpus_used.difference)(part.gpus)
-    for name, count in job.record.needs.use:
-        host.resources_used[name] += sign * count
+    if use := job.record.needs.use:
+        host.resources_used = host.resources_used.copy()
+        host.resources_used.update({name: sign * count for name, count in use})
 
 
 def _occupy(state: State, host: Host, job: Job, part: Part, sign: int) -> None:

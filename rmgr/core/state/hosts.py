@@ -28,6 +28,7 @@ _NO_MACHINE = Machine(boot_id="", version="")
 # For the many hosts that have no GPU.
 NOTHING: Mapping[str, Any] = MappingProxyType({})
 NONE_USED: frozenset[Any] = frozenset()
+NO_RESOURCES: Counter[str] = Counter()
 RANKS_PER_UNIT_OF_LOAD = 50
 _WORST_RANK = 1000
 
@@ -142,7 +143,8 @@ class Host:
         # Those that its agent says no job may be given, each with why.
         self.gpus_withheld: Mapping[str, str] = NOTHING
         self.cpus_used: frozenset[int] = NONE_USED
-        self.resources_used: Counter[str] = Counter()
+        # Shared until a job uses one.
+        self.resources_used = NO_RESOURCES
         # The snapshots that its agent has said it has.
         self.cached: tuple[str, ...] = ()
         self.unseen = Unseen()

@@ -78,7 +78,7 @@ class AgentLinks:
 
 class AgentConnection:
     __slots__ = (
-        "_asked", "_http", "_joining", "_link", "_links", "_nonce", "_peer", "_questions", "_reader", "_transport",
+        "_asked", "_http", "_joining", "_link", "_links", "_nonce", "_questions", "_reader", "_transport",
         "_unhurried",
     )  # fmt: skip
 
@@ -98,8 +98,11 @@ class AgentConnection:
 
     def connection_made(self, transport: asyncio.Transport) -> None:
         self._transport = transport
-        self._peer = (transport.get_extra_info("peername") or ("?",))[0]
         self._links.count_unauthenticated(self, 0)
+
+    @property
+    def _peer(self) -> object:
+        return (self._transport.get_extra_info("peername") or ("?",))[0]
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._authenticated()
