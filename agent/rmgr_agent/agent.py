@@ -6,11 +6,8 @@ import asyncio
 import contextlib
 import logging
 import os
-import random
-import ssl
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
 from itertools import chain
 from typing import NoReturn
 
@@ -25,11 +22,10 @@ from rmgr.system import daemon
 from rmgr.system.accounts import Account, Accounts, own_name
 from rmgr.system.sockets import SOCKET_NAME, boot_id
 from rmgr.wire import messages as wire
-from rmgr.wire.jointoken import JoinToken, fingerprint
-from rmgr_agent import joining
+from rmgr_agent.answers import reply_to
 from rmgr_agent.awake import Awake, find_inhibit
 from rmgr_agent.condition import Condition
-from rmgr_agent.dialer import Dialer, StillDialing
+from rmgr_agent.dialer import Dialer
 from rmgr_agent.gpus.access import Access
 from rmgr_agent.jobs.containers.images import Images
 from rmgr_agent.jobs.disk.tmpdirs import TmpDirs
@@ -47,41 +43,21 @@ from rmgr_agent.jobs.services import HostServices
 from rmgr_agent.jobs.shm import Shm
 from rmgr_agent.jobs.spool import Spool
 from rmgr_agent.jobs.trial import run_trial
-from rmgr_agent.jobs.use import measure_use
-from rmgr_agent.joining import CONNECTION_ERRORS, Identity
+from rmgr_agent.joining import Identity
 from rmgr_agent.keeper.main import SPOOL
 from rmgr_agent.link import Datagrams, Link
 from rmgr_agent.load.facts import static_facts, usable_cpus
 from rmgr_agent.local import LocalSocket, Pipe
+from rmgr_agent.membership import Membership, Options
 from rmgr_agent.meter import Meter
 from rmgr_agent.modes import Modes
 from rmgr_agent.owner import Owner
 from rmgr_agent.pace import Pace
 from rmgr_agent.protection import Protection
-from rmgr_agent.statefiles import StateFile
 
-_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.05, 2.0
-_RELAY_SECONDS = 3.0
-# While a standby answers, a leader is at most this far off.
-_TAKE_OVER_SECONDS, _STANDBY_RETRY_SECONDS = 5.0, 0.4
 # Until the master has said how long it may be silent.
 _FIRST_SILENCE_SECONDS = 30.0
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Options:
-    directory: str
-    name: str
-    token: JoinToken | None = None
-    # In place of the addresses in the token and from the master.
-    masters: tuple[str, ...] = ()
-    # "auto", "off" or a path; None where the keeper is a service of its own.
-    cgroup: str | None = "auto"
-
-
-def identity_file(directory: str) -> StateFile[Identity]:
-    return StateFile(directory, "identity.json", Identity)
 
 
 class Agent:
@@ -89,8 +65,6 @@ class Agent:
         directory = options.directory
         self.name = options.name
         self._options = options
-        self._identity = identity
-        self._token = options.token
         self._link: Link | None = None
         self._dialer = Dialer(self._take)
         self._datagrams = Datagrams()
@@ -99,7 +73,7 @@ class Agent:
         spool = Spool(os.path.join(directory, SPOOL), boot_id())
         tmpdirs = TmpDirs(directory, self.name)
         pools, self._cache = Pools(), Cache(directory, spool.boot_id, tmpdirs.discard, self._tell_cached)
-        transfers = Transfers(pools, lambda: (self._identity, self._addresses()))
+        transfers = Transfers(pools, lambda: (self._membership.identity, self._membership.addresses()))
         self._services = HostServices(
             self.name,
             spool,
@@ -119,6 +93,7 @@ class Agent:
         self._meter = Meter(self.name, self._push)
         self._services.gpus = Access(self._meter.sampler.gpus)
         self._owner = Owner(directory, self.name, self._runner, self._meter)
+        self._membership: Membership = Membership(options, identity, self._dialer, self._runner, self._owner)
         host = self._owner.settings.host if self._owner.settings else HostConfig()
         self._disks, self._awake = DiskReserve(self._runner, host), Awake(find_inhibit())
         self._configure_host(host)
@@ -131,7 +106,6 @@ class Agent:
         self._hello_clock = 0.0
         self._told_machine: Machine | None = None
         self._ready = False
-        self._keeps_attempts = False
         self._measuring = False
 
     async def run(self) -> None:
@@ -153,7 +127,7 @@ class Agent:
                 tasks.create_task(self._run_rounds())
                 tasks.create_task(self._disks.run())
                 try:
-                    await self._stay_linked()
+                    await self._membership.stay_linked(self._hold_link)
                 finally:
                     server.close()
         except ExceptionGroup as group:
@@ -230,77 +204,6 @@ class Agent:
         if self._link and self._link.welcomed:
             self._link.send([wire.Cached(self._cache.keys())])
 
-    def _addresses(self) -> tuple[str, ...]:
-        known = self._identity.masters if self._identity else ()
-        return self._options.masters or tuple(
-            dict.fromkeys((*(self._token.masters if self._token else ()), *known))
-        )
-
-    async def _stay_linked(self) -> NoReturn:
-        delay, complaints = _FIRST_RETRY_SECONDS, daemon.Throttle(300.0)
-        while True:
-            for address in self._addresses():
-                try:
-                    await self._join_if_needed(address)
-                    why, welcomed = await self._hold_link(address)
-                except StillDialing:
-                    continue
-                except (*CONNECTION_ERRORS, Refusal) as error:
-                    why, welcomed = error, False
-                if isinstance(why, Refusal) and why.status < 500:
-                    await self._take_refusal(why)
-                elif welcomed:
-                    log.warning("lost the master at %s: %s", address, why)
-                    delay, complaints = _FIRST_RETRY_SECONDS, daemon.Throttle(300.0)
-                    break
-                elif isinstance(why, Refusal) and why.code == "not_leader":
-                    delay = min(delay, _STANDBY_RETRY_SECONDS)
-                    if complaints.allows(address):
-                        log.info("the master at %s does not lead: %s", address, why)
-                elif complaints.allows(address):
-                    other = isinstance(why, ssl.SSLCertVerificationError)
-                    cause = "it belongs to another cluster" if other else str(why) or "no answer"
-                    log.warning("cannot reach the master at %s, and will keep trying: %s", address, cause)
-            else:
-                self._owner.take_over()
-            await asyncio.sleep(random.uniform(delay / 2, delay))
-            interval = self._owner.settings.exchange_interval if self._owner.settings else 1.0
-            delay = min(2 * delay, _LAST_RETRY_SECONDS, max(2 * interval, 0.5))
-
-    async def _take_refusal(self, refusal: Refusal) -> None:
-        identity = self._identity
-        if refusal.code not in ("unauthenticated", "forbidden") or identity is None or not identity.joined:
-            raise refusal
-        if refusal.code == "forbidden":
-            # An admin has said that this host's jobs are dead, and some may be running elsewhere.
-            await self._runner.abandon_all()
-        if self._token is None:
-            raise Refusal(refusal.code, f"{refusal}; join again with --join")
-        # The same cluster, restored from a backup older than this host, kills no attempt that it does not know.
-        self._keeps_attempts = True
-        identity.joined = False
-
-    async def _join_if_needed(self, address: str) -> None:
-        token, identity, file = self._token, self._identity, identity_file(self._options.directory)
-        if token is None:
-            return
-        if identity is None or fingerprint(identity.ca) != token.ca_fingerprint or identity.name != self.name:
-            identity = joining.new_identity(self.name, await joining.fetch_ca(address, token), token.masters)
-            # One that has joined is given up only once another has taken its place.
-            if self._identity is None or not self._identity.joined:
-                file.write(identity)
-                self._identity = identity
-        if not identity.joined:
-            await joining.join(address, identity, token)
-            self._dialer.hang_up()
-            if not self._keeps_attempts:
-                await self._runner.abandon_all()
-            self._owner.forget_locks()
-            identity.joined, identity.epoch = True, 0
-            file.write(identity)
-            self._identity = identity
-            log.info("joined the cluster as %s", self.name)
-
     def _machine(self) -> Machine:
         cards = self._meter.sampler.gpus.stock.cards
         return Machine(
@@ -331,9 +234,9 @@ class Agent:
         return tuple(chain.from_iterable(sources))
 
     async def _hold_link(self, address: str) -> tuple[Exception, bool]:
-        identity = self._identity
+        identity = self._membership.identity
         assert identity
-        link = await self._dialer.dial(address, identity.ca, has_others=len(self._addresses()) > 1)
+        link = await self._dialer.dial(address, identity.ca, has_others=len(self._membership.addresses()) > 1)
         vector = self._meter.vector(self._unready(), False, self._disks.scratch)
         machine = self._told_machine = self._machine()
         reports = self._runner.table.everything(time.monotonic())
@@ -399,7 +302,7 @@ class Agent:
                 answering.add_done_callback(self._answering.discard)
 
     def _take_session(self, link: Link, session: wire.Session) -> None:
-        identity = self._identity
+        identity = self._membership.identity
         assert identity
         wire.check_version(session.wire_version, "the master", "this agent")
         if session.epoch < identity.epoch:
@@ -408,17 +311,9 @@ class Agent:
             )
         self._dialer.hang_up()
         self._datagrams.begin(session, link.peer)
-        self._remember(epoch=session.epoch, masters=tuple(dict.fromkeys((link.address, *identity.masters))))
-
-    def _remember(self, epoch: int, masters: tuple[str, ...]) -> None:
-        identity = self._identity
-        assert identity
-        if (epoch, masters) != (identity.epoch, identity.masters):
-            identity.epoch, identity.masters = epoch, masters
-            try:
-                identity_file(self._options.directory).write(identity)
-            except OSError as error:
-                log.warning("cannot write %s: %s", error.filename, error.strerror)
+        self._membership.remember(
+            epoch=session.epoch, masters=tuple(dict.fromkeys((link.address, *identity.masters)))
+        )
 
     def _take_welcome(self, link: Link, welcome: wire.Welcome) -> None:
         self._take_settings(welcome.settings)
@@ -428,7 +323,8 @@ class Agent:
         self._owner.hand_back(welcome.stamp)
         self._runner.table.stamp = max(self._runner.table.stamp, welcome.stamp)
         self._runner.renew_leases(self._hello_clock)
-        link.welcomed, self._token = True, None
+        link.welcomed = True
+        self._membership.forget_token()
         if self._cache.keys():
             self._tell_cached()
         daemon.notify_systemd(f"STATUS=linked to the master at {link.address} as {self.name}")
@@ -440,14 +336,16 @@ class Agent:
 
     def _take_settings(self, settings: wire.Settings) -> None:
         before, link = self._owner.settings, self._link
-        assert self._identity and link
+        assert self._membership.identity and link
         self._owner.take_settings(settings)
         link.silence_limit, link.calm_rounds, self._pace = None, 1, Pace(settings)
         self._meter.configure(settings)
         self._configure_host(settings.host)
         self._cache.config = settings.files
         # The address that works stays first, whatever the master calls itself.
-        self._remember(self._identity.epoch, tuple(dict.fromkeys((link.address, *settings.masters))))
+        self._membership.remember(
+            self._membership.identity.epoch, tuple(dict.fromkeys((link.address, *settings.masters)))
+        )
         if before is None or before.exchange_interval != settings.exchange_interval:
             self._new_interval.set()
 
@@ -459,31 +357,10 @@ class Agent:
     async def _answer(self, link: Link, question: wire.Question | wire.Trial) -> None:
         if isinstance(question, wire.Trial):
             link.send([await run_trial(question, self._accounts, self._keeper.honours("folders"))])
-            return
-        reply, tasks = wire.Reply(question.number), self._runner.tasks
-        try:
-            match question:
-                case wire.Query() if self._owner.settings:
-                    reply.answers = self._meter.answer(question.names, self._owner.settings)
-                case wire.AskUse():
-                    reply.uses = await measure_use(self._runner)
-                case wire.AskStats():
-                    reply.report = self._runner.report_now(question)
-                case wire.ReadLog():
-                    reply.log = await tasks.read_log(question)
-                case wire.OpenPort():
-                    await self._forwarders.open(question)
-                case wire.StartTask():
-                    tasks.start(question)
-                case wire.ReadTask():
-                    reply.output = await tasks.read(question)
-                case wire.WriteTask():
-                    reply.taken = await tasks.streams(question).write(question)
-                case wire.ControlTask():
-                    tasks.control(question)
-        except Refusal as refusal:
-            reply.error_code, reply.error = refusal.code, refusal.message
-        link.send([reply])
+        else:
+            link.send(
+                [await reply_to(question, self._runner, self._forwarders, self._meter, self._owner.settings)]
+            )
 
     # For the local socket.
 
@@ -496,9 +373,9 @@ class Agent:
             name=self.name,
             version=__version__,
             only_user=None if os.geteuid() == 0 else own_name(),
-            masters=self._addresses(),
-            ca=self._identity.ca if self._identity else None,
-            linked_to=self._link.address if self._link and self._link.welcomed else None,
+            masters=self._membership.addresses(),
+            ca=self._membership.identity.ca if self._membership.identity else None,
+            linked_to=self._linked_to(),
             unready=self._unready(),
             cgroup=keeper["cgroup"] if keeper else None,
             why_no_cgroup=keeper["why_no_cgroup"] if keeper else None,
@@ -509,26 +386,11 @@ class Agent:
     def is_locked_by(self, user: str) -> bool:
         return any(lock.by == user for lock in self._owner.book.in_force())
 
+    def _linked_to(self) -> str | None:
+        return self._link.address if self._link and self._link.welcomed else None
+
     async def open_relay(self, user: str) -> Pipe:
-        identity, failure = self._identity, Exception()
-        if identity is None or not identity.joined:
-            raise ConnectionError("it has not joined yet")
-        greeting, deadline = wire.Relay(self.name, identity.key, user), time.monotonic() + _TAKE_OVER_SECONDS
-        while True:
-            met_standby = False
-            for address in [self._link.address] if self._link and self.is_linked() else self._addresses():
-                try:
-                    _, reader, writer = await joining.greet(address, identity.ca, greeting, _RELAY_SECONDS)
-                    return reader, writer
-                except (*CONNECTION_ERRORS, Refusal) as error:
-                    failure = error
-                    code = error.code if isinstance(error, Refusal) else None
-                    # A standby that has just taken the lease says that it is not serving yet.
-                    taking_over = code == "store_unavailable" and len(self._addresses()) > 1
-                    met_standby |= code == "not_leader" or taking_over
-            if not met_standby or time.monotonic() > deadline:
-                raise failure
-            await asyncio.sleep(_STANDBY_RETRY_SECONDS)
+        return await self._membership.open_relay(user, self._linked_to)
 
     async def report_alone(self) -> views.Owner:
         return await self._owner.report()

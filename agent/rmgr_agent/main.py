@@ -19,9 +19,10 @@ from rmgr.model.errors import Refusal, invalid
 from rmgr.model.hostnames import check_host_name
 from rmgr.system import daemon
 from rmgr.wire.jointoken import decode_join_token
-from rmgr_agent.agent import Agent, Options, identity_file
+from rmgr_agent.agent import Agent
 from rmgr_agent.joining import Identity
 from rmgr_agent.keeper import main as keeper_main
+from rmgr_agent.membership import Options, identity_file
 
 _SET_PARENT_DEATH_SIGNAL = 1
 log = logging.getLogger(__name__)

@@ -21,8 +21,8 @@ from rmgr.system.daemon import allow_many_files
 from rmgr.wire import messages as wire
 from rmgr.wire.datagrams import Signer
 from rmgr.wire.framing import MAX_FIRST_FRAME_BYTES, frames
-from rmgr_agent.agent import identity_file
 from rmgr_agent.joining import DECODER, tls_context
+from rmgr_agent.membership import identity_file
 from tests.e2e.lab import BIN, Counter, eventually
 
 pytestmark = pytest.mark.slow

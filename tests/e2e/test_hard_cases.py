@@ -12,8 +12,8 @@ import pytest
 from rmgr.model.records import Machine
 from rmgr.wire import messages as wire
 from rmgr.wire.framing import MAX_FIRST_FRAME_BYTES, frames
-from rmgr_agent.agent import identity_file
 from rmgr_agent.jobs.programs.jobfiles import JobFiles
+from rmgr_agent.membership import identity_file
 from tests.e2e.lab import OTHER_USER, Counter, Refused, eventually, require_root
 from tests.e2e.test_bad_input import connect
 

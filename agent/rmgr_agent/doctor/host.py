@@ -14,12 +14,12 @@ from rmgr import __version__
 from rmgr.model.errors import Refusal
 from rmgr.system.sockets import SYSTEM_AGENT_DIR, ShortPath, personal_dir
 from rmgr.wire.jointoken import JoinToken
-from rmgr_agent.agent import identity_file
 from rmgr_agent.condition import CONDITION_REQUEST, Condition
 from rmgr_agent.doctor import machine
 from rmgr_agent.doctor.findings import Finding
 from rmgr_agent.doctor.masters import check_masters
 from rmgr_agent.joining import Identity
+from rmgr_agent.membership import identity_file
 
 _ANSWER_SECONDS = 10.0
 _LEAST_FREE_BYTES = 16 * 2**20
