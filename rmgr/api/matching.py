@@ -56,11 +56,12 @@ async def candidates(
 
 
 async def kill_in_turns(call: Call, job: Job, step: str = "", states: Collection[str] = ()) -> None:
-    members = job.members()
+    members = [member for member in job.members() if not states or member.record.state in states]
+    # Elements may start between two slices. They go with the last, unless what was pending is to be spared.
+    takes_the_rest = not states or "pending" in states
 
     def kill(some: Sequence[Job]) -> None:
-        # The last slice of an array's elements takes with it any that have come since the first.
-        only = None if list(some[-1:]) == members[-1:] else some
+        only = None if takes_the_rest and list(some[-1:]) == members[-1:] else some
         call.term.apply(actions.kill, call.caller, job, states, only)
 
     await call.once_in_turns(members, kill, step)

@@ -28,12 +28,13 @@ from rmgr.system.peers import problem_of
 Handler = Callable[..., Awaitable[Any]]
 H = TypeVar("H", bound=Handler)
 _encode = msgspec.json.Encoder().encode
+BYTES = "application/octet-stream"
 _FIRST_YEAR, _LAST_YEAR = 1900, 2999
 _CLIENT_GONE = 499
 # Where the caller has shown no token.
 _MAX_OPEN_BODY_BYTES = 8192
 # Less than this fits the kernel's buffers, and is not worth counting.
-LARGE_BYTES = 64 * 1024
+_LARGE_BYTES = 64 * 1024
 # What someone must be able to do whose own programs have used up their share.
 _URGENT_PATHS = ("/lock", "/unlock", "/kill")
 log = logging.getLogger(__name__)
@@ -158,12 +159,27 @@ def _check_years(body: msgspec.Struct, fields: list[str]) -> None:
             raise ValueError(f"`{name}` must be in the years {_FIRST_YEAR} to {_LAST_YEAR}")
 
 
+class InParts(web.StreamResponse):
+    """A reply of bytes whose parts are sent one by one, since to join them would cost as much as to send them."""
+
+    def __init__(self, *parts: bytes) -> None:
+        super().__init__()
+        self.parts = parts
+        self.content_type, self.content_length = BYTES, sum(map(len, parts))
+
+
 async def _send(request: web.Request, response: web.StreamResponse, holder: Holder) -> web.StreamResponse:
     """A reply that nobody reads stays in memory, so it counts against its user until it has left."""
+    parts = response.parts if isinstance(response, InParts) else None
     body = response.body if isinstance(response, web.Response) else None
-    if request.method == "GET" and isinstance(body, bytes) and len(body) > LARGE_BYTES:
-        with connection_of(request).quotas.carrying(holder, len(body)):
+    size = len(body) if isinstance(body, bytes) else sum(map(len, parts or ()))
+    if parts and size <= _LARGE_BYTES:
+        return web.Response(body=b"".join(parts), content_type=BYTES)
+    if request.method == "GET" and size > _LARGE_BYTES:
+        with connection_of(request).quotas.carrying(holder, size):
             await response.prepare(request)
+            for part in filter(None, parts or ()):
+                await response.write(part)
             await response.write_eof()
     return response
 
@@ -174,7 +190,7 @@ async def _read_bytes(request: web.Request, holder: Holder) -> bytes:
         raise too_large
     size = (request.content_length or MAX_BODY_BYTES) if request.body_exists else 0
     try:
-        if size <= LARGE_BYTES:
+        if size <= _LARGE_BYTES:
             return await request.read()
         with connection_of(request).quotas.carrying(holder, size):
             return await request.read()

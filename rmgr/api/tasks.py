@@ -7,14 +7,11 @@ import secrets
 from typing import Annotated, cast
 
 import msgspec
-from aiohttp import web
 from msgspec import Meta
 
 from rmgr.api.call import Call, Query, Wait
-from rmgr.api.connections import connection_of
 from rmgr.api.hosts import WaitQuery
-from rmgr.api.quotas import holder_of
-from rmgr.api.routing import LARGE_BYTES, Routes
+from rmgr.api.routing import BYTES, InParts, Routes
 from rmgr.core.ops import access, steps
 from rmgr.core.ops.submission import check_strings, check_variables
 from rmgr.core.state.hosts import Host
@@ -26,7 +23,6 @@ from rmgr.wire import messages as wire
 
 routes = Routes()
 MAIN_TASK = "main"
-_BYTES = "application/octet-stream"
 
 
 class OutputQuery(Query):
@@ -101,25 +97,14 @@ async def read_output(call: Call, id: str, task: str, query: OutputQuery) -> vie
     reply = await call.ask(host, wire.ReadTask(job, attempt, task, query.after, query.wait), query.wait)
     if reply.output is None:
         raise garbled(host)
-    if call.request.headers.get("Accept") == _BYTES:
-        return cast(views.TaskOutput, await _send_as_bytes(call, reply.output))
+    if call.request.headers.get("Accept") == BYTES:
+        return cast(views.TaskOutput, _as_bytes(reply.output))
     return reply.output
 
 
-async def _send_as_bytes(call: Call, piece: views.TaskOutput) -> web.StreamResponse:
-    """Each part by itself, since to join them would cost as much as to send them."""
+def _as_bytes(piece: views.TaskOutput) -> InParts:
     head = msgspec.structs.asdict(piece) | {"stdout": len(piece.stdout), "stderr": len(piece.stderr)}
-    parts = msgspec.json.encode(head) + b"\n", piece.stdout, piece.stderr
-    size, response = sum(map(len, parts)), web.StreamResponse(headers={"Content-Type": _BYTES})
-    if size <= LARGE_BYTES:
-        return web.Response(body=b"".join(parts), content_type=_BYTES)
-    response.content_length = size
-    with connection_of(call.request).quotas.carrying(holder_of(call.caller), size):
-        await response.prepare(call.request)
-        for part in filter(None, parts):
-            await response.write(part)
-        await response.write_eof()
-    return response
+    return InParts(msgspec.json.encode(head) + b"\n", piece.stdout, piece.stderr)
 
 
 @routes.add("POST", "/v1/jobs/{id}/tasks/{task}/input")

@@ -146,9 +146,9 @@ class RemoteTask:
     def _pull(self, on_output: Callable[[int, bytes], None]) -> Json:
         path = self._path + "/output"
         reuse_large_buffers()
-        coming: Callable[[], Json] | None = None
+        coming: Callable[[], Json | None] | None = None
         while True:
-            piece, coming = coming() if coming else self._next_piece(path, self._after), None
+            piece, coming = (coming and coming()) or self._next_piece(path, self._after), None
             if len(piece["stdout"]) >= _LARGE_BYTES and not piece["finished"]:
                 coming = self._ask_ahead(path, piece["sequence"])
             for fd, name in ((1, "stdout"), (2, "stderr")):
@@ -163,21 +163,21 @@ class RemoteTask:
                     self._connection.get(path, after=self._after, wait=0)
                 return piece
 
-    def _ask_ahead(self, path: str, after: int) -> Callable[[], Json]:
+    def _ask_ahead(self, path: str, after: int) -> Callable[[], Json | None]:
         """So that the next piece is on its way while this one is written. Returns what waits for it."""
-        from concurrent.futures import Future
-
-        outcome: Future[Json] = Future()
+        pieces: list[Json] = []
 
         def ask() -> None:
-            try:
-                outcome.set_result(self._next_piece(path, after))
-            except BaseException as error:
-                outcome.set_exception(error)
+            # The writing may take hours, and by then this may have passed. If not, it is met again.
+            with suppress(Refusal, OSError):
+                pieces.append(self._next_piece(path, after))
 
-        # Not an executor's thread, which the command would wait for as it exits.
-        threading.Thread(target=ask, daemon=True).start()
-        return outcome.result
+        def wait() -> Json | None:
+            asking.join()
+            return pieces[0] if pieces else None
+
+        (asking := threading.Thread(target=ask, daemon=True)).start()
+        return wait
 
     def _push(self, fd: int | None) -> None:
         sequence, data = 1, self._read(fd)

@@ -43,6 +43,7 @@ class Upkeep:
             purged = True
         if not purged:
             return
+        await self._write(self._store.drop_purged_sums)
         unused_below = state.next_number
         await self._term.committed()
         digests = await self._read(History.unused_blobs)
@@ -68,6 +69,4 @@ class Upkeep:
         for after in reversed(range(max(first, done), end, size)):
             if sums := await self._read(partial(usage.sum_up_block, after=after, zone=zone)):
                 await self._write(partial(self._store.put_sums, after, sums))
-        if end != done:
-            await self._write(partial(self._store.drop_sums_before, first))
         self._summed = zone, end

@@ -13,7 +13,7 @@ from itertools import chain
 from typing import Literal
 
 from msgspec import Struct, field
-from msgspec.structs import force_setattr
+from msgspec.structs import replace
 
 from rmgr.model import views
 from rmgr.model.errors import invalid, quoted
@@ -488,15 +488,18 @@ class Machine(Struct, frozen=True, omit_defaults=True):
     # The most that jobs could ever have of the disk that holds their temporary directories.
     scratch: int = 0
 
-    def __post_init__(self) -> None:
-        for name in ("version", "cpus", "features"):
-            force_setattr(self, name, _shared(getattr(self, name)))
-        force_setattr(self, "facts", _shared_facts(*chain.from_iterable(self.facts.items())))
+    def shared(self) -> Machine:
+        """The same, with one copy of what thousands of hosts say alike."""
+        facts = _shared_facts(*chain.from_iterable(self.facts.items()))
+        return replace(
+            self,
+            facts=facts,
+            **{name: _shared(getattr(self, name)) for name in ("version", "cpus", "features")},
+        )
 
 
 @lru_cache(maxsize=256)
 def _shared(value: Hashable) -> Hashable:
-    """One copy of what thousands of hosts say alike."""
     return value
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -178,9 +179,11 @@ class Store:
     def put_sums(self, after: int, sums: bytes) -> None:
         self.commit(Batch([], [], [], [("sums", str(after), sums)], []))
 
-    def drop_sums_before(self, first: int) -> None:
+    def drop_purged_sums(self) -> None:
+        """Those of the blocks that no longer have their first attempt."""
+        first = self.connection.execute("SELECT min(id) FROM attempts")[0][0] or math.inf
         keys = [key for (key,) in self.connection.execute("SELECT key FROM records WHERE kind = 'sums'")]
-        if gone := [("sums", key) for key in keys if int(key) < first]:
+        if gone := [("sums", key) for key in keys if int(key) + 1 < first]:
             self.commit(Batch([], [], [], [], list(gone)))
 
     def drop_blobs(self, digests: list[str], unused_below: int) -> None:

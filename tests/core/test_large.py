@@ -114,6 +114,15 @@ def test_pings_thin_out_within_the_silence_limit_except_for_a_lease(monkeypatch)
     ] == [2, 2]
 
 
+@pytest.mark.parametrize(
+    ("inactivity", "retry", "rounds"), [(5, 2, 3), (5, 0, 2), (3, 2, 1), (1, 0, 1), (30, 2, 3)]
+)
+def test_a_calm_host_outlasts_a_lost_vector(monkeypatch, inactivity, retry, rounds):
+    monkeypatch.setattr(orders, "LARGE_CLUSTER", 1)
+    lab = Lab(toml({"inactivity_limit": inactivity, "retry_limit": retry}), "a")
+    assert orders.calm_rounds(lab.state) == rounds
+
+
 def test_a_reload_reaches_hosts_in_turns_and_nothing_starts_by_half_of_it(monkeypatch):
     monkeypatch.setattr(configure, "HOSTS_PER_TURN", 25)
     lab = large(queues={"normal": {"paused": True}, "old": {}})
@@ -121,6 +130,7 @@ def test_a_reload_reaches_hosts_in_turns_and_nothing_starts_by_half_of_it(monkey
     after = toml(queues={"normal": {"hosts": "n0"}, "new": {}}, hosts={"*": {"slots": 3}})
     lab.apply(configure.reload, lab._compiled(after))
     refitted = []
+    lab.apply(submission.submit, ADA, JobRequest(command=["x"], queue="new", hosts=["n59"], hold=True))
     while lab.state.todo.to_refit:
         refitted.append(sum(host.slots_total == 3 for host in lab.state.hosts))
         assert {status.status_of(lab.state, host) for host in lab.state.hosts} <= {"ok", "busy", "closed"}

@@ -88,7 +88,7 @@ def test_stored_sums_give_what_reading_every_attempt_gives(commit, store, histor
     store.put_sums(96, b"damaged")
     check()
     sum_up(UTC)
-    store.drop_sums_before(16)
+    store.drop_purged_sums()
     assert history.sums(0) is None and history.sums(16)
     sum_up(UTC)
     monkeypatch.setattr(history, "attempts_by_id", None)

@@ -178,10 +178,12 @@ def rounds_between_pings(state: State) -> int:
 
 
 def calm_rounds(state: State) -> int:
-    """For a host with no lease, which would count from its last vector. Few enough that one can be late."""
+    """For a host with no lease, which would count from its last vector. Few enough that one can be late, or lost."""
     if len(state.hosts) < LARGE_CLUSTER:
         return 1
-    return min(max(state.compiled.cluster.inactivity_limit - 2, 1), _MOST_CALM_ROUNDS)
+    cluster = state.compiled.cluster
+    until_lost = cluster.inactivity_limit + cluster.retry_limit
+    return max(min(cluster.inactivity_limit - 2, until_lost // 2, _MOST_CALM_ROUNDS), 1)
 
 
 def rounds_between_usage(state: State) -> int:

@@ -96,7 +96,7 @@ def check_reservation(state: State, queue: Queue, owner: Caller, project: str | 
     reservation = reservations.find(state, name)
     if not reservation.admits(owner.user, owner.groups, project, name):
         raise Refusal("forbidden", f"reservation {name} is {reservation.purpose()}, and so not for this job")
-    if not any(host in queue.hosts for host in reservations.hosts_of(state, reservation)):
+    if not any(_is_in(state, host, queue) for host in reservations.hosts_of(state, reservation)):
         raise invalid(f"queue {queue.name} has none of the hosts of reservation {name}")
 
 
@@ -279,9 +279,9 @@ def pick_hosts(
             selector = state.compiled.selector(entry)
             hosts, spelt_out = state.hosts.select(selector), not selector.globs and "@" not in entry
         hosts = [host for host in hosts if not rest or rest.matches(host.aliases)]
-        usable = [host for host in hosts if not _closed_to(host, queue, user)]
+        usable = [host for host in hosts if not _closed_to(state, host, queue, user)]
         if len(usable) < len(hosts) and (spelt_out or not usable):
-            raise next(refusal for host in hosts if (refusal := _closed_to(host, queue, user)))
+            raise next(refusal for host in hosts if (refusal := _closed_to(state, host, queue, user)))
         for host in usable:
             mentions[host] = mentions[host] + 1 if spelt_out else mentions[host] or 1
         if mentions.total() > 10 * MAX_HOSTS:
@@ -298,10 +298,17 @@ def pick_hosts(
     return tuple(picks)
 
 
-def _closed_to(host: Host, queue: Queue, user: str) -> Refusal | None:
+def _is_in(state: State, host: Host, queue: Queue) -> bool:
+    """Also where a reload has yet to reach the host."""
+    if host in state.todo.to_refit:
+        return queue.name in state.compiled.profile(host.aliases).queues
+    return host in queue.hosts
+
+
+def _closed_to(state: State, host: Host, queue: Queue, user: str) -> Refusal | None:
     if host.reach == "unavail":
         return Refusal("host_unavailable", f"{host.name} is unavail")
-    if host not in queue.hosts:
+    if not _is_in(state, host, queue):
         return invalid(f"{host.name} is not one of the hosts of queue {queue.name}")
     if host.machine.only_user not in (None, user):
         return invalid(

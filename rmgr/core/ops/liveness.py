@@ -154,7 +154,7 @@ def open_link(state: State, host: Host, link: int, hello: Hello) -> None:
     before = host.record.machine
     rebooted = before is not None and before.boot_id != hello.machine.boot_id
     if hello.machine != before:
-        host.record.machine = hello.machine
+        host.record.machine = hello.machine.shared()
         host.fit_out(host.profile)
         state.changes.hardware += 1
         state.save_host(host)

@@ -98,6 +98,7 @@ class Host:
 
     def __init__(self, record: HostRecord, round: int) -> None:
         self.record = record
+        record.machine = record.machine and record.machine.shared()
         self.name = record.name
         self.sort_key = natural_key(record.name)
         self.aliases: tuple[str, ...] = (record.name.lower(),)

@@ -58,6 +58,7 @@ class Receiver:
                 else:
                     arrived.append(datagram)
         self._wait(gather=self._hosts >= _MANY_HOSTS and len(arrived) < most)
+        self._hosts = 0
         with contextlib.suppress(Refusal):
             port = self._links.serving()
             self._hosts = len(port.signers)
