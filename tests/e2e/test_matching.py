@@ -1,5 +1,7 @@
 """Acting on jobs by filters, and changing them as they are requeued."""
 
+import sys
+
 import pytest
 
 from rmgr.client import Client, JobChanges, Matching, Refusal
@@ -7,6 +9,18 @@ from tests.e2e.lab import OTHER_USER, Refused, eventually
 
 M = 2**20
 CONFIG = '[hosts."*"]\nslots = 2\n[queues.normal]\nmax = { mem = "900M" }\n[queues.night]\n'
+# A master whose slices are of one element, and which lets another start between two.
+ONE_AT_A_TIME = """
+import asyncio, sys
+from rmgr.api import call
+from rmgr.main import main
+async def let_go(self):
+    while "1.3" not in self.state.jobs or self.state.jobs["1.3"].record.state != "running":
+        await asyncio.sleep(0.01)
+call.CHANGES_PER_TURN, call.Call._let_go = 1, let_go
+del sys.argv[0]
+main()
+"""
 
 
 def test_filters_choose_among_ones_own_jobs(lab):
@@ -100,3 +114,14 @@ def test_from_start_drops_the_checkpoint(lab):
     eventually(lambda: counts() == ["1", "2", "1", "2", "1"], counts)
     shared = lab.wait(lab.submit("false", checkpoint="ckpt"))["id"]
     assert "remove 'ckpt' there" in lab.rmgr("requeue", shared, "--from-start", status=1).stderr
+
+
+def test_a_kill_of_running_elements_in_slices_spares_those_that_start_meanwhile(lab):
+    lab.start("[hosts.a]\nslots = 2", prefix=(sys.executable, "-c", ONE_AT_A_TIME))
+    array = lab.submit(
+        "[ $RMGR_ARRAY_INDEX -gt 2 ] || exec sleep 1000; until [ -e go ]; do sleep 0.1; done", array="1-4"
+    )
+    eventually(lambda: lab.job(array)["counts"]["running"] == 2)
+    lab.rmgr("kill", "--state", "running")
+    (lab.work / "go").touch()
+    assert {k: n for k, n in lab.wait(array)["counts"].items() if n} == {"done": 2, "cancelled": 2}

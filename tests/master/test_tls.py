@@ -83,6 +83,16 @@ def test_records_cut_anywhere_and_interleaved_with_rubbish_reach_only_their_own_
     assert spoilt and all(wire.closed for wire in spoilt)
 
 
+def test_a_large_write_goes_whole():
+    wire = Wire()
+    for _ in range(30):
+        wire.step(5000)
+    wire.server.write(large := os.urandom(2**20))
+    for _ in range(70):
+        wire.step(5000)
+    assert wire.echoed == wire.message + large
+
+
 def test_last_words_reach_a_peer_that_is_still_sending():
     async def converse():
         async with listening(lambda: ServerTls(Echo(), lambda _: CONTEXT)) as address:

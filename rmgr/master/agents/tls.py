@@ -13,8 +13,8 @@ from collections.abc import Callable
 from typing import Any, Protocol, cast
 
 _RECORD_BYTES, _READ_BYTES = 2**14, 2**17
-# For the peer to read our last words. Closing with its data unread would reset the connection, and lose them.
-_FAREWELL_SECONDS = 10.0
+# For the peer to read our last words and hang up. If we did so first, it could lose what it has yet to read.
+_FAREWELL_SECONDS = 60.0
 _incoming, _outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
 # A read may complete a record of which the rest came earlier.
 _sealed, _plain = memoryview(bytearray(_READ_BYTES)), memoryview(bytearray(_READ_BYTES + 2 * _RECORD_BYTES))
@@ -119,7 +119,6 @@ class ServerTls(asyncio.BufferedProtocol, asyncio.Transport):
             with contextlib.suppress(ssl.SSLError):
                 self._tls.unwrap()
             self._socket.write(_outgoing.read())
-            self._socket.write_eof()
             self._socket.resume_reading()
             self._farewell = asyncio.get_running_loop().call_later(_FAREWELL_SECONDS, self._socket.abort)
 
