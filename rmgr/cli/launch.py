@@ -53,7 +53,7 @@ def _launch(argv: list[str]) -> int:
         "launch",
         "Inside a job, start a step: tasks over its hosts, with RMGR_RANK, RMGR_SIZE, RMGR_LOCAL_RANK,\n"
         "RMGR_HOST_RANK and RMGR_HOST_COUNT. The tasks of an MPI program are one world. Rank 0 gets the input.\n"
-        "Output is gathered by lines, and the exit status is that of the first task to fail.",
+        "The output of several tasks is gathered in whole lines. The exit status is that of the first task to fail.",
         "rmgr launch --map-by node -- ./worker",
         "[OPTIONS] -- COMMAND...",
     )

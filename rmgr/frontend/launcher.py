@@ -134,7 +134,9 @@ class Tasks:
 
     def _carry(self, task: RemoteTask, rank: int) -> None:
         lines = _Lines()
-        write: Callable[[int, bytes], None] = lines.write if self._by_lines else write_all
+        write: Callable[[int, bytes], None] = (
+            lines.write if self._by_lines and self._requests[1:] else write_all
+        )
         try:
             last = task.stream(write, 0 if rank == 0 and sys.stdin is not None else None)
             lines.finish()

@@ -66,6 +66,15 @@ def test_a_jobs_port_is_the_same_on_its_hosts_and_after_restarts(lab):
     assert lab.output(id).split() == [str(port)] * 6
 
 
+def test_a_lone_task_of_launch_gets_no_line_end_added_and_ends_with_its_reader(lab):
+    lab.start(SLOTS, HOSTS)
+    assert inside(lab, "rmgr launch -n 1 -- printf abc").stdout == "abc"
+    assert inside(lab, "rmgr launch -n 2 -- printf abc").stdout == "abc\nabc\n"
+    deaf = 'rmgr launch -n 1 -- sh -c \'trap "" PIPE; trap "touch warned" TERM; echo $$ >pid; while :; do echo y; done\''
+    gone = "while kill -0 $(cat pid) 2>/dev/null; do sleep 0.05; done"
+    assert inside(lab, f"{deaf} | head -1; {gone}").stdout == "y\n" and not (lab.work / "warned").exists()
+
+
 def test_exec_streams_both_ways_and_a_slow_reader_holds_the_task_back(lab):
     lab.start(SLOTS, HOSTS)
     data = os.urandom(5 * 2**20)
@@ -80,7 +89,8 @@ def test_exec_streams_both_ways_and_a_slow_reader_holds_the_task_back(lab):
     writer = f"while :; do head -c 65536 /dev/zero; echo >>{written.path}; done"
     lab.submit(f"rmgr exec c '{writer}' | sleep 100", pe="mpi", slots=5, hosts=list(HOSTS), env=lab.env)
     eventually(lambda: written.count() and written.stands_still())
-    assert written.count() < 32
+    # A piece of 1 MiB each: in the task's pipe, on its way, and being written.
+    assert written.count() < 3 * 16 + 4
 
 
 def test_remote_tasks_are_frozen_limited_accounted_and_killed_with_the_job(lab, cgroup):

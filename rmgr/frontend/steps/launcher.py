@@ -137,6 +137,10 @@ class Launcher:
         allow_many_sockets()
         try:
             return supervise(self._work, signals, self._react)
+        except BrokenPipeError:
+            # With nobody to read them, the runners would hold their share until the end of the grace.
+            self._kill_all()
+            raise
         finally:
             signal.alarm(0)
             self._terminal.restore()
@@ -231,7 +235,7 @@ class Launcher:
             "hosts": [host["name"] for host in step["hosts"]],
             "hosts_of_ranks": [rank.host_rank for rank in self.ranks] if pmi else [],
             "label": self.label,
-            "by_lines": self.by_lines,
+            "by_lines": self.by_lines and size > 1,
             "append": self.append,
             "terminal": list(window_size().values()) if self.pty else None,
             "ranks": [
