@@ -70,7 +70,8 @@ def test_a_lone_task_of_launch_gets_no_line_end_added_and_ends_with_its_reader(l
     lab.start(SLOTS, HOSTS)
     assert inside(lab, "rmgr launch -n 1 -- printf abc").stdout == "abc"
     assert inside(lab, "rmgr launch -n 2 -- printf abc").stdout == "abc\nabc\n"
-    deaf = 'rmgr launch -n 1 -- sh -c \'trap "" PIPE; trap "touch warned" TERM; echo $$ >pid; while :; do echo y; done\''
+    task = 'trap "" PIPE; trap "touch warned" TERM; echo $$ >pid; while :; do echo y; done'
+    deaf = f"rmgr launch -n 1 -- sh -c '{task}'"
     gone = "while kill -0 $(cat pid) 2>/dev/null; do sleep 0.05; done"
     assert inside(lab, f"{deaf} | head -1; {gone}").stdout == "y\n" and not (lab.work / "warned").exists()
 
