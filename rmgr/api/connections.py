@@ -85,6 +85,8 @@ class ClientConnection(web.RequestHandler):
         self._connections = connections
         # Its user id or relaying host, while it is unauthenticated.
         self._origin: int | str | None = None
+        # On the master's own socket.
+        self.local_uid: int | None = None
         self._holders: list[Holder] = []
         self._serving: asyncio.Task[Any] | None = None
         self._is_reading = False
@@ -94,7 +96,7 @@ class ClientConnection(web.RequestHandler):
         if relayed := transport.get_extra_info(RELAYED):
             self._origin = relayed.host
         elif (own := transport.get_extra_info("socket")).family == socket.AF_UNIX:
-            self._origin = peer_uid(own)
+            self._origin = self.local_uid = peer_uid(own)
         if self._origin is not None:
             self.quotas.connections += 1
             self._connections.add_unauthenticated(self._origin, self)

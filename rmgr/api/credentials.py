@@ -11,7 +11,6 @@ from __future__ import annotations
 import base64
 import hmac
 import secrets
-import socket
 from collections.abc import Callable
 from functools import partial
 from typing import Literal, cast
@@ -20,13 +19,14 @@ import msgspec
 from aiohttp import web
 from msgspec import Struct, field
 
+from rmgr.api.connections import connection_of
 from rmgr.core.ops import access, tokens
 from rmgr.core.ops.access import Caller
 from rmgr.master.agents.relay import RELAYED, Relayed
 from rmgr.master.master import Master
 from rmgr.master.term import Term
 from rmgr.model.errors import Refusal
-from rmgr.system.accounts import LookupFailed, peer_uid
+from rmgr.system.accounts import LookupFailed
 
 Purpose = Literal["link", "session"]
 _SESSION_PREFIX = "rmgr-session."
@@ -115,11 +115,10 @@ async def credential_of(master: Master, term: Term, request: web.Request) -> Cre
     relayed: Relayed | None = transport.get_extra_info(RELAYED) if transport else None
     if relayed:
         return ByAgent(relayed.host, relayed.key_digest, relayed.user)
-    connection = transport.get_extra_info("socket") if transport else None
-    if not connection or connection.family != socket.AF_UNIX:
+    if (uid := connection_of(request).local_uid) is None:
         return None
     try:
-        account = await master.accounts.get(peer_uid(connection))
+        account = master.accounts.remembered(uid) or await master.accounts.get(uid)
     except LookupFailed as failure:
         raise Refusal("lookup_failed", str(failure)) from None
     return BySocket(account.name) if account else None

@@ -218,7 +218,7 @@ def serve(master: Master, route: Route) -> Callable[[web.Request], Awaitable[web
             return await answer(request, term, caller, holder)
         ASKER.set(holder)
         with connection.serving(caller, route.method == "GET", is_urgent, "wait" in request.query):
-            connection.quotas.count_request(holder._replace(urgent=is_urgent))
+            connection.quotas.count_request(Holder(holder.name, is_urgent))
             return await _send(request, await answer(request, term, caller, holder), holder)
 
     async def answer(request: web.Request, term: Term, caller: Caller, holder: Holder) -> web.StreamResponse:

@@ -6,6 +6,7 @@ from rmgr.core import work
 from rmgr.core.jobs import orders
 from rmgr.core.ops import configure, liveness, membership, submission
 from rmgr.core.scheduler import fit
+from rmgr.core.scheduler.walk import Walk
 from rmgr.core.state import hosts, status
 from rmgr.model.requests import JobRequest
 from rmgr.wire.messages import Ping, Settings
@@ -47,6 +48,27 @@ def test_no_turn_looks_at_every_host(monkeypatch):
         lab.cluster.settle(lab.now)
     assert sum(looks) > 3 * COUNT and max(looks) < COUNT / 2
     assert [bool(job.record.parts) for job in jobs] == [False, False, False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("tables", "array", "running"),
+    [
+        ({}, "1-500", 2 * COUNT),
+        ({}, "1-500%7", 7),
+        ({"queues": {"normal": {"max_running": 9}}}, "1-500", 9),
+        ({"limits": {"ada": {"total": {"slots": 11}}}}, "1-500", 11),
+        ({"queues": {"normal": {"hosts": "n[5-40]"}}}, "1-500", 72),
+    ],
+)
+def test_jobs_started_in_a_row_go_where_they_would_one_by_one(monkeypatch, tables, array, running):
+    def placed():
+        lab = large(**tables)
+        lab.submit(array=array)
+        return {id: host.name for host in lab.state.hosts for id in host.jobs}
+
+    in_a_row = placed()
+    monkeypatch.setattr(Walk, "is_alone", lambda _: False)
+    assert len(in_a_row) == running and in_a_row == placed()
 
 
 def test_the_one_host_that_fits_is_found_and_so_is_the_next_to_come_free():

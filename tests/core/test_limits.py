@@ -268,3 +268,12 @@ def test_holding_elements_keeps_max_jobs_per_user():
         with suppress(Refusal):
             lab.act(actions.hold, f"{array}.{n}")
     assert lab.state.holdings["ada"].jobs <= 5
+
+
+def test_a_request_like_an_earlier_one_is_judged_by_its_own_user_and_todays_configuration():
+    lab = Lab(toml(limits={"bob": {"total": {"slots": 1}}}))
+    lab.submit(slots=2)
+    with pytest.raises(Refusal, match=r"limits\.bob"):
+        lab.submit(BOB, slots=2)
+    lab.reload(toml(queues={"normal": {"default": {"time": "1h"}}}))
+    assert lab.record(lab.submit(slots=2)).needs.time == 3600

@@ -178,7 +178,10 @@ def watch(state: State, job: Job, known: Known | None = None) -> None:
         state.watchlist.add(Node(condition, job, known), known)
     else:
         state.watchlist.remove(job)
-    follow(state, job, job.positions())
+    if condition or job.array:
+        follow(state, job, job.positions())
+    elif pending.is_waiting(job):
+        pending.reconsider(state, job)
 
 
 def follow(state: State, job: Job, scope: RangeSet) -> int:

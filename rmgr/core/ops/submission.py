@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from operator import attrgetter
 from posixpath import basename
 
 import msgspec
@@ -19,7 +20,7 @@ from rmgr.model import limits, rows
 from rmgr.model.conditions import parse_condition
 from rmgr.model.errors import Refusal, invalid, quoted
 from rmgr.model.features import required_by
-from rmgr.model.fields import Placement, Process
+from rmgr.model.fields import Placement, Process, fields_of
 from rmgr.model.folders import check_own_folder
 from rmgr.model.images import check_image
 from rmgr.model.kinds import Rows
@@ -35,6 +36,8 @@ _SECRET_ENTRIES = tuple(f"{name}=".encode() for name in limits.SECRET_VARIABLES)
 # Linux refuses to pass a longer string to a program.
 MAX_STRING_BYTES = 128 * 1024 - 1
 _IMPLY_RERUNNABLE = ("retries", "checkpoint", "move_after")
+_MOST_ADMITTED = 256
+_what_it_needs = attrgetter(*fields_of(Placement), "use")
 _encode_sorted = msgspec.msgpack.Encoder(order="sorted").encode
 
 
@@ -132,8 +135,18 @@ def _admit(
     admission.check_room(state, queue, caller, project, jobs)
     if request.reservation:
         admission.check_reservation(state, queue, caller, project, request.reservation)
+    # A workflow sends thousands alike. Without a list of hosts, the verdict rests on the configuration alone.
+    admitted = state.compiled.admitted
+    key = queue.name, caller.user, caller.groups, project, _encode_sorted(_what_it_needs(request))
+    if not request.hosts and key in admitted:
+        return admitted[key]
     needs = _needs(state, queue, caller, request)
-    return Choice(queue.name, needs, admission.check_needs(state, queue, caller, project, needs))
+    choice = Choice(queue.name, needs, admission.check_needs(state, queue, caller, project, needs))
+    if not request.hosts:
+        if len(admitted) >= _MOST_ADMITTED:
+            admitted.clear()
+        admitted[key] = choice
+    return choice
 
 
 def _completed(state: State, launch: Launch, requires: tuple[str, ...], choice: Choice) -> Choice:

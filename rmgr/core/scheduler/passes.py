@@ -9,6 +9,7 @@ A pass that has used up a turn's looks at hosts stops, and begins again in the n
 from __future__ import annotations
 
 from collections import defaultdict
+from itertools import islice
 
 from rmgr.core.jobs import attempts, dependencies, ledger, lifecycle, pending, revisions
 from rmgr.core.scheduler import preempt
@@ -19,7 +20,7 @@ from rmgr.core.scheduler.finder import Finder, OutOfLooks
 from rmgr.core.scheduler.hold import BackfillHold
 from rmgr.core.scheduler.locality import nearer_its_files
 from rmgr.core.scheduler.memo import Forecast, Memo, PassProgress
-from rmgr.core.scheduler.place import cap_in_the_way, limits_may_be_the_cause, queue_obstacle
+from rmgr.core.scheduler.place import cap_in_the_way, limits_may_be_the_cause, place, queue_obstacle
 from rmgr.core.scheduler.preempt import Victim
 from rmgr.core.scheduler.walk import Walk
 from rmgr.core.state.classes import Cap, JobClass
@@ -99,12 +100,32 @@ class _Pass:
             if self.lent:
                 self._return_slots(klass.queue.config.priority)
             if self._try_first(klass) and klass.size:
-                walk.try_again()
+                if klass.is_plain and walk.is_alone() and not (self.holds or self.limited or self.lent):
+                    self._start_alike(klass)
+                if klass.size:
+                    walk.try_again()
             if self.starts >= MAX_STARTS_PER_PASS or self.line_changed:
                 return True
             if self.holds and self._all_is_reserved():
                 break
         return False
+
+    def _start_alike(self, klass: JobClass) -> None:
+        """Further jobs of a class that nothing competes with, for as long as each has room on the next open host."""
+        state = self.state
+        takes_the_first = not (klass.is_choosy or klass.picks or state.reservations)
+        if not takes_the_first or klass.has_few_hosts() or self.memo.of(klass).shortlist:
+            return
+        while klass.size and self.starts < MAX_STARTS_PER_PASS and not self.line_changed:
+            job = klass.first()
+            if (
+                pending.array_limit(job)
+                or state.start_faults.troubled(job) != klass.key.troubled
+                or state.watchlist.is_behind()
+                or not (placement := place(state, klass, islice(state.open_hosts, 1)))
+            ):
+                return
+            self._start(klass, job, placement, [])
 
     def _all_is_reserved(self) -> bool:
         """Without backfill, a host that is reserved takes no later job."""

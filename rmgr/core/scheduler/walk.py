@@ -71,6 +71,10 @@ class Walk:
                 return klass
         return None
 
+    def is_alone(self) -> bool:
+        """The current class has no other before or behind it."""
+        return not (self._ahead or self._aside)
+
     def try_again(self) -> None:
         """The current class has a new first job."""
         assert self._current

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -13,6 +13,7 @@ from rmgr.model.config import Config, HostConfig, QueueConfig, index_table, voca
 from rmgr.model.configfile import parse_cpus
 from rmgr.model.hostnames import Selector
 from rmgr.model.notices import Destinations
+from rmgr.model.records import Choice
 from rmgr.policy.rules import Calm, Rulebook, Rules
 
 OrderHosts = Callable[[dict[str, Any], list[dict[str, Any]]], Any]
@@ -78,6 +79,8 @@ class CompiledConfig:
         selectors = [*self._tables, *self._queues.values(), *self._probes.values(), *self._modes.values()]
         selectors += [self.selector(text) for text in config.groups.values()]
         self.named_hosts = {name for selector in selectors if selector for name in selector.names}
+        # What submissions have lately asked for and been granted.
+        self.admitted: dict[Hashable, Choice] = {}
         self._profiles: dict[tuple[object, ...], Profile] = {}
 
     def selector(self, text: str) -> Selector:

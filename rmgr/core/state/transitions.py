@@ -74,8 +74,11 @@ def shown_as(current: InternalState) -> JobState:
     return "pending" if current == "waiting" or current == "starting" else current
 
 
+_SHOWN = {(old, event): shown_as(new) for old, moves in TRANSITIONS.items() for event, new in moves.items()}
+
+
 def after(record: JobRecord, event: JobEvent) -> JobState:
     current = internal_state(record)
-    if event not in TRANSITIONS[current]:
+    if (new := _SHOWN.get((current, event))) is None:
         raise InvalidTransition(f"job {record.id} is {current}, so it cannot {event}")
-    return shown_as(TRANSITIONS[current][event])
+    return new

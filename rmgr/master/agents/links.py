@@ -78,7 +78,7 @@ class AgentLinks:
 
 class AgentConnection:
     __slots__ = (
-        "_asked", "_http", "_joining", "_link", "_links", "_nonce", "_questions", "_reader", "_transport",
+        "_asked", "_http", "_is_behind", "_joining", "_link", "_links", "_nonce", "_questions", "_reader", "_transport",
         "_unhurried",
     )  # fmt: skip
 
@@ -95,6 +95,7 @@ class AgentConnection:
         self._asked = 0
         self._nonce = b""
         self._unhurried = b""
+        self._is_behind = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:
         self._transport = transport
@@ -120,10 +121,12 @@ class AgentConnection:
             port.link_closed(number)
 
     def pause_writing(self) -> None:
+        self._is_behind = True
         if self._http:
             self._http.pause_writing()
 
     def resume_writing(self) -> None:
+        self._is_behind = False
         if self._http:
             self._http.resume_writing()
 
@@ -131,12 +134,15 @@ class AgentConnection:
         if self._http:
             self._http.data_received(bytes(data))
             return
-        self._reader.feed(data)
+        reader = self._reader
+        reader.feed(data)
         while not self._transport.is_closing() and not self._http:
             try:
-                if (message := self._reader.next()) is None:
+                if (message := reader.next()) is None:
                     break
                 self._take(message) if self._link else self._greet(message)
+                if not reader.buffered():
+                    break
             except (MalformedFrame, OversizedFrame) as error:
                 oversized = isinstance(error, OversizedFrame)
                 self._links.drop("frame", "oversized" if oversized else "malformed", self._peer)
@@ -148,11 +154,10 @@ class AgentConnection:
             self._links.count_unauthenticated(self, self._reader.buffered())
 
     def send(self, messages: Iterable[wire.Message]) -> None:
-        if not self._transport.is_closing():
-            self._transport.write(frames(messages) + self._unhurried)
-            self._unhurried = b""
-            if self._transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
-                self.close()
+        self._transport.write(frames(messages) + self._unhurried)
+        self._unhurried = b""
+        if self._is_behind and self._transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
+            self.close()
 
     def send_with_next(self, messages: Iterable[wire.Message]) -> None:
         self._unhurried += frames(messages)

@@ -101,15 +101,15 @@ class ServerTls(asyncio.BufferedProtocol, asyncio.Transport):
         self._inner.resume_writing()
 
     def write(self, data: bytes | bytearray | memoryview) -> None:
-        if data and not self.is_closing():
-            try:
-                self._tls.write(data)
-            except ssl.SSLError:
-                self.abort()
-            finally:
-                sealed = _outgoing.read()
-            if not self._closing:
-                self._socket.write(sealed)
+        if not data or self._closing or self._socket.is_closing():
+            return
+        try:
+            self._tls.write(data)
+        except ssl.SSLError:
+            _outgoing.read()
+            self.abort()
+        else:
+            self._socket.write(_outgoing.read())
 
     def close(self) -> None:
         if not self._is_open:
