@@ -72,9 +72,9 @@ async def serving(options: Options, bind: Callable[[int | None], Listeners]) -> 
         stack.push_async_callback(master.step_down)
         assert runner.server
         new_http = Connections(master, runner.server).new
-        tls = master.certificates.context
+        tls, read = master.certificates.context, master.read
         links = AgentLinks(
-            lambda: TermPort(master.serving(), master.read),
+            lambda: TermPort(master.serving(), read),
             master.authority.certificate,
             new_http,
             master.dropped,

@@ -40,6 +40,11 @@ def _cards(machine: Machine, configured: int | None) -> Mapping[str, Card]:
     return {uuid: described.get(uuid) or Card(uuid) for uuid in uuids} or NOTHING
 
 
+def _one_copy(name: str, kept: str) -> str:
+    """Most names are short and in lower case already."""
+    return kept if name == kept else name
+
+
 class Host:
     __slots__ = (
         "admits",
@@ -101,7 +106,7 @@ class Host:
         record.machine = record.machine and record.machine.shared()
         self.name = record.name
         self.sort_key = natural_key(record.name)
-        self.aliases: tuple[str, ...] = (record.name.lower(),)
+        self.aliases: tuple[str, ...] = (_one_copy(record.name.lower(), record.name),)
         self.controlled = ControlledHost(record.name)
         self.controlled.locks = record.locks
         self.lock_deadlines: dict[str, float] = {}
@@ -315,9 +320,9 @@ class HostTable:
         return self._by_short_name.get(short_name(name), [])
 
     def add(self, host: Host) -> None:
-        self._by_name[host.name.lower()] = host
+        self._by_name[host.aliases[0]] = host
         insort(self._ordered, host, key=lambda each: each.sort_key)
-        self._by_short_name.setdefault(short_name(host.name), []).append(host)
+        self._by_short_name.setdefault(_one_copy(short_name(host.name), host.aliases[0]), []).append(host)
         self._renamed(host.name)
 
     def remove(self, host: Host) -> None:
@@ -331,7 +336,7 @@ class HostTable:
         namesakes = self.namesakes(name)
         for host in namesakes:
             short = (short_name(name),) if len(namesakes) == 1 else ()
-            host.aliases = tuple(dict.fromkeys((host.name.lower(), *short)))
+            host.aliases = tuple(dict.fromkeys((host.aliases[0], *short)))
 
     def look_up(self, name: str) -> Host | None:
         if host := self.exactly(name):
