@@ -18,7 +18,7 @@ from rmgr.model.errors import Refusal
 from rmgr.model.features import FEATURES
 from rmgr.model.records import Machine
 from rmgr.model.requests import LockHostsRequest, UnlockHostsRequest
-from rmgr.system import daemon
+from rmgr.system import daemon, heap
 from rmgr.system.accounts import Account, Accounts, own_name
 from rmgr.system.sockets import SOCKET_NAME, boot_id
 from rmgr.wire import messages as wire
@@ -126,6 +126,7 @@ class Agent:
                 daemon.tell_systemd_started()
                 tasks.create_task(self._run_rounds())
                 tasks.create_task(self._disks.run())
+                tasks.create_task(heap.trim_now_and_then())
                 try:
                     await self._membership.stay_linked(self._hold_link)
                 finally:

@@ -30,7 +30,7 @@ from rmgr.model.errors import Refusal
 from rmgr.model.hostnames import Selector
 from rmgr.policy import syntax
 from rmgr.store.database import StoreError
-from rmgr.system import daemon
+from rmgr.system import daemon, heap
 from rmgr.system.sockets import SOCKET_NAME
 
 _COLLECT_EVERY_SECONDS, _LOOK_EVERY_SECONDS = 6 * 3600.0, 5.0
@@ -96,6 +96,7 @@ async def serving(options: Options, bind: Callable[[int | None], Listeners]) -> 
         stack.callback(asyncio.create_task(master.keep_leading()).cancel)
         stack.callback(asyncio.create_task(master.keep_certificates()).cancel)
         stack.callback(asyncio.create_task(_collect_now_and_then(master)).cancel)
+        stack.callback(asyncio.create_task(heap.trim_now_and_then()).cancel)
         yield master
 
 
