@@ -366,7 +366,7 @@ class Agent:
     # For the local socket.
 
     def is_linked(self) -> bool:
-        return self._link is not None and self._link.welcomed
+        return self._linked_to() is not None
 
     def condition(self) -> Condition:
         keeper = self._keeper.hello

@@ -50,14 +50,18 @@ class LockBook(Struct):
         return tuple(filter(None, by_author.values()))
 
 
+def rulebook_of(settings: Settings) -> Rulebook:
+    indices = {index.name: index for index in settings.indices}
+    return Rulebook(indices, settings.kinds, ZoneInfo(settings.timezone), settings.control_interval)
+
+
 class Guard:
     """Made when the link is lost, and dropped when it is back."""
 
     def __init__(self, host: str, settings: Settings) -> None:
         self._settings = settings
-        indices = {index.name: index for index in settings.indices}
-        self._book = Rulebook(indices, settings.kinds, ZoneInfo(settings.timezone), settings.control_interval)
-        self._shared = [name for name, index in indices.items() if index.shared]
+        self._book = rulebook_of(settings)
+        self._shared = [index.name for index in settings.indices if index.shared]
         self._host = ControlledHost(host)
         self._host.facts, self._host.live = settings.facts, True
         self._host.owner_rules = timed_rules(settings.owner_rules, float(settings.facts.get("ncpus", 1)))

@@ -6,10 +6,10 @@ Only those are left out on which the master could not act, so a threshold is act
 from __future__ import annotations
 
 import math
-from zoneinfo import ZoneInfo
 
-from rmgr.policy.rules import Calm, Rulebook, Rules
+from rmgr.policy.rules import Calm, Rules
 from rmgr.wire.messages import Settings, Vector
+from rmgr_agent.guard import rulebook_of
 
 # A vector with news is followed by another, in case it is lost.
 _COPIES = 2
@@ -17,8 +17,7 @@ _COPIES = 2
 
 class Pace:
     def __init__(self, settings: Settings) -> None:
-        indices, host = {index.name: index for index in settings.indices}, settings.host
-        book = Rulebook(indices, settings.kinds, ZoneInfo(settings.timezone), settings.control_interval)
+        book, host = rulebook_of(settings), settings.host
         self._calm = Calm([Rules(book, queue, host) for queue in settings.queues.values()])
         self._settings = settings
         loads = [load for load in (host.ideal_load, host.max_load) if load is not None]

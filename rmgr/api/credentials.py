@@ -118,7 +118,7 @@ async def credential_of(master: Master, term: Term, request: web.Request) -> Cre
     if (uid := connection_of(request).local_uid) is None:
         return None
     try:
-        account = master.accounts.remembered(uid) or await master.accounts.get(uid)
+        account = await master.accounts.get(uid)
     except LookupFailed as failure:
         raise Refusal("lookup_failed", str(failure)) from None
     return BySocket(account.name) if account else None

@@ -11,7 +11,7 @@ from aiohttp import web
 from msgspec import Meta
 
 from rmgr.api.call import Call, Query
-from rmgr.api.routing import Routes
+from rmgr.api.routing import BYTES, Routes
 from rmgr.core.ops import access
 from rmgr.core.ops.submission import check_strings, check_variables
 from rmgr.core.state.hosts import Host
@@ -24,7 +24,6 @@ from rmgr.model.records import JobRecord
 from rmgr.wire import messages as wire
 
 routes = Routes()
-_BYTES = "application/octet-stream"
 # TLS encrypts each write at once, and a lock must not wait for that.
 _SLICE_BYTES = 64 * 2**10
 _CALL_BACK_SECONDS, _LOOK_SECONDS = 15.0, 1.0
@@ -102,7 +101,7 @@ async def start_shell(call: Call, id: str, body: requests.ShellRequest) -> views
     return views.Task(task, host.name)
 
 
-@routes.add("POST", "/v1/jobs/{id}/ports/{port}", media=_BYTES, takes=_BYTES)
+@routes.add("POST", "/v1/jobs/{id}/ports/{port}", media=BYTES, takes=BYTES)
 async def connect_to_port(call: Call, id: str, port: str, query: HostQuery) -> web.StreamResponse:
     """Connect to a port on the loopback of a running job's host.
 
@@ -131,7 +130,7 @@ async def connect_to_port(call: Call, id: str, port: str, query: HostQuery) -> w
         tunnel.over.set()
 
 
-@routes.add("POST", "/v1/tunnels/{secret}", media=_BYTES, takes=_BYTES)
+@routes.add("POST", "/v1/tunnels/{secret}", media=BYTES, takes=BYTES)
 async def call_back(call: Call, secret: str, query: TunnelQuery) -> web.StreamResponse:
     """The other end of a connection to a port.
 
@@ -150,7 +149,7 @@ async def call_back(call: Call, secret: str, query: TunnelQuery) -> web.StreamRe
 
 
 def _new_response() -> web.StreamResponse:
-    response = web.StreamResponse(headers={"Content-Type": _BYTES, "Cache-Control": "no-store"})
+    response = web.StreamResponse(headers={"Content-Type": BYTES, "Cache-Control": "no-store"})
     response.force_close()
     return response
 

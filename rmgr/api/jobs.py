@@ -81,7 +81,7 @@ async def submit(call: Call, body: requests.JobRequest) -> views.Job:
             id = enter(refs[body.snapshot])
     else:
         id = enter()
-    return await shown(call, call.term.state.jobs.get(id) or await call.job(id))
+    return await shown(call, await call.job(id))
 
 
 @routes.add("GET", "/v1/jobs", dashboard=True)

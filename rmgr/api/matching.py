@@ -56,7 +56,7 @@ async def candidates(
 
 
 async def kill_in_turns(call: Call, job: Job, step: str = "", states: Collection[str] = ()) -> None:
-    members = [member for member in job.members() if not states or member.record.state in states]
+    members = actions.members_in(job, states)
     # Elements may start between two slices. They go with the last, unless what was pending is to be spared.
     takes_the_rest = not states or "pending" in states
 

@@ -19,8 +19,7 @@ def latest(call: Serving, job: Job) -> Job:
 async def shown(call: Call, job: Job) -> views.Job:
     """After the scheduler has had its turn."""
     await call.term.committed()
-    if not job.controlled:
-        await learn_fits(call, [job])
+    await learn_fits(call, [job])
     row = await row_of(call, job.record)
     return job_view(call.state, latest(call, job), row)
 

@@ -1,9 +1,12 @@
 """The C library's heap."""
 
+from functools import cache
+
 _LARGEST_BUFFER_BYTES = 4 * 2**20
 _TRIM_SECONDS = 30.0
 
 
+@cache
 def reuse_large_buffers() -> None:
     """Or each piece of a stream lands on fresh pages, whose faults cost more than all that is done with it.
 

@@ -31,7 +31,7 @@ def with_members(job: Job) -> list[Job]:
     return [job, *job.members()] if job.array else [job]
 
 
-def _members_in(job: Job, states: Collection[str]) -> list[Job]:
+def members_in(job: Job, states: Collection[str]) -> list[Job]:
     return [member for member in job.members() if not states or member.record.state in states]
 
 
@@ -48,7 +48,7 @@ def kill(
         return
     job = lookup.as_own_job(state, job)
     reason = Reason("killed", by=caller.user)
-    members = _members_in(job, states) if only is None else [it for it in only if _is_live_in(it, states)]
+    members = members_in(job, states) if only is None else [it for it in only if _is_live_in(it, states)]
     if job.array and (not states or "pending" in states):
         lifecycle.drop_unstarted(state, job, job.positions(), reason)
     for member in members:
@@ -67,7 +67,7 @@ def signal(
     to: Audience | None = None,
 ) -> None:
     access.require_owner(caller, job.record, "signal")
-    started = [m for m in _members_in(job, states) if m.controlled and m.record.started_at is not None]
+    started = [m for m in members_in(job, states) if m.controlled and m.record.started_at is not None]
     if not started and not job.record.finished:
         raise Refusal("conflict", f"job {job.id} has not started, so it has no process to signal")
     for part in (part for member in started for part in member.record.parts):

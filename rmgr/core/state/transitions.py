@@ -74,11 +74,8 @@ def shown_as(current: InternalState) -> JobState:
     return "pending" if current == "waiting" or current == "starting" else current
 
 
-_SHOWN = {(old, event): shown_as(new) for old, moves in TRANSITIONS.items() for event, new in moves.items()}
-
-
 def after(record: JobRecord, event: JobEvent) -> JobState:
     current = internal_state(record)
-    if (new := _SHOWN.get((current, event))) is None:
+    if event not in TRANSITIONS[current]:
         raise InvalidTransition(f"job {record.id} is {current}, so it cannot {event}")
-    return new
+    return shown_as(TRANSITIONS[current][event])

@@ -36,12 +36,12 @@ class Receiver:
 
     def _wait(self, gather: bool) -> None:
         if gather:
+            if not self._is_gathering:
+                self._loop.remove_reader(self._socket)
             self._loop.call_later(_GATHER_SECONDS, self._read)
-        if gather != self._is_gathering:
-            self._is_gathering = gather
-            self._loop.remove_reader(self._socket) if gather else self._loop.add_reader(
-                self._socket, self._read
-            )
+        elif self._is_gathering:
+            self._loop.add_reader(self._socket, self._read)
+        self._is_gathering = gather
 
     def _read(self) -> None:
         if self._socket.fileno() < 0:
