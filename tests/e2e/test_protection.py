@@ -34,6 +34,24 @@ def test_jobs_take_idle_time_unless_their_queue_says_otherwise_and_are_killed_fi
     assert (policy, score) == (str(os.SCHED_OTHER), "1000") and disk != "idle"
 
 
+def test_a_job_has_a_longer_slice_than_the_owners_programs_and_keeps_its_nice(lab):
+    # sched_getattr, whose fourth word is the slice.
+    ask = (
+        "import ctypes, os, struct; found = ctypes.create_string_buffer(48); "
+        'ctypes.CDLL(None).syscall(315, 0, found, 48, 0); print(os.nice(0), struct.unpack("6Q", found)[3])'
+    )
+    usual = os.uname().machine == "x86_64" and int(
+        subprocess.check_output([sys.executable, "-c", ask]).split()[1]
+    )
+    if not usual:
+        pytest.skip("this kernel has no slices for single processes, or numbers its calls otherwise")
+    lab.background = True
+    lab.start("[queues.normal]\nnice = 7")
+    lab.wait(job := lab.submit(f"{sys.executable} -c '{ask}'"))
+    nice, slice = map(int, lab.output(job).split())
+    assert nice == os.nice(0) + 7 and slice > usual
+
+
 @pytest.mark.parametrize("user", [None, OTHER_USER])
 def test_every_session_of_a_job_is_light_and_weighs_by_its_slots(lab, user):
     require_root()

@@ -24,6 +24,11 @@ _MACHINE = os.uname().machine if struct.calcsize("P") == 8 else ""
 # The numbers of ioprio_set and kcmp.
 _SET_IO_PRIORITY = {"x86_64": 251, "aarch64": 30, "riscv64": 30, "ppc64le": 273, "s390x": 282}.get(_MACHINE)
 _COMPARE = {"x86_64": 312, "aarch64": 272, "riscv64": 272, "ppc64le": 354, "s390x": 343}.get(_MACHINE)
+# The number of sched_setattr.
+_SET_SCHEDULING = {"x86_64": 314, "aarch64": 274, "riscv64": 274, "ppc64le": 355, "s390x": 345}.get(_MACHINE)
+_SCHEDULING = struct.Struct("IIQiIQQQ")
+# Just over the longest that the kernel gives by default.
+_LONG_SLICE_NANOSECONDS = 4_000_000
 _ADDRESS_SPACES = 1
 _OF_A_PROCESS, _IDLE_IO = 1, 3 << 13
 _NO_PRIORITY = os.sched_param(0)
@@ -55,6 +60,11 @@ def take_idle_time() -> None:
     """This process and its descendants get only the CPU and disk time that nothing else wants."""
     if _SET_IO_PRIORITY:
         _libc.syscall(_SET_IO_PRIORITY, _OF_A_PROCESS, 0, _IDLE_IO)
+    if _SET_SCHEDULING:
+        # From another session, a task that wakes is sure to preempt only one whose slice is longer (Linux 6.12).
+        nice = os.getpriority(os.PRIO_PROCESS, 0)
+        asked = _SCHEDULING.pack(_SCHEDULING.size, os.SCHED_BATCH, 0, nice, 0, _LONG_SLICE_NANOSECONDS, 0, 0)
+        _libc.syscall(_SET_SCHEDULING, 0, asked, 0)
     try:
         os.sched_setscheduler(0, os.SCHED_IDLE, _NO_PRIORITY)
     except OSError:
