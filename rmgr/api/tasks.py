@@ -17,7 +17,7 @@ from rmgr.core.ops.submission import check_strings, check_variables
 from rmgr.core.state.hosts import Host
 from rmgr.model import requests, views
 from rmgr.model.errors import Refusal, invalid, quoted
-from rmgr.model.limits import MAX_COMMAND_BYTES
+from rmgr.model.limits import MAX_COMMAND_BYTES, MAX_PIECES_UNDER_WAY
 from rmgr.model.records import JobRecord
 from rmgr.wire import messages as wire
 
@@ -30,6 +30,14 @@ class OutputQuery(Query):
         int, Meta(ge=0, le=2**62, description="The `sequence` of the piece before, which this releases.")
     ] = 0
     wait: Annotated[Wait, Meta(description="The most seconds to wait for output.")] = 0.0
+    ahead: Annotated[
+        int,
+        Meta(
+            ge=0,
+            lt=MAX_PIECES_UNDER_WAY,
+            description="How many pieces, which are on their way, to pass over.",
+        ),
+    ] = 0
 
 
 def garbled(host: Host) -> Refusal:
@@ -94,7 +102,8 @@ async def read_output(call: Call, id: str, task: str, query: OutputQuery) -> vie
     `stderr` in their place, and then their bytes.
     """
     host, job, attempt = await _locate(call, id, task)
-    reply = await call.ask(host, wire.ReadTask(job, attempt, task, query.after, query.wait), query.wait)
+    question = wire.ReadTask(job, attempt, task, query.after, query.wait, query.ahead)
+    reply = await call.ask(host, question, query.wait)
     if reply.output is None:
         raise garbled(host)
     if call.request.headers.get("Accept") == BYTES:

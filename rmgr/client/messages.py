@@ -13,7 +13,7 @@ from rmgr.model.limits import MAX_BODY_BYTES
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Callable, Mapping
     from typing import Any
 
     from rmgr.client.discovery import Endpoint
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _UNRESERVED = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-._~")
 _MAX_HEAD_BYTES = 2**16
+_LARGE_BYTES, _MOST_FILLED_BYTES = 2**16, 2**23
 
 
 class NotHttp(OSError):
@@ -136,6 +137,19 @@ class Reply:
                 self.complete = self._length is not None and len(self.body) >= self._length
         except (ValueError, IndexError):
             raise NotHttp(0, "its answer is not HTTP") from None
+
+    def fill(self, read_into: Callable[[memoryview], int]) -> None:
+        """Reads the rest of a large body straight into its place, where its length is known."""
+        start, length = len(self.body), self._length
+        if length and not self._chunked and start + _LARGE_BYTES < length <= _MOST_FILLED_BYTES:
+            body = bytearray(length)
+            body[:start] = self.body
+            rest = memoryview(body)[start:]
+            while rest and (count := read_into(rest)):
+                rest = rest[count:]
+            if rest:
+                self.feed(b"")
+            self.body, self.complete = body, True
 
     def _read_head(self) -> None:
         end = self._unread.find(b"\r\n\r\n")

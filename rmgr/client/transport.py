@@ -166,6 +166,8 @@ def _converse(link: _socket.socket, call: Call, tries: Tries, streaming: bool) -
     reply = Reply()
     reply.feed(_first_bytes(link, call.held_seconds, tries))
     link.settimeout(call.held_seconds + REPLY_SECONDS)
+    if not streaming:
+        reply.fill(link.recv_into)
     while not (reply.complete or (streaming and reply.status == 200)):
         reply.feed(link.recv(READ_BYTES))
     return reply

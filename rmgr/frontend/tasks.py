@@ -15,6 +15,7 @@ from contextlib import suppress
 from rmgr.client.messages import Call, Reply, path_of
 from rmgr.client.transport import Connection
 from rmgr.frontend.outage import impatient
+from rmgr.frontend.readahead import ReadAhead
 from rmgr.model.errors import Refusal
 from rmgr.model.limits import MAX_CHUNK_BYTES
 from rmgr.system.heap import reuse_large_buffers
@@ -91,10 +92,12 @@ def _piece_in(reply: Reply) -> Json:
         # From a master that has yet to be upgraded.
         piece = reply.json()
         return piece | {name: a2b_base64(piece[name]) for name in ("stdout", "stderr")}
-    start, body = reply.body.index(b"\n") + 1, memoryview(reply.body)
-    head: Json = json.loads(reply.body[:start])
-    split = start + head["stdout"]
-    return head | {"stdout": body[start:split], "stderr": body[split:]}
+    body, start = reply.body, reply.body.index(b"\n") + 1
+    head: Json = json.loads(body[:start])
+    stderr = body[start + head["stdout"] :]
+    # Cut down where it lies, which takes no copy.
+    del body[start + head["stdout"] :], body[:start]
+    return head | {"stdout": body, "stderr": stderr}
 
 
 class RemoteTask:
@@ -144,40 +147,23 @@ class RemoteTask:
             connection.close()
 
     def _pull(self, on_output: Callable[[int, bytes], None]) -> Json:
-        path = self._path + "/output"
         reuse_large_buffers()
-        coming: Callable[[], Json | None] | None = None
-        while True:
-            piece, coming = (coming and coming()) or self._next_piece(path, self._after), None
-            if len(piece["stdout"]) >= _LARGE_BYTES and not piece["finished"]:
-                coming = self._ask_ahead(path, piece["sequence"])
-            for fd, name in ((1, "stdout"), (2, "stderr")):
-                if piece[name]:
-                    on_output(fd, bytes(piece[name]))
-            if self.on_quiet and piece["sequence"] == self._after and not piece["finished"]:
-                self.on_quiet()
-            self._after = piece["sequence"]
-            if piece["finished"]:
-                # Only asking again lets the agent release the last piece.
-                with suppress(Refusal):
-                    self._connection.get(path, after=self._after, wait=0)
-                return piece
-
-    def _ask_ahead(self, path: str, after: int) -> Callable[[], Json | None]:
-        """So that the next piece is on its way while this one is written. Returns what waits for it."""
-        pieces: list[Json] = []
-
-        def ask() -> None:
-            # The writing may take hours, and by then this may have passed. If not, it is met again.
-            with suppress(Refusal, OSError):
-                pieces.append(self._next_piece(path, after))
-
-        def wait() -> Json | None:
-            asking.join()
-            return pieces[0] if pieces else None
-
-        (asking := threading.Thread(target=ask, daemon=True)).start()
-        return wait
+        with ReadAhead(self._next_piece) as coming:
+            while True:
+                piece = coming.take(self._after) or self._next_piece(self._after)
+                if len(piece["stdout"]) >= _LARGE_BYTES and not piece["finished"]:
+                    coming.ask(piece["sequence"])
+                for fd, name in ((1, "stdout"), (2, "stderr")):
+                    if piece[name]:
+                        on_output(fd, piece[name])
+                if self.on_quiet and piece["sequence"] == self._after and not piece["finished"]:
+                    self.on_quiet()
+                self._after = piece["sequence"]
+                if piece["finished"]:
+                    # Only asking again lets the agent release the last piece.
+                    with suppress(Refusal):
+                        self._connection.get(self._path + "/output", after=self._after, wait=0)
+                    return piece
 
     def _push(self, fd: int | None) -> None:
         sequence, data = 1, self._read(fd)
@@ -206,9 +192,10 @@ class RemoteTask:
                 time.sleep(_PAUSE_SECONDS)
         return b""
 
-    def _next_piece(self, path: str, after: int) -> Json:
+    def _next_piece(self, after: int, ahead: int = 0) -> Json:
         """Returns the next piece of output. While the agent is not connected, it retries until the attempt ends."""
-        call = Call("GET", path, {"after": after, "wait": _QUIET_SECONDS if self.on_quiet else _HOLD_SECONDS})
+        wait = _QUIET_SECONDS if self.on_quiet or ahead else _HOLD_SECONDS
+        call = Call("GET", self._path + "/output", {"after": after, "wait": wait, "ahead": ahead or None})
         call.accepts = _BYTES
         while True:
             try:

@@ -24,8 +24,10 @@ MAX_BYTES_UNDER_WAY = 256 * 2**20
 MAX_WAIT_SECONDS = 300
 # Of one read of a job's log, and of one piece of a task's input.
 MAX_CHUNK_BYTES = 256 * 2**10
-# Of each of the two streams in one piece of a task's output. A pipe may be made this large by anyone.
-MAX_OUTPUT_BYTES = 2**20
+# Of each of the two streams in one piece of a task's output.
+MAX_OUTPUT_BYTES = 2 * 2**20
+# Of one task's output.
+MAX_PIECES_UNDER_WAY = 3
 # These hold credentials, so they are never stored with a job or given to a probe.
 SECRET_VARIABLES = ("RMGR_TOKEN", "RMGR_JOIN")
 # That one job's mail goes to.

@@ -2,7 +2,7 @@
 
 from functools import cache
 
-_LARGEST_BUFFER_BYTES = 4 * 2**20
+_LARGEST_BUFFER_BYTES = 8 * 2**20
 _TRIM_SECONDS = 30.0
 
 

@@ -477,6 +477,8 @@ class StartTask(TaskQuestion):
 class ReadTask(TaskQuestion):
     after: int
     wait: float
+    # An older agent ignores it, and gives the next piece again.
+    ahead: int = 0
 
 
 class WriteTask(TaskQuestion):

@@ -88,3 +88,16 @@ def test_a_long_listing_is_shown_as_it_comes(capsys, monkeypatch, count, termina
     lines = ("".join(shown) + capsys.readouterr().out).splitlines()
     assert [line.split() for line in lines] == [["ID", "N"], *([item["id"], "0"] for item in items)]
     assert count < 5 or shown[2] == "ID  N\nx   0\nxx  0\n"
+
+
+def test_large_output_stays_whole_when_daemons_are_killed_with_pieces_on_their_way(lab):
+    lab.start()
+    (lab.work / "data").write_bytes(data := os.urandom(60 * 2**20))
+    with lab.spawn("run", "--", "cat", "data", stdin=subprocess.DEVNULL, stdout=-1) as run:
+        received = b""
+        for daemon in (lab.agents["a"], lab.master, lab.agents["a"]):
+            received += run.stdout.read(12 * 2**20)
+            daemon.kill()
+            daemon.start()
+        received += run.stdout.read()
+    assert (run.returncode, received == data) == (0, True)

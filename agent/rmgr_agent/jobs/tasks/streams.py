@@ -9,7 +9,6 @@ import os
 import termios
 from collections.abc import Callable, Iterable
 
-from rmgr.model.limits import MAX_OUTPUT_BYTES
 from rmgr.model.records import Result
 from rmgr.model.views import InputTaken, TaskOutput
 from rmgr.wire.messages import WriteTask
@@ -20,7 +19,14 @@ from rmgr_agent.keeper.streams import open_holds, set_size
 _LOST = b"rmgr: a piece of this task's %s was lost when its agent was killed\n"
 # Input that comes just before its task is forked waits this long, whatever its sender asks.
 _FORK_SECONDS = 2.0
-_USUAL_PIPE_BYTES = 2**16
+# Anyone may make a pipe that large.
+_USUAL_PIPE_BYTES, _LARGE_PIPE_BYTES = 2**16, 2**20
+# For a task to fill its pipe again. A piece that is asked for ahead has time, and each costs a request.
+_REFILL_SECONDS = 0.001
+
+
+def _nothing(after: int) -> TaskOutput:
+    return TaskOutput(after, b"", b"", False, None, None, None)
 
 
 class Streams:
@@ -41,7 +47,8 @@ class Streams:
         # The last piece has been sent, and its reader has said that it has it.
         self.delivered = self.acknowledged = False
         self.used_at = self._loop.time()
-        self._last_output: TaskOutput | None = None
+        # The pieces that are on their way, for a request that is repeated.
+        self._given: list[TaskOutput] = []
         # A keeper from before an upgrade holds no pieces, but only a mark of how far they have got.
         self._marks = False
         self._read_up_to = 0
@@ -58,7 +65,7 @@ class Streams:
         if self._marks:
             open_holds(ends)
         self.ends = ends
-        self._output, self._input = HeldOutput(self.ends["held_output"]), HeldInput(self.ends["held_input"])
+        self._output, self._input = HeldOutput(ends["held_output"], self._fill), HeldInput(ends["held_input"])
         if mark:
             self._read_up_to, sequence, unwritten = mark
             self._input.put(sequence, b"", False)
@@ -105,6 +112,7 @@ class Streams:
             self._loop.remove_writer(fd) if name == "stdin" else self._loop.remove_reader(fd)
             if name in self.ends:
                 os.close(self.ends.pop(name))
+            self.wake()
 
     def close(self) -> None:
         for name in list(self._open):
@@ -114,22 +122,21 @@ class Streams:
         self._output = self._input = None
         self.wake()
 
-    def _move(self, source: int, count: int, offset: int) -> int:
+    def _move(self, source: int, count: int) -> int:
         """To the held output."""
         held, flags = self.ends["held_output"], os.SPLICE_F_NONBLOCK
         if "terminal" not in self.ends:
-            return os.splice(source, held, count, offset_dst=offset, flags=flags)
+            return os.splice(source, held, count, flags=flags)
         while True:
             with contextlib.suppress(BlockingIOError):
-                return os.splice(self.ends["relay_out"], held, count, offset_dst=offset, flags=flags)
+                return os.splice(self.ends["relay_out"], held, count, flags=flags)
             if not os.splice(source, self.ends["relay_in"], count, flags=flags):
                 return 0
 
-    def _fill(self, name: str, offset: int) -> int:
-        most = offset + MAX_OUTPUT_BYTES
-        while name in self._open and offset < most:
+    def _fill(self, name: str, room: int) -> None:
+        while name in self._open and room > 0:
             try:
-                moved = self._move(self._open[name], most - offset, offset)
+                moved = self._move(self._open[name], room)
             except BlockingIOError:
                 if not self.abandoned:
                     break
@@ -142,31 +149,62 @@ class Streams:
             elif moved >= _USUAL_PIPE_BYTES // 2:
                 # The task then writes the next piece while this one is on its way. Pipes' memory is rationed.
                 with contextlib.suppress(OSError):
-                    fcntl.fcntl(self._open[name], fcntl.F_SETPIPE_SZ, MAX_OUTPUT_BYTES)
-            offset += moved
-        return offset
+                    fcntl.fcntl(self._open[name], fcntl.F_SETPIPE_SZ, _LARGE_PIPE_BYTES)
+            room -= moved
+
+    def _give(self, output: TaskOutput) -> TaskOutput:
+        self._given.append(output)
+        self._read_up_to = output.sequence
+        self._mark()
+        self.wake()
+        return output
+
+    def _given_after(self, after: int) -> list[TaskOutput]:
+        """The others are released."""
+        self.used_at = self._loop.time()
+        if self._output:
+            self._output.release(after)
+        self._given = [output for output in self._given if output.sequence > after]
+        return self._given
+
+    def _outputs(self) -> list[int]:
+        return [fd for name, fd in self._open.items() if name != "stdin"]
+
+    async def read_ahead(self, after: int, ahead: int, wait: float) -> TaskOutput:
+        """The piece behind that many, once those are on their way. A task's end is told only by `read`."""
+        deadline, before, has_paused = self._loop.time() + wait, after + ahead, False
+        self._given_after(after)
+        while self._output and not self._marks and self._read_up_to <= before:
+            is_its_turn = self._read_up_to == before
+            if is_its_turn and not has_paused:
+                self._output.gather()
+                await asyncio.sleep(_REFILL_SECONDS)
+                has_paused = True
+            elif is_its_turn and (piece := self._output.piece(before)):
+                return self._give(TaskOutput(*piece, False, None, None, None))
+            elif not (
+                self._outputs() and await self._changed(deadline, self._outputs() if is_its_turn else ())
+            ):
+                break
+        return next((output for output in self._given if output.sequence == before + 1), _nothing(after))
 
     async def read(self, after: int, wait: float) -> TaskOutput:
         deadline = self._loop.time() + wait
         while True:
-            self.used_at = self._loop.time()
-            if self._last_output and self._last_output.sequence > after:
-                return self._last_output
+            if given := self._given_after(after):
+                return given[0]
             self.acknowledged = self.delivered
             notice, self._notice = (
                 self._notice + (_LOST % b"output" if self._read_up_to > after else b""),
                 b"",
             )
-            piece = self._output and self._output.piece(after, self._fill)
+            piece = self._output and self._output.piece(after)
             sequence, stdout, stderr = piece or (after + 1, b"", b"")
-            outputs = [fd for name, fd in self._open.items() if name != "stdin"]
-            result = None if outputs else self.result
+            outputs = self._outputs()
+            result = None if outputs or (self._output and self._output.has_after(sequence)) else self.result
             if piece or notice or result:
-                output = self._last_output = TaskOutput(
-                    sequence, stdout, notice + stderr, result is not None, None, None, None
-                )
-                self._read_up_to = sequence
-                self._mark()
+                output = TaskOutput(sequence, stdout, notice + stderr, result is not None, None, None, None)
+                self._give(output)
                 if result:
                     self.delivered = True
                     output.exit_code, output.signal = result.exit_code, result.signal
@@ -175,7 +213,7 @@ class Streams:
                         output.error_code = result.reason.code
                 return output
             if not await self._changed(deadline, outputs):
-                return TaskOutput(after, b"", b"", False, None, None, None)
+                return _nothing(after)
 
     def _is_closed(self) -> bool:
         return self.result is not None or (self.connected and "stdin" not in self._open)

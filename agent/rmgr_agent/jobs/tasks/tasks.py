@@ -137,6 +137,8 @@ class Tasks:
 
     async def read(self, question: ReadTask) -> TaskOutput:
         streams = self.streams(question)
+        if question.ahead:
+            return await streams.read_ahead(question.after, question.ahead, question.wait)
         output = await streams.read(question.after, question.wait)
         if streams.acknowledged:
             self._release(attempt_name(question.job, question.attempt), _process_of(question), streams)
