@@ -245,17 +245,40 @@ def _behind_distinct(count: int, trials: int, host: str, field: str, least: int)
         for _ in range(trials):
             alone += submit_delays(idle, 3)
             behind += submit_delays(running, 3)
+        turnovers = [_turnover_seconds(running, f"1.{n}") for n in range(1, 11)]
+        lag = _loop_lag(running)
+        running.api.post("/v1/config/reload")
+        worst_lag = _worst_lag_ms(lag, _loop_lag(running))
     ratio = round(statistics.median(behind) / statistics.median(alone), 2)
-    return {"idle": spread(alone), "behind": spread(behind) | {"times_idle": ratio}}
+    return {
+        "idle": spread(alone),
+        "behind": spread(behind) | {"times_idle": ratio},
+        "turnover": spread(turnovers),
+        "reload_loop_lag_at_most_ms": worst_lag,
+    }
+
+
+def _turnover_seconds(running: Stack, job: str) -> float:
+    """From a kill in the full queue until one of those that wait runs in its place, and then a job in another."""
+    began = time.perf_counter()
+    running.api.post(f"/v1/jobs/{job}/kill", wait=60)
+    running.api.get(f"/v1/jobs/{running.submit(['/bin/true'])}", wait=60, until="started")
+    until(lambda: running.jobs("running") >= 10, pause=0.001)
+    return time.perf_counter() - began
 
 
 def distinct(options: Namespace) -> Figures:
     """A start behind 10,000 pending requests of which no two are alike, in a full queue (1 min)."""
     count, trials = options.count or (100 if options.tiny else 10_000), 1 if options.tiny else 11
+    memory, limits = (
+        'slots = 8\nmem = "1.5G"',
+        '\n[limits."*"]\nmax_running = 50\ntotal = { slots = 64, mem = "1T" }',
+    )
     return {
         "count": count,
         "full_of_jobs": _behind_distinct(count, trials, "slots = 1", "time", 3600),
-        "full_of_memory": _behind_distinct(count, trials, 'slots = 8\nmem = "1.5G"', "mem", 2**30),
+        "full_of_memory": _behind_distinct(count, trials, memory, "mem", 2**30),
+        "with_limits": _behind_distinct(count, trials, memory + limits, "mem", 2**30),
     }
 
 

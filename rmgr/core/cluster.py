@@ -30,7 +30,7 @@ from rmgr.model.records import ShareRecord
 
 P = ParamSpec("P")
 R = TypeVar("R")
-_DEFERRED_PER_TURN = 100
+_DEFERRED_PER_TURN, _CLASSES_PER_TURN = 100, 250
 
 
 class Cluster:
@@ -61,6 +61,7 @@ class Cluster:
             bool(
                 state.changes.pass_due
                 or state.todo
+                or state.line.outdated
                 or self.memo.unfinished_pass
                 or state.start_faults.to_review
             )
@@ -89,8 +90,11 @@ class Cluster:
                 action(state, host)
         if state.todo.to_refit:
             configure.refit_some(state)
+        if state.line.outdated:
+            state.line.catch_up(_CLASSES_PER_TURN)
+            state.changes.forget_all()
         self._review_hosts()
-        if not state.todo.to_refit:
+        if not (state.todo.to_refit or state.line.outdated):
             self._schedule()
         while state.todo.to_switch:
             modes.switch_as_needed(state, state.todo.to_switch.popitem()[0])

@@ -389,7 +389,7 @@ class Master:
             raise
         self.files.config = files
         await term.committed()
-        while term.state.todo.to_refit:
+        while term.state.todo.to_refit or term.state.line.outdated:
             await term.committed()
 
     async def _learn_groups(self, term: Term) -> None:

@@ -31,7 +31,7 @@ def looks(monkeypatch):
 def test_a_start_costs_the_same_behind_any_number_of_unlike_requests(looks, limits, first, field, least):
     lab = Lab(toml(queues=QUEUES, limits=limits, hosts={"a": {"mem": "4G"}}), "a b", cpus=4)
     blocker, costs, waiting = lab.submit(queue="full", **first), [], []
-    for more in (5, 200):
+    for more in (20, 200):
         waiting += [lab.submit(queue="full", **{field: least + len(waiting) + n}) for n in range(more)]
         looks.clear()
         lab.finish(lab.submit(by=BOB))

@@ -7,7 +7,7 @@ import pytest
 
 from rmgr.core import work
 from rmgr.core.ops import actions, configure, locks, modify
-from rmgr.core.scheduler import passes
+from rmgr.core.scheduler import passes, walk
 from rmgr.core.scheduler.backfill import reserve
 from rmgr.core.state.config import CompiledConfig
 from rmgr.model.configfile import parse_config
@@ -109,6 +109,11 @@ class VariedHistory(History):
                 self.lab.apply(
                     modify.modify, ADMIN, self.rng.choice(jobs), JobChanges(**self.rng.choice(changes))
                 )
+
+
+@pytest.fixture(autouse=True)
+def every_lane_is_long(monkeypatch):
+    monkeypatch.setattr(walk, "_SHORT_LANE", 0)
 
 
 every_history = pytest.mark.parametrize("history", [History, VariedHistory])

@@ -97,7 +97,7 @@ def reload(state: State, compiled: CompiledConfig, by: str = SYSTEM) -> None:
         host.profile = carried_over(host.profile)
     state.todo.to_refit = dict.fromkeys(state.hosts)
     refit_some(state)
-    state.line.compile(compiled, state.groups)
+    state.line.outdate(compiled, state.groups)
     projects.charge_loose_jobs(state)
     notices.drop_unconfigured(state)
     save_text(state)

@@ -47,7 +47,7 @@ def learn_groups(state: State, found: Mapping[str, frozenset[str]]) -> None:
         state.groups[user] = groups
         state.effects.records["user", user] = UserRecord(groups)
     if has_jobs:
-        state.line.compile(state.compiled, state.groups)
+        state.line.outdate(state.compiled, state.groups, changed)
         charge_loose_jobs(state)
         state.changes.forget_all()
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from operator import itemgetter
 
 from rmgr.core.scheduler.hold import BackfillHold
+from rmgr.core.scheduler.room import Room
 from rmgr.core.scheduler.shortlist import Shortlist
 from rmgr.core.state.agenda import Changes
 from rmgr.core.state.classes import JobClass
@@ -61,6 +62,8 @@ class Memo:
         self.classes: defaultdict[str, dict[JobClass, ClassMemo]] = defaultdict(dict)
         # The position up to which a lane was all stuck, with the lane's `reordered` of that time.
         self.stuck_up_to: dict[Lane, tuple[int, Position]] = {}
+        # By the name of their queue.
+        self.rooms: dict[str, Room] = {}
         self.unfinished_pass: PassProgress | None = None
 
     def of(self, klass: JobClass) -> ClassMemo:
@@ -97,9 +100,15 @@ class Memo:
         if changes.reloaded:
             self.classes.clear()
             self.stuck_up_to.clear()
+            self.rooms.clear()
             self.unfinished_pass, changes.reloaded = None, False
+        for host in changes.improved_hosts if self.rooms else ():
+            for name in host.profile.queues:
+                self.rooms.pop(name, None)
         while changes.classes:
             klass = changes.classes.pop()
+            # While no job waits, nobody notes which hosts improve.
+            self.rooms.pop(klass.queue.name, None)
             if (known := self.classes[klass.queue.name].pop(klass, None)) and known.stuck and klass.size:
                 self.wake(line, klass)
         for lane in [lane for lane in self.stuck_up_to if not lane.entries]:

@@ -9,7 +9,8 @@ A pass that has used up a turn's looks at hosts stops, and begins again in the n
 from __future__ import annotations
 
 from collections import defaultdict
-from itertools import islice
+from collections.abc import Iterable
+from itertools import chain, islice
 
 from rmgr.core.jobs import attempts, dependencies, ledger, lifecycle, pending, revisions
 from rmgr.core.scheduler import preempt
@@ -52,7 +53,7 @@ class _Pass:
         self.finder, self.foresight = Finder(state, self.memo), Finder(state, self.memo)
         self.lent = sorted(state.lent.values(), key=self._seniority, reverse=True)
         # Those that wait for a limit of their own user or project, by its pool.
-        self.limited: defaultdict[Pool, list[JobClass]] = defaultdict(list)
+        self.limited: defaultdict[Pool, list[Iterable[JobClass]]] = defaultdict(list)
         # One for each queue, by its name, and one for each of those pools.
         self.holds: dict[str | Pool, BackfillHold] = {}
         self.starts = 0
@@ -159,6 +160,8 @@ class _Pass:
         if cap := cap_in_the_way(state, klass):
             if self._waits_for_everyones(klass, cap):
                 self.walk.set_aside()
+            elif cap.pool in self.limited:
+                self.limited[cap.pool].append(self.walk.rest_over_limit(cap))
             return False
         if (self.limited or self.holds) and self._is_behind_its_own(klass):
             return False
@@ -181,16 +184,19 @@ class _Pass:
         if self.state.pools[cap.pool] >= cap.limit:
             return False
         if is_private(cap.pool):
-            self.limited[cap.pool].append(klass)
+            self.limited[cap.pool].append([klass])
         return not is_private(cap.pool)
 
     def _is_behind_its_own(self, klass: JobClass) -> bool:
         """An earlier job has what is left of their user's or project's limit. Then this one must hold no host."""
         for pool in klass.private_pools:
-            for limited in self.limited.pop(pool, ()):
+            for limited in chain.from_iterable(self.limited.pop(pool, ())):
                 if pool not in self.holds and (hold := self._reserve(limited)):
                     self.memo.of(limited).hopeless = False
                     self.holds[pool] = hold.of_pool(pool)
+                    self.walk.note_held(pool)
+                if pool in self.holds:
+                    break
             own = self.holds.get(pool)
             if own and own.binds(self.state, klass) and not own.leaves_room_for(klass):
                 return True
@@ -289,5 +295,6 @@ class _Pass:
             attempts.begin(state, job, parts, placement.shape.pe)
         self.finder.note_placed(klass, placement)
         self.starts += 1
+        self.line_changed |= self.walk.has_tightened(klass)
         for hold in binding:
             hold.give_away(state, job)

@@ -1,7 +1,11 @@
 """The classes that a pass tries, in order. It never comes to those that are sure to find no room.
 
-These are the lanes of a full queue, and the stuck front of any lane. They are set aside, since the first of them
-that can hold hosts still does, but that is asked only once a later job has found room.
+These are the lanes of a full queue, the stuck front of any lane, and in a long lane those that are too large for
+every open host. They are set aside, since the first of them that can hold hosts still does, but that is asked only
+once a later job has found room.
+
+A private pool is `tight` while what is left of it is too little for some class. That class then holds it against
+the later ones of its user or project, so their lanes are walked until it does.
 """
 
 from __future__ import annotations
@@ -9,11 +13,12 @@ from __future__ import annotations
 import heapq
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, takewhile
 
 from rmgr.core.scheduler.memo import Memo
 from rmgr.core.scheduler.ranking import Rank, Ranking
-from rmgr.core.state.classes import JobClass
+from rmgr.core.scheduler.room import Room
+from rmgr.core.state.classes import Cap, JobClass
 from rmgr.core.state.facts import State
 from rmgr.core.state.hosts import Host
 from rmgr.core.state.job import Pool
@@ -23,29 +28,50 @@ from rmgr.core.state.queues import Queue
 # A class, and the positions in its lane that come after it. With no lane, it has been tried and is blocked.
 _Next = tuple[Rank, int, JobClass, Lane | None, range]
 _NO_MORE = range(0)
+# It is cheaper to try so few, and remember that they are stuck, than to measure the queue's room.
+_SHORT_LANE = 16
 
 
 class Walk:
     """Good for one turn of one pass."""
 
     def __init__(self, state: State, memo: Memo) -> None:
-        self._state, self._ranking, self._serials = state, Ranking(state), count()
+        self._state, self._memo, self._ranking, self._serials = state, memo, Ranking(state), count()
         self._ahead: list[_Next] = []
         self._aside: defaultdict[Queue, list[_Next]] = defaultdict(list)
         self._current: _Next | None = None
+        # Of the current class's lane.
+        self._rest = _NO_MORE
+        self._held: set[Pool] = set()
         # For each queue, a host that had a free slot, or None once it has none.
         self._open_host: dict[Queue, Host | None] = {}
         self._queues_of: defaultdict[Pool, set[Queue]] = defaultdict(set)
-        for lane in self._ranking.lanes:
-            if lane.queue.paused or lane.is_capped(state.pools):
-                continue
-            # A job that waits for its user's or project's limit holds that against their later ones.
-            stuck = 0 if lane.private_pools else memo.count_stuck(lane)
-            if stuck:
-                self._push(self._aside[lane.queue], lane, range(stuck))
-            self._push(self._ahead, lane, range(stuck, len(lane.entries)))
+        lanes = [
+            lane for lane in self._ranking.lanes if not (lane.queue.paused or lane.is_capped(state.pools))
+        ]
+        # By private pool: how much of it may be in use before it is tight.
+        self._loose_up_to: dict[Pool, float] = {}
+        for lane in lanes:
+            for pool, most in lane.loose_up_to.items():
+                self._loose_up_to[pool] = min(self._loose_up_to.get(pool, most), most)
+        self._tight = {pool for pool, most in self._loose_up_to.items() if state.pools[pool] > most}
+        for lane in lanes if self._tight else ():
             for pool in lane.private_pools:
                 self._queues_of[pool].add(lane.queue)
+        for lane in lanes:
+            stuck = 0 if self._is_tight(lane) else self._count_without_room(lane)
+            if stuck:
+                self._push(self._aside[lane.queue], lane, range(stuck))
+            if stuck < len(lane.entries):
+                self._push(self._ahead, lane, range(stuck, len(lane.entries)))
+
+    def _count_without_room(self, lane: Lane) -> int:
+        """At its front, as far as is known already."""
+        room = self._memo.rooms.get(lane.queue.name)
+        return len(lane.entries) if room and not room.admits_any(lane) else self._memo.count_stuck(lane)
+
+    def _is_tight(self, lane: Lane) -> bool:
+        return bool(self._tight) and not self._tight.isdisjoint(lane.private_pools)
 
     def _push(self, heap: list[_Next], lane: Lane, positions: range) -> None:
         for at in positions:
@@ -56,6 +82,9 @@ class Walk:
 
     def next(self, shares_have_changed: bool) -> JobClass | None:
         ahead, pools = self._ahead, self._state.pools
+        if self._current and self._current[3]:
+            self._push(ahead, self._current[3], self._rest)
+        self._rest = _NO_MORE
         while ahead:
             was, serial, klass, lane, rest = entry = heapq.heappop(ahead)
             assert lane
@@ -63,24 +92,68 @@ class Walk:
                 continue
             if shares_have_changed and ahead and (now := self._ranking.rank(klass)) > was:
                 heapq.heappush(ahead, (now, serial, klass, lane, rest))
-            elif self.is_full(lane.queue) and all(len(self._queues_of[it]) == 1 for it in lane.private_pools):
+            elif self.is_full(lane.queue) and all(
+                len(self._queues_of[pool]) == 1 for pool in lane.private_pools if pool in self._tight
+            ):
                 heapq.heappush(self._aside[lane.queue], entry)
+            elif len(lane.entries) > _SHORT_LANE and (room := self._room_without(lane, klass)):
+                fits = _first_to_fit(room, lane, rest)
+                heapq.heappush(self._aside[lane.queue], (was, serial, klass, lane, range(rest.start, fits)))
+                self._push(ahead, lane, range(fits, rest.stop))
             else:
-                self._push(ahead, lane, rest)
-                self._current = entry
+                self._current, self._rest = entry, rest
                 return klass
         return None
 
+    def _room_without(self, lane: Lane, klass: JobClass) -> Room | None:
+        """The queue's room, if that is too small for the class, which need not be tried for any other reason."""
+        queue, rooms = lane.queue, self._memo.rooms
+        if queue.config.preempts or self._is_tight(lane):
+            return None
+        if queue.name not in rooms:
+            if (host := self._open_host.get(queue)) and Room([host], 0).admits(klass.least_size):
+                return None
+            rooms[queue.name] = Room(self._open_hosts(queue), self._state.changes.version)
+        return None if rooms[queue.name].admits(klass.least_size) else rooms[queue.name]
+
+    def has_tightened(self, klass: JobClass) -> bool:
+        """By a start from that class, after which some that were set aside must be walked after all."""
+        return bool(klass.private_pools) and any(
+            self._loose_up_to.get(cap.pool, cap.limit) < self._state.pools[cap.pool] < cap.limit
+            for cap in klass.shapes[0].caps
+            if cap.pool not in self._tight and cap.pool not in self._held
+        )
+
+    def note_held(self, pool: Pool) -> None:
+        """No later class has a claim on it."""
+        self._tight.discard(pool)
+        self._held.add(pool)
+
+    def rest_over_limit(self, cap: Cap) -> Iterator[JobClass]:
+        """The current class waits for that limit. If so does all of its lane, this takes them out of the walk.
+
+        It gives those that stand before whichever class is current when it is read.
+        """
+        assert self._current
+        lane, rest = self._current[3], self._rest
+        if not lane or lane.draws.get(cap.pool, [0])[0] <= cap.limit - self._state.pools[cap.pool]:
+            return iter(())
+        self._rest = _NO_MORE
+        classes = (klass for at in rest if (klass := lane.entries[at][2]).size)
+        return takewhile(
+            lambda klass: self._current and self._ranking.rank(klass) < self._current[0], classes
+        )
+
     def is_alone(self) -> bool:
         """The current class has no other before or behind it."""
-        return not (self._ahead or self._aside)
+        return not (self._rest or self._ahead or self._aside)
 
     def try_again(self) -> None:
         """The current class has a new first job."""
         assert self._current
         was, serial, klass, lane, _ = self._current
         self._ranking.moved_on(klass)
-        rank = self._ranking.rank(klass) if self._ahead or self._aside else was
+        rank = was if self.is_alone() else self._ranking.rank(klass)
         heapq.heappush(self._ahead, (rank, serial, klass, lane, _NO_MORE))
 
     def set_aside(self) -> None:
@@ -88,6 +161,9 @@ class Walk:
         assert self._current
         rank, serial, klass, _, _ = self._current
         heapq.heappush(self._aside[klass.queue], (rank, serial, klass, None, _NO_MORE))
+        # It may have shrunk.
+        if (room := self._memo.rooms.get(klass.queue.name)) and room.version != self._state.changes.version:
+            del self._memo.rooms[klass.queue.name]
 
     def queues_set_aside(self) -> list[Queue]:
         return [queue for queue, heap in self._aside.items() if heap]
@@ -108,10 +184,20 @@ class Walk:
         if queue.config.preempts:
             return False
         if queue not in self._open_host or ((host := self._open_host[queue]) and host.rank is None):
-            everywhere = self._state.open_hosts
-            if len(queue.hosts) < len(everywhere):
-                found = (host for host in queue.hosts if host.rank is not None)
-            else:
-                found = (host for host in everywhere if host in queue.hosts)
-            self._open_host[queue] = next(found, None)
+            self._open_host[queue] = next(self._open_hosts(queue), None)
         return self._open_host[queue] is None
+
+    def _open_hosts(self, queue: Queue) -> Iterator[Host]:
+        everywhere = self._state.open_hosts
+        if len(queue.hosts) < len(everywhere):
+            return (host for host in queue.hosts if host.rank is not None)
+        return (host for host in everywhere if host in queue.hosts)
+
+
+def _first_to_fit(room: Room, lane: Lane, positions: range) -> int:
+    """Or their end."""
+    if room.admits_any(lane):
+        for at in positions:
+            if room.admits(lane.entries[at][2].least_size):
+                return at
+    return positions.stop

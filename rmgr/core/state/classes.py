@@ -72,6 +72,14 @@ class Cap(NamedTuple):
     per_slot: float = 0
 
 
+class Size(NamedTuple):
+    """The least that a job needs of each of its hosts."""
+
+    slots: int
+    gpus: int
+    mem: int
+
+
 class Tasks(NamedTuple):
     """The allocation rule of a job whose hosts may get different numbers of tasks."""
 
@@ -198,6 +206,11 @@ class JobClass:
         slot_limits = [cap.limit for cap in caps if cap.pool[0] in ("slots", "pe")]
         self.most_whole_slots = min([config.max.slots or OPEN_SLOTS, *slot_limits])
         self.on_one_host = all(shape.rule == "pe_slots" for shape in self.shapes)
+        self.least_size = (
+            Size(needs.slots, needs.gpus, needs.mem_for(needs.slots))
+            if self.on_one_host
+            else Size(1, needs.gpus, needs.mem_per_host or 0)
+        )
         self.is_hooked = any(pe in compiled.hooks for pe in self.key.pes)
         self.watches_load = self.where_reads_load or config.load_balance or self.is_hooked
         # It takes a fixed number of slots on whichever host comes first.

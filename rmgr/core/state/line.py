@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
-from collections.abc import Iterable, Mapping
+from bisect import bisect_left, bisect_right, insort
+from collections import deque
+from collections.abc import Callable, Container, Iterable, Mapping
+from typing import TypeVar
 
 from rmgr.core.state.classes import Cap, ClassKey, Groups, JobClass, Standing
 from rmgr.core.state.config import CompiledConfig
 from rmgr.core.state.job import Job, Pool
 
+K = TypeVar("K")
 # A class's standing and its queue's place among its jobs' queues, which together are its own.
 Position = tuple[Standing, int]
 Entry = tuple[Position, int, JobClass]
@@ -28,7 +31,18 @@ class Lane:
     Whatever else changes, they keep their order. A full queue or a used-up limit blocks all of them alike.
     """
 
-    __slots__ = ("caps", "entries", "furthest", "key", "private_pools", "queue", "reordered")
+    __slots__ = (
+        "caps",
+        "draws",
+        "entries",
+        "furthest",
+        "key",
+        "loose_up_to",
+        "mems",
+        "private_pools",
+        "queue",
+        "reordered",
+    )
 
     def __init__(self, key: _LaneKey, klass: JobClass) -> None:
         self.key, self.queue, self.private_pools = key, klass.queue, klass.private_pools
@@ -36,12 +50,38 @@ class Lane:
             cap for cap in klass.shapes[0].caps if all(cap.pool in pools for pools in key[3])
         ]
         self.entries: list[Entry] = []
+        # In rising order: the memory of its classes, by their slots and GPUs, and what they draw from private pools.
+        self.mems: dict[tuple[int, int], list[float]] = {}
+        self.draws: dict[Pool, list[float]] = {}
+        # By private pool: how much of it can be in use before some class has too little left, and others may not.
+        self.loose_up_to: dict[Pool, float] = {}
         # `reordered` rises when a class comes in before the furthest position that the lane has had.
         self.furthest: Position | None = None
         self.reordered = 0
 
     def is_capped(self, pools: Mapping[Pool, int]) -> bool:
-        return any(pools[cap.pool] >= cap.limit for cap in self.caps)
+        return bool(self.caps) and any(pools[cap.pool] >= cap.limit for cap in self.caps)
+
+    def count(self, klass: JobClass, is_in: bool) -> None:
+        _count(self.mems, klass.least_size[:2], klass.least_size.mem, is_in)
+        if not self.private_pools:
+            return
+        for shape in klass.shapes:
+            for cap in shape.caps:
+                if cap.pool in self.private_pools:
+                    _count(self.draws, cap.pool, cap.per_job + cap.per_slot * shape.least, is_in)
+        largest = ((cap, draws[-1]) for cap in self.caps if (draws := self.draws.get(cap.pool)))
+        self.loose_up_to = {cap.pool: cap.limit - most for cap, most in largest if most > 1}
+
+
+def _count(table: dict[K, list[float]], key: K, amount: float, is_in: bool) -> None:
+    amounts = table.setdefault(key, [])
+    if is_in:
+        insort(amounts, amount)
+    else:
+        del amounts[bisect_right(amounts, amount) - 1]
+        if not amounts:
+            del table[key]
 
 
 class Line:
@@ -52,6 +92,9 @@ class Line:
         self.also_in: dict[Job, list[JobClass]] = {}
         # How many of the classes any load vector may let start.
         self.watching_load = 0
+        # Those of them that are in no lane have yet to be compiled again. No job starts until there are none.
+        self.outdated: deque[JobClass] = deque()
+        self._compile: Callable[[JobClass], None]
         self._lanes: dict[_LaneKey, Lane] = {}
         self._filed: dict[JobClass, tuple[Lane, Entry]] = {}
         self._moved: dict[JobClass, None] = {}
@@ -73,11 +116,28 @@ class Line:
             if klass not in self._filed:
                 del self._moved[klass]
 
-    def compile(self, compiled: CompiledConfig, groups: Groups) -> None:
-        for klass in self.classes.values():
-            klass.compile(compiled, groups)
-        self.watching_load = sum(klass.watches_load for klass in self.classes.values())
-        self._lanes, self._filed, self._moved = {}, {}, dict.fromkeys(self.classes.values())
+    def outdate(self, compiled: CompiledConfig, groups: Groups, users: Container[str] | None = None) -> None:
+        """The classes of those users, or all. `catch_up` compiles them again."""
+        self._compile = lambda klass: klass.compile(compiled, groups)
+        if users is None:
+            self._lanes, self._filed, self.outdated = {}, {}, deque(self.classes.values())
+            return
+        self.outdated += [klass for klass in self._moved if klass.user in users and klass not in self._filed]
+        for key in [key for key in self._lanes if key[1] in users]:
+            for _, _, klass in self._lanes.pop(key).entries:
+                del self._filed[klass]
+                self.outdated.append(klass)
+
+    def catch_up(self, count: int) -> None:
+        for _ in range(min(count, len(self.outdated))):
+            self._update(self.outdated.popleft())
+
+    def _update(self, klass: JobClass) -> None:
+        if klass.size and klass not in self._filed:
+            self.watching_load -= klass.watches_load
+            self._compile(klass)
+            self.watching_load += klass.watches_load
+            self._file(klass)
 
     def lane_of(self, klass: JobClass) -> Lane | None:
         filed = self._filed.get(klass)
@@ -85,6 +145,8 @@ class Line:
 
     def lanes(self) -> Iterable[Lane]:
         """They change only here, so that a pass can walk them while it starts jobs."""
+        for klass in self.outdated:
+            self._update(klass)
         for klass in self._moved:
             self._file(klass)
         self._moved.clear()
@@ -97,9 +159,14 @@ class Line:
             if entry[0] == position:
                 return
             del lane.entries[bisect_left(lane.entries, entry[:2])], self._filed[klass]
-        else:
+            if not position:
+                lane.count(klass, False)
+        elif position:
             key = _lane_key(klass)
             lane = self._lanes.get(key) or self._lanes.setdefault(key, Lane(key, klass))
+            lane.count(klass, True)
+        else:
+            return
         if position:
             entry = (position, id(klass), klass)
             lane.entries.insert(bisect_left(lane.entries, entry[:2]), entry)

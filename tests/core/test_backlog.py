@@ -1,0 +1,119 @@
+"""Many waiting requests of which no two are alike: what a pass passes over, and that it changes no decision."""
+
+import random
+
+import pytest
+
+from rmgr.core import cluster
+from rmgr.core.ops import actions, configure, projects
+from rmgr.core.scheduler import walk
+from rmgr.core.scheduler.ranking import Ranking
+from rmgr.core.state.classes import JobClass
+from tests.core.harness import ADA, ADMIN, BOB, Lab, toml
+
+G, MANY = 2**30, 300
+HOSTS = {"*": {"slots": 8, "mem": "8G"}}
+LIMITS = {"*": {"max_running": 50, "total": {"slots": 64, "mem": "1T"}}}
+
+
+def counting(monkeypatch, owner, name):
+    calls, real = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *given: (calls.append(given), real(*given))[1])
+    return calls
+
+
+def backlog(lab, **request):
+    ids = [
+        lab.enqueue((ADA, BOB)[n % 2], **{"mem": 5 * G + n, "time": 1000 + n} | request) for n in range(MANY)
+    ]
+    lab.settle()
+    return ids
+
+
+@pytest.mark.parametrize("limits", [{}, LIMITS])
+@pytest.mark.parametrize("asks", [{}, {"mem": None, "slots": 5}])
+def test_the_end_of_a_job_ranks_few_of_those_that_are_too_large(monkeypatch, limits, asks):
+    lab = Lab(toml({"fair_share": False}, hosts=HOSTS, limits=limits), "a b")
+    backlog(lab, **asks)
+    ranked = counting(monkeypatch, Ranking, "rank")
+    lab.finish("1")
+    assert lab.states("2", "3", "4") == "running running pending"
+    assert lab.states(lab.submit(mem=G, time=10)) == "running"
+    assert len(ranked) < MANY / 5
+
+
+def test_a_pass_ranks_few_of_those_that_wait_for_their_users_limit(monkeypatch):
+    limits = {"*": {"total": {"mem": "7G"}}}
+    lab = Lab(toml(hosts=HOSTS, limits=limits, queues={"normal": {}, "other": {}}), "a b c")
+    backlog(lab)
+    ranked = counting(monkeypatch, Ranking, "rank")
+    # The long one would leave too little of the limit for the first that waits.
+    long, brief = (lab.submit(queue="other", mem=2 * G, time=time) for time in (5000, 10))
+    assert lab.states(long, brief) == "pending running"
+    assert len(ranked) < MANY / 2
+
+
+def test_a_limit_is_held_by_the_first_that_waits_for_it_and_could_ever_start():
+    lab = Lab(
+        toml(hosts=HOSTS, limits={"*": {"total": {"mem": "7G"}}}, queues={"normal": {}, "other": {}}), "a b c"
+    )
+    lab.submit(mem=5 * G, time=100)
+    lab.close("c")
+    lab.submit(mem=6 * G, hosts=["c"]), lab.submit(mem=6 * G + 1)
+    assert lab.states(lab.submit(queue="other", mem=2 * G, time=5000)) == "pending"
+
+
+def test_room_that_has_come_free_while_nothing_waited_is_found():
+    lab = Lab(toml({"fair_share": False}, hosts=HOSTS), "a")
+    first, *waiting = backlog(lab)
+    for id in waiting:
+        lab.apply(actions.kill, ADMIN, lab.job(id))
+    lab.settle()
+    lab.finish(first)
+    assert lab.states(backlog(lab)[0]) == "running"
+
+
+def test_a_reload_and_a_change_of_groups_go_through_the_requests_in_turns(monkeypatch):
+    monkeypatch.setattr(cluster, "_CLASSES_PER_TURN", 100)
+    lab = Lab(toml(hosts=HOSTS, limits={"*": {"max_running": 1}}), "a b c d e")
+    backlog(lab)
+    compiled = counting(monkeypatch, JobClass, "compile")
+    limits = {"*": {"max_running": 2}, "%lucky": {"max_running": 3}}
+    lab.apply(configure.reload, lab._compiled(toml(hosts=HOSTS, limits=limits)))
+    lab.turn()
+    assert len(compiled) == 100 and lab.states("3") == "pending"
+    lab.apply(actions.kill, ADMIN, lab.job(str(MANY)))
+    lab.settle()
+    assert lab.states("3", "4", "5") == "running running pending"
+    compiled.clear()
+    lab.do(projects.learn_groups, {BOB.user: frozenset({"lucky"})})
+    assert {klass.user for klass, *_ in compiled} == {BOB.user}
+    assert lab.states("5", "6") == "pending running"
+
+
+def starts_of(seed):
+    rng, started = random.Random(seed), []
+    limits = rng.choice([{}, LIMITS, {"*": {"total": {"slots": 7}}}, {"ada": {"total": {"mem": "9G"}}}])
+    queues = {"normal": {}, "other": {"hosts": "a b", "priority": rng.choice([0, 1])}}
+    lab = Lab(toml({"fair_share": False}, hosts=HOSTS, limits=limits, queues=queues), "a b c")
+    for _ in range(40):
+        for _ in range(rng.randrange(5)):
+            size = rng.choice([{"slots": 1}, {"slots": 3}, {"slots": 5}, {"pe": "mpi", "slots": 6}])
+            asks = {"mem": rng.randrange(G, 7 * G), "time": rng.randrange(100, 5000), **size}
+            lab.enqueue(rng.choice([ADA, BOB]), queue=rng.choice(["normal", "normal", "other"]), **asks)
+        lab.settle()
+        running = sorted({id for host in lab.state.hosts for id in host.jobs})
+        started.append(running)
+        lab.skip(1.0)
+        lab.finish(*rng.sample(running, min(len(running), rng.randrange(3))))
+    return started
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_jobs_start_as_they_would_if_every_request_were_tried(monkeypatch, seed):
+    monkeypatch.setattr(walk, "_SHORT_LANE", 0)
+    passing_over = starts_of(seed)
+    monkeypatch.setattr(walk.Walk, "_is_tight", lambda *_: True)
+    monkeypatch.setattr(walk.Walk, "is_full", lambda *_: False)
+    monkeypatch.setattr(walk.Walk, "rest_over_limit", lambda *_: ())
+    assert starts_of(seed) == passing_over
