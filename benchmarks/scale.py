@@ -229,17 +229,19 @@ def backlog(options: Namespace) -> Figures:
     }
 
 
-def _behind_distinct(count: int, trials: int, host: str, field: str, least: int) -> Figures:
+def _behind_distinct(count: int, trials: int, host: str, field: str, least: int, wide: int = 0) -> Figures:
     config = f'[queues.normal]\nhosts = "free"\n[queues.full]\nhosts = "sim*"\n[hosts."sim*"]\n{host}'
     with stack(config) as idle, stack(config) as running:
         for each in (idle, running):
             each.start_agent("free")
             _start_fleet(each, 10, "run")
-            each.submit(["work"], queue="full", array="1-10", mem=2**30)
+            each.submit(["work"], queue="full", array="1-10", mem=2**30, time=1800)
+            if wide:
+                each.submit(["work"], queue="full", pe="mpi", slots=wide)
         tokens = [running.api.post("/v1/tokens", {"user": f"user{n}"})["token"] for n in range(100)]
         request = running.request(["work"], queue="full")
         running.submit_many((request | {field: least + n}, tokens[n % 100]) for n in range(count))
-        if running.jobs("pending") != count:
+        if running.jobs("pending") != count + bool(wide):
             raise RuntimeError("the queue was not full")
         alone, behind = list[float](), list[float]()
         for _ in range(trials):
@@ -259,11 +261,10 @@ def _behind_distinct(count: int, trials: int, host: str, field: str, least: int)
 
 
 def _turnover_seconds(running: Stack, job: str) -> float:
-    """From a kill in the full queue until one of those that wait runs in its place, and then a job in another."""
+    """A kill in the full queue, which has those that wait looked at again, and then a start in another."""
     began = time.perf_counter()
     running.api.post(f"/v1/jobs/{job}/kill", wait=60)
     running.api.get(f"/v1/jobs/{running.submit(['/bin/true'])}", wait=60, until="started")
-    until(lambda: running.jobs("running") >= 10, pause=0.001)
     return time.perf_counter() - began
 
 
@@ -279,6 +280,7 @@ def distinct(options: Namespace) -> Figures:
         "full_of_jobs": _behind_distinct(count, trials, "slots = 1", "time", 3600),
         "full_of_memory": _behind_distinct(count, trials, memory, "mem", 2**30),
         "with_limits": _behind_distinct(count, trials, memory + limits, "mem", 2**30),
+        "held_for_a_wide_job": _behind_distinct(count, trials, "slots = 8", "time", 3600, wide=80),
     }
 
 

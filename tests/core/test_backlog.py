@@ -6,7 +6,8 @@ import pytest
 
 from rmgr.core import cluster
 from rmgr.core.ops import actions, configure, projects
-from rmgr.core.scheduler import walk
+from rmgr.core.scheduler import ruledout, walk
+from rmgr.core.scheduler.finder import Finder
 from rmgr.core.scheduler.ranking import Ranking
 from rmgr.core.state.classes import JobClass
 from tests.core.harness import ADA, ADMIN, BOB, Lab, toml
@@ -40,6 +41,22 @@ def test_the_end_of_a_job_ranks_few_of_those_that_are_too_large(monkeypatch, lim
     assert lab.states("2", "3", "4") == "running running pending"
     assert lab.states(lab.submit(mem=G, time=10)) == "running"
     assert len(ranked) < MANY / 5
+
+
+@pytest.mark.parametrize("case", ["label", "wide", "held"])
+def test_few_are_tried_of_those_that_ask_for_more_than_one_that_has_found_no_room(monkeypatch, case):
+    lab = Lab(toml({"fair_share": False}, hosts=HOSTS | {"a": {"labels": ["rare"]}}), "a b")
+    first = lab.submit(slots=8, where="rare", time=500)
+    asks = {"label": {"where": "rare"}, "wide": {"pe": "mpi", "slots": 9}, "held": {}}[case]
+    if case == "held":
+        lab.submit(pe="mpi", slots=16, time=10)
+    tried, dice = counting(monkeypatch, Finder, "free_room"), random.Random(0)
+    for _ in range(MANY):
+        lab.enqueue(time=dice.randrange(1000, 9000), mem=G + dice.randrange(G), **asks)
+    assert lab.states(lab.submit(time=100)) == "running"
+    assert len(lab.host("b").jobs) == 1
+    lab.finish(first)
+    assert len(tried) < MANY / 5 and (case == "held" or lab.host("a").jobs)
 
 
 def test_a_pass_ranks_few_of_those_that_wait_for_their_users_limit(monkeypatch):
@@ -93,26 +110,36 @@ def test_a_reload_and_a_change_of_groups_go_through_the_requests_in_turns(monkey
 
 def starts_of(seed):
     rng, started = random.Random(seed), []
-    limits = rng.choice([{}, LIMITS, {"*": {"total": {"slots": 7}}}, {"ada": {"total": {"mem": "9G"}}}])
+    limits = rng.choice(
+        [
+            {},
+            {"*": {"total": {"time": "2h"}}},
+            LIMITS,
+            {"*": {"total": {"slots": 7}}},
+            {"ada": {"total": {"mem": "9G"}}},
+        ]
+    )
     queues = {"normal": {}, "other": {"hosts": "a b", "priority": rng.choice([0, 1])}}
     lab = Lab(toml({"fair_share": False}, hosts=HOSTS, limits=limits, queues=queues), "a b c")
     for _ in range(40):
         for _ in range(rng.randrange(5)):
             size = rng.choice([{"slots": 1}, {"slots": 3}, {"slots": 5}, {"pe": "mpi", "slots": 6}])
-            asks = {"mem": rng.randrange(G, 7 * G), "time": rng.randrange(100, 5000), **size}
+            size |= rng.choice([{}, {}, {"hosts": ["a", "b"]}])
+            asks = {"mem": rng.randrange(G // 2, 7 * G), "time": rng.randrange(100, 5000), **size}
             lab.enqueue(rng.choice([ADA, BOB]), queue=rng.choice(["normal", "normal", "other"]), **asks)
         lab.settle()
         running = sorted({id for host in lab.state.hosts for id in host.jobs})
         started.append(running)
-        lab.skip(1.0)
+        lab.skip(rng.choice([1.0, 3.0]))
         lab.finish(*rng.sample(running, min(len(running), rng.randrange(3))))
     return started
 
 
 @pytest.mark.parametrize("seed", range(16))
 def test_jobs_start_as_they_would_if_every_request_were_tried(monkeypatch, seed):
-    monkeypatch.setattr(walk, "_SHORT_LANE", 0)
+    monkeypatch.setattr(ruledout, "SHORT_LANE", 0)
     passing_over = starts_of(seed)
+    monkeypatch.setattr(ruledout, "SHORT_LANE", 10**6)
     monkeypatch.setattr(walk.Walk, "_is_tight", lambda *_: True)
     monkeypatch.setattr(walk.Walk, "is_full", lambda *_: False)
     monkeypatch.setattr(walk.Walk, "rest_over_limit", lambda *_: ())

@@ -7,7 +7,7 @@ import pytest
 
 from rmgr.core import work
 from rmgr.core.ops import actions, configure, locks, modify
-from rmgr.core.scheduler import passes, walk
+from rmgr.core.scheduler import passes, ruledout
 from rmgr.core.scheduler.backfill import reserve
 from rmgr.core.state.config import CompiledConfig
 from rmgr.model.configfile import parse_config
@@ -113,7 +113,7 @@ class VariedHistory(History):
 
 @pytest.fixture(autouse=True)
 def every_lane_is_long(monkeypatch):
-    monkeypatch.setattr(walk, "_SHORT_LANE", 0)
+    monkeypatch.setattr(ruledout, "SHORT_LANE", 0)
 
 
 every_history = pytest.mark.parametrize("history", [History, VariedHistory])

@@ -98,12 +98,13 @@ class Finder:
                 return None
             hosts = self._best(klass, shortlist.with_free_slots(), shortlist.window(), holds)
             found = self._place(klass, hosts, len(hosts), holds)
-            # Where it is too long for its front to be all, a failure there proves nothing unless it is up to date.
-            if found or shortlist.is_exact():
+            if found:
                 return found
-            if not holds:
+            # Where it is too long for its front to be all, a failure there proves nothing unless it is up to date.
+            if not (holds or shortlist.is_exact()):
                 shortlist.sift_again()
-            # A hold refuses most of these, in every pass, so only the front is brought up to date.
+            # A hold refuses most of these, in every pass, so only the front is brought up to date. Jobs may also
+            # have started there between the turns of a sifting.
             elif not shortlist.drop_full(self._front(shortlist.with_free_slots(), shortlist.window(), holds)):
                 return None
             elif self.looks <= 0:

@@ -44,6 +44,11 @@ class BackfillHold:
             return True
         return state.now.mono + klass.needs.time > self.start
 
+    def binds_from(self, state: State) -> float:
+        """The least time limit of the jobs that it binds."""
+        binds_all = not state.compiled.cluster.backfill or self.start == math.inf
+        return 0.0 if binds_all else max(self.start - state.now.mono + 0.001, 0.0)
+
     def slots_left(self, klass: JobClass, shape: Shape) -> int | Cap:
         """The most that the limits leave to a later job, or the one that leaves it too few."""
         reserved = tuple(cap for cap in shape.caps if cap.pool in self.capped)

@@ -45,14 +45,17 @@ class PassProgress:
 
     looking: Task[None] | None = None
     reserving: dict[JobClass, Task[BackfillHold | None]] = field(default_factory=dict)
-    # Tried in vain, though not stuck.
-    passed_over: set[JobClass] = field(default_factory=set)
+    # Tried in vain, though not stuck; each with the number of holds that were against it.
+    passed_over: dict[JobClass, int] = field(default_factory=dict)
+    # Tried out of their turn, as the smallest of their family.
+    sounded: set[JobClass] = field(default_factory=set)
     # Something has changed between its turns, so another pass must follow.
     outdated: bool = False
 
     def forget_results(self) -> None:
         """They are only kept so that the pass gets somewhere, and a long burst of starts must not go on with them."""
         self.passed_over.clear()
+        self.sounded.clear()
         self.reserving = {klass: task for klass, task in self.reserving.items() if not task.done}
 
 
@@ -75,6 +78,10 @@ class Memo:
             if klass.size:
                 classes[klass] = known
         return known
+
+    def is_stuck(self, klass: JobClass) -> bool:
+        known = self.classes[klass.queue.name].get(klass)
+        return known is not None and known.stuck
 
     def is_hopeless(self, klass: JobClass) -> bool:
         known = self.classes[klass.queue.name].get(klass)

@@ -23,6 +23,7 @@ from rmgr.core.scheduler.locality import nearer_its_files
 from rmgr.core.scheduler.memo import Forecast, Memo, PassProgress
 from rmgr.core.scheduler.place import cap_in_the_way, limits_may_be_the_cause, place, queue_obstacle
 from rmgr.core.scheduler.preempt import Victim
+from rmgr.core.scheduler.ruledout import RuledOut
 from rmgr.core.scheduler.walk import Walk
 from rmgr.core.state.classes import Cap, JobClass
 from rmgr.core.state.facts import State
@@ -51,6 +52,7 @@ class _Pass:
         self.progress = self.memo.unfinished_pass or PassProgress()
         # Two allowances, or finding room for a later job could leave none for the reservation before it.
         self.finder, self.foresight = Finder(state, self.memo), Finder(state, self.memo)
+        self.ruled_out = RuledOut(state, memo)
         self.lent = sorted(state.lent.values(), key=self._seniority, reverse=True)
         # Those that wait for a limit of their own user or project, by its pool.
         self.limited: defaultdict[Pool, list[Iterable[JobClass]]] = defaultdict(list)
@@ -96,7 +98,7 @@ class _Pass:
     def _start_jobs(self) -> bool:
         """Whether it stopped with work left."""
         state = self.state
-        self.walk = walk = Walk(state, self.memo)
+        self.walk = walk = Walk(state, self.memo, self.ruled_out)
         while (state.open_hosts or state.compiled.preempts) and (klass := walk.next(bool(self.starts))):
             if self.lent:
                 self._return_slots(klass.queue.config.priority)
@@ -165,13 +167,14 @@ class _Pass:
             return False
         if (self.limited or self.holds) and self._is_behind_its_own(klass):
             return False
-        placement, victims = (
-            (None, [])
-            if self.memo.of(klass).stuck or klass in self.progress.passed_over
-            else self._room_for(klass)
-        )
+        if self.ruled_out.has(klass):
+            self.walk.set_aside()
+            return False
+        placement, victims = (None, []) if self._has_failed(klass) else self._room_for(klass)
         if placement is None:
             self.walk.set_aside()
+            if self.ruled_out.is_worth_it(klass):
+                self._rule_out_with(klass)
             return False
         if dependencies.is_current(state, job):
             self._start(klass, job, placement, victims)
@@ -208,6 +211,24 @@ class _Pass:
             if klass.size and state.start_faults.troubled(job := klass.first()) != klass.key.troubled:
                 pending.reconsider(state, job)
 
+    def _has_failed(self, klass: JobClass) -> bool:
+        return self.memo.of(klass).stuck or klass in self.progress.passed_over
+
+    def _rule_out_with(self, failed: JobClass) -> None:
+        """The smallest of its family are tried out of their turn, since their failure would rule out the most."""
+        state, progress = self.state, self.progress
+        for klass in (failed, *self.ruled_out.smallest_like(failed)):
+            if not (self._has_failed(klass) or klass in progress.sounded or cap_in_the_way(state, klass)):
+                self._room_for(klass)
+                progress.sounded.add(klass)
+            if self.memo.of(klass).stuck:
+                self.ruled_out.note_stuck(klass)
+            elif (count := progress.passed_over.get(klass)) is not None:
+                binding = self._holds_against(klass) if count else []
+                # In an earlier turn, the pass may have come further.
+                if len(binding) == count:
+                    self.ruled_out.note_passed_over(klass, binding)
+
     def _room_for(self, klass: JobClass) -> tuple[Placement | None, list[Victim]]:
         finder, known = self.finder, self.memo.of(klass)
         if finder.looks <= 0:
@@ -218,12 +239,12 @@ class _Pass:
             placement, victims = finder.borrowed_room(klass)
             # What limits allow can change with no host changing.
             known.stuck = placement is None and not limits_may_be_the_cause(self.state, klass)
-        if placement and (binding := self._holds_against(klass)):
+        if binding := self._holds_against(klass) if placement else []:
             placement, victims = (
                 finder.borrowed_room(klass, binding) if victims else (finder.free_room(klass, binding), [])
             )
         if not (placement or known.stuck):
-            self.progress.passed_over.add(klass)
+            self.progress.passed_over[klass] = len(binding)
         return placement, victims
 
     def _holds_against(self, klass: JobClass) -> list[BackfillHold]:
@@ -250,7 +271,8 @@ class _Pass:
             return False
         if cap := cap_in_the_way(state, klass):
             return self._waits_for_everyones(klass, cap)
-        self.memo.of(klass).stuck |= not limits_may_be_the_cause(state, klass)
+        if not (limits_may_be_the_cause(state, klass) or self.ruled_out.is_only_for_now(klass)):
+            self.memo.of(klass).stuck = True
         return not self._is_behind_its_own(klass)
 
     def _reserve(self, klass: JobClass) -> BackfillHold | None:

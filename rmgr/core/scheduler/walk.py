@@ -1,8 +1,7 @@
 """The classes that a pass tries, in order. It never comes to those that are sure to find no room.
 
-These are the lanes of a full queue, the stuck front of any lane, and in a long lane those that are too large for
-every open host. They are set aside, since the first of them that can hold hosts still does, but that is asked only
-once a later job has found room.
+These are the lanes of a full queue, the stuck front of any lane, and those that are `RuledOut`. They are set aside,
+since the first of them that can hold hosts still does, but that is asked only once a later job has found room.
 
 A private pool is `tight` while what is left of it is too little for some class. That class then holds it against
 the later ones of its user or project, so their lanes are walked until it does.
@@ -17,7 +16,7 @@ from itertools import count, takewhile
 
 from rmgr.core.scheduler.memo import Memo
 from rmgr.core.scheduler.ranking import Rank, Ranking
-from rmgr.core.scheduler.room import Room
+from rmgr.core.scheduler.ruledout import RuledOut, open_hosts_of
 from rmgr.core.state.classes import Cap, JobClass
 from rmgr.core.state.facts import State
 from rmgr.core.state.hosts import Host
@@ -28,15 +27,13 @@ from rmgr.core.state.queues import Queue
 # A class, and the positions in its lane that come after it. With no lane, it has been tried and is blocked.
 _Next = tuple[Rank, int, JobClass, Lane | None, range]
 _NO_MORE = range(0)
-# It is cheaper to try so few, and remember that they are stuck, than to measure the queue's room.
-_SHORT_LANE = 16
 
 
 class Walk:
     """Good for one turn of one pass."""
 
-    def __init__(self, state: State, memo: Memo) -> None:
-        self._state, self._memo, self._ranking, self._serials = state, memo, Ranking(state), count()
+    def __init__(self, state: State, memo: Memo, ruled_out: RuledOut) -> None:
+        self._state, self._ruled_out, self._ranking, self._serials = state, ruled_out, Ranking(state), count()
         self._ahead: list[_Next] = []
         self._aside: defaultdict[Queue, list[_Next]] = defaultdict(list)
         self._current: _Next | None = None
@@ -59,16 +56,13 @@ class Walk:
             for pool in lane.private_pools:
                 self._queues_of[pool].add(lane.queue)
         for lane in lanes:
-            stuck = 0 if self._is_tight(lane) else self._count_without_room(lane)
+            stuck = 0
+            if not self._is_tight(lane):
+                stuck = len(lane.entries) if ruled_out.has_all(lane) else memo.count_stuck(lane)
             if stuck:
                 self._push(self._aside[lane.queue], lane, range(stuck))
             if stuck < len(lane.entries):
                 self._push(self._ahead, lane, range(stuck, len(lane.entries)))
-
-    def _count_without_room(self, lane: Lane) -> int:
-        """At its front, as far as is known already."""
-        room = self._memo.rooms.get(lane.queue.name)
-        return len(lane.entries) if room and not room.admits_any(lane) else self._memo.count_stuck(lane)
 
     def _is_tight(self, lane: Lane) -> bool:
         return bool(self._tight) and not self._tight.isdisjoint(lane.private_pools)
@@ -96,25 +90,14 @@ class Walk:
                 len(self._queues_of[pool]) == 1 for pool in lane.private_pools if pool in self._tight
             ):
                 heapq.heappush(self._aside[lane.queue], entry)
-            elif len(lane.entries) > _SHORT_LANE and (room := self._room_without(lane, klass)):
-                fits = _first_to_fit(room, lane, rest)
+            elif not self._is_tight(lane) and self._ruled_out.has(klass):
+                fits = self._ruled_out.first_other(lane, rest)
                 heapq.heappush(self._aside[lane.queue], (was, serial, klass, lane, range(rest.start, fits)))
                 self._push(ahead, lane, range(fits, rest.stop))
             else:
                 self._current, self._rest = entry, rest
                 return klass
         return None
-
-    def _room_without(self, lane: Lane, klass: JobClass) -> Room | None:
-        """The queue's room, if that is too small for the class, which need not be tried for any other reason."""
-        queue, rooms = lane.queue, self._memo.rooms
-        if queue.config.preempts or self._is_tight(lane):
-            return None
-        if queue.name not in rooms:
-            if (host := self._open_host.get(queue)) and Room([host], 0).admits(klass.least_size):
-                return None
-            rooms[queue.name] = Room(self._open_hosts(queue), self._state.changes.version)
-        return None if rooms[queue.name].admits(klass.least_size) else rooms[queue.name]
 
     def has_tightened(self, klass: JobClass) -> bool:
         """By a start from that class, after which some that were set aside must be walked after all."""
@@ -161,9 +144,6 @@ class Walk:
         assert self._current
         rank, serial, klass, _, _ = self._current
         heapq.heappush(self._aside[klass.queue], (rank, serial, klass, None, _NO_MORE))
-        # It may have shrunk.
-        if (room := self._memo.rooms.get(klass.queue.name)) and room.version != self._state.changes.version:
-            del self._memo.rooms[klass.queue.name]
 
     def queues_set_aside(self) -> list[Queue]:
         return [queue for queue, heap in self._aside.items() if heap]
@@ -184,20 +164,5 @@ class Walk:
         if queue.config.preempts:
             return False
         if queue not in self._open_host or ((host := self._open_host[queue]) and host.rank is None):
-            self._open_host[queue] = next(self._open_hosts(queue), None)
+            self._open_host[queue] = next(open_hosts_of(self._state, queue), None)
         return self._open_host[queue] is None
-
-    def _open_hosts(self, queue: Queue) -> Iterator[Host]:
-        everywhere = self._state.open_hosts
-        if len(queue.hosts) < len(everywhere):
-            return (host for host in queue.hosts if host.rank is not None)
-        return (host for host in everywhere if host in queue.hosts)
-
-
-def _first_to_fit(room: Room, lane: Lane, positions: range) -> int:
-    """Or their end."""
-    if room.admits_any(lane):
-        for at in positions:
-            if room.admits(lane.entries[at][2].least_size):
-                return at
-    return positions.stop

@@ -170,6 +170,8 @@ class JobClass:
         self.queue = queue
         self.user = key.user
         self.needs = key.needs
+        # Its time, and its memory in whichever form it was asked for.
+        self.demand = key.needs.time or math.inf, key.needs.mem_for(1)
         self.picks = {pick.name: pick for pick in key.needs.hosts}
         self.pick_order = {name: position for position, name in enumerate(self.picks)}
         self.barred = {reason.host: reason for reason in key.barred}

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from rmgr.core.state.classes import Cap, ClassKey, Groups, JobClass, Standing
 from rmgr.core.state.config import CompiledConfig
+from rmgr.core.state.families import Family, family_key
 from rmgr.core.state.job import Job, Pool
 
 K = TypeVar("K")
@@ -32,17 +33,9 @@ class Lane:
     """
 
     __slots__ = (
-        "caps",
-        "draws",
-        "entries",
-        "furthest",
-        "key",
-        "loose_up_to",
-        "mems",
-        "private_pools",
-        "queue",
-        "reordered",
-    )
+        "caps", "draws", "entries", "families", "family_of", "furthest", "key", "loose_up_to", "mems", "private_pools",
+        "queue", "reordered",
+    )  # fmt: skip
 
     def __init__(self, key: _LaneKey, klass: JobClass) -> None:
         self.key, self.queue, self.private_pools = key, klass.queue, klass.private_pools
@@ -50,6 +43,8 @@ class Lane:
             cap for cap in klass.shapes[0].caps if all(cap.pool in pools for pools in key[3])
         ]
         self.entries: list[Entry] = []
+        self.families: dict[ClassKey, Family] = {}
+        self.family_of: dict[JobClass, Family] = {}
         # In rising order: the memory of its classes, by their slots and GPUs, and what they draw from private pools.
         self.mems: dict[tuple[int, int], list[float]] = {}
         self.draws: dict[Pool, list[float]] = {}
@@ -63,6 +58,13 @@ class Lane:
         return bool(self.caps) and any(pools[cap.pool] >= cap.limit for cap in self.caps)
 
     def count(self, klass: JobClass, is_in: bool) -> None:
+        if is_in:
+            key = family_key(klass)
+            self.family_of[klass] = self.families.get(key) or self.families.setdefault(key, Family(key))
+        family = self.family_of[klass] if is_in else self.family_of.pop(klass)
+        family.count(klass, is_in)
+        if not family:
+            del self.families[family.key]
         _count(self.mems, klass.least_size[:2], klass.least_size.mem, is_in)
         if not self.private_pools:
             return
