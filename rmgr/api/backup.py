@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from aiohttp import web
 
 from rmgr.api.call import Call
-from rmgr.api.routing import Routes
+from rmgr.api.routing import BYTES, Routes
 from rmgr.core.ops import access
 from rmgr.model.errors import Refusal
 from rmgr.store.backup import write_backup
@@ -21,7 +21,7 @@ _WRITE_SECONDS = 30.0
 log = logging.getLogger(__name__)
 
 
-@routes.add("GET", "/v1/backup", media="application/octet-stream")
+@routes.add("GET", "/v1/backup", media=BYTES)
 async def backup(call: Call) -> web.StreamResponse:
     """Copy the store, as the file that `rmgr restore` reads.
 
@@ -30,9 +30,7 @@ async def backup(call: Call) -> web.StreamResponse:
     access.require(call.caller, "back up the store")
     await call.term.committed()
     pieces, thread = write_backup(call.master.database), ThreadPoolExecutor(1, "backup")
-    response = web.StreamResponse(
-        headers={"Content-Type": "application/octet-stream", "Cache-Control": "no-store"}
-    )
+    response = web.StreamResponse(headers={"Content-Type": BYTES, "Cache-Control": "no-store"})
     try:
         while (piece := await asyncio.wrap_future(thread.submit(lambda: next(pieces, None)))) is not None:
             call.term.current()

@@ -14,7 +14,7 @@ from msgspec import Meta
 from rmgr.api.call import Call, Query
 from rmgr.api.jobviews import when
 from rmgr.api.recall import latest
-from rmgr.api.routing import Routes
+from rmgr.api.routing import BYTES, Routes
 from rmgr.core.ops import access, saves
 from rmgr.master.files.store import Shelf
 from rmgr.model import requests, views
@@ -24,7 +24,6 @@ from rmgr.model.records import JobRecord, Saved, SnapshotRef
 from rmgr.model.snapshots import BLOCK_BYTES, MAX_BLOB_BYTES
 
 routes = Routes()
-_BLOB = "application/octet-stream"
 # TLS encrypts each write at once, and a lock must not wait for a whole blob.
 _SLICE_BYTES = 128 * 2**10
 # A transfer that stalls, as in a job that is suspended, must not keep its turn.
@@ -106,7 +105,7 @@ async def missing_blobs(call: Call, query: JobQuery, body: requests.MissingReque
     return views.Missing(missing, (await call.master.files.room(shelf))[0])
 
 
-@routes.add("PUT", "/v1/blobs/{digest}", takes=_BLOB)
+@routes.add("PUT", "/v1/blobs/{digest}", takes=BYTES)
 async def put_blob(call: Call, digest: str, query: JobQuery) -> views.Blob:
     """Upload a blob of up to 8 MiB.
 
@@ -153,13 +152,13 @@ async def write_in_slices(call: Call, response: web.StreamResponse, data: memory
         await asyncio.sleep(0)
 
 
-@routes.add("GET", "/v1/blobs/{digest}", media=_BLOB)
+@routes.add("GET", "/v1/blobs/{digest}", media=BYTES)
 async def get_blob(call: Call, digest: str, query: BlobQuery) -> web.StreamResponse:
     """Download a blob."""
     shelf = await _shelf(call, query.job, to_write=False)
     async with call.master.files.turn(shelf):
         data = memoryview(await call.master.files.get(shelf, _checked(digest), query.verify))
-        response = web.StreamResponse(headers={"Content-Type": _BLOB, "Cache-Control": "no-store"})
+        response = web.StreamResponse(headers={"Content-Type": BYTES, "Cache-Control": "no-store"})
         response.content_length = len(data)
         await response.prepare(call.request)
         await write_in_slices(call, response, data)

@@ -13,7 +13,7 @@ from aiohttp import web
 
 from rmgr.api.call import Call, Paging
 from rmgr.api.files import hang_up, write_in_slices
-from rmgr.api.routing import Routes
+from rmgr.api.routing import BYTES, Routes
 from rmgr.core.ops import access, saves
 from rmgr.master.files.store import Shelf
 from rmgr.model import views
@@ -25,10 +25,9 @@ routes = Routes()
 # Decoding a listing holds the interpreter, and so the loop.
 MOST_ENTRIES = 10_000
 _MOST_LISTING_BYTES = 2 * 2**20
-_MEDIA = "application/octet-stream"
 # Whatever the file holds, no browser may show it as a page of the master's origin.
 _AS_DATA = {
-    "Content-Type": _MEDIA,
+    "Content-Type": BYTES,
     "X-Content-Type-Options": "nosniff",
     "Content-Security-Policy": "sandbox; default-src 'none'",
     "Cache-Control": "no-store",
@@ -93,7 +92,7 @@ async def list_kept(call: Call, id: str, query: Paging) -> Page[views.KeptFile]:
     return call.page(shown, page.next)
 
 
-@routes.add("GET", "/v1/jobs/{id}/kept/{file}", media=_MEDIA, dashboard=True)
+@routes.add("GET", "/v1/jobs/{id}/kept/{file}", media=BYTES, dashboard=True)
 async def get_kept(call: Call, id: str, file: str) -> web.StreamResponse:
     """Download one file that a job kept.
 

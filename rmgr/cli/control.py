@@ -75,8 +75,12 @@ def _on_matching(connection: Connection, command: str, body: Json, matching: Jso
     if as_json:
         show_json(result["items"])
     elif result["count"]:
+        of_elements = command == "kill" and not body.get("signal") and matching.get("state")
         for job in result["items"]:
-            say(outcome(job, command, body))
+            if of_elements and job["counts"] and not job["finished"]:
+                say(f"job {job['id']}: its {' and '.join(matching['state'])} elements are being ended")
+            else:
+                say(outcome(job, command, body))
         say(f"{jobs_counted(result['count'])} {'signalled' if body.get('signal') else _DONE[command]}")
     for refused in result["refused"]:
         warn(

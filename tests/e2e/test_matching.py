@@ -46,7 +46,7 @@ def test_filters_choose_among_ones_own_jobs(lab):
 
     array = lab.submit("until [ -e go ]; do sleep 0.05; done", array="1-9")
     eventually(lambda: lab.job(array)["counts"]["running"] == 2)
-    lab.rmgr("kill", "--state", "pending")
+    assert lab.rmgr("kill", "--state", "pending").stdout.startswith(f"job {array}: its pending elements are")
     (lab.work / "go").touch()
     assert {k: n for k, n in lab.wait(array)["counts"].items() if n} == {"done": 2, "cancelled": 7}
     lab.rmgr("requeue", "--name", "sh", status=1)
