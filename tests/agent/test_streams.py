@@ -81,9 +81,9 @@ def test_pieces_asked_for_ahead_release_nothing_and_outlive_the_agent(task):
 
 def test_requests_may_arrive_in_any_order(task):
     async def story(agent):
-        third, second = (asyncio.create_task(agent.read_ahead(0, ahead, 60)) for ahead in (2, 1))
         task.write(b"one")
         assert (await agent.read(0, 60)).stdout == b"one"
+        third, second = (asyncio.create_task(agent.read_ahead(0, ahead, 60)) for ahead in (2, 1))
         task.write(b"two")
         assert (await second).stdout == b"two"
         fifth = asyncio.create_task(agent.read_ahead(2, 2, 60))
@@ -94,6 +94,35 @@ def test_requests_may_arrive_in_any_order(task):
         assert (await agent.read_ahead(1, 2, 60)).stdout == b"four"
         task.end()
         assert (await fifth).sequence == 2
+
+    run(task, story)
+
+
+def test_a_new_agent_writes_over_no_piece_that_is_still_held(task):
+    async def story(agent):
+        for ahead, data in enumerate((b"A", b"B", b"C")):
+            task.write(data)
+            await (agent.read_ahead(0, ahead, 0) if ahead else agent.read(0, 0))
+        task.write(b"D")
+        agent = task.new_agent()
+        # It does not wait for pieces that the last agent gave.
+        assert (await agent.read_ahead(0, 2, 600)).sequence == 0
+        await agent.read(0, 0), await agent.read_ahead(0, 1, 0)
+        agent = task.new_agent()
+        assert [(await agent.read(after, 0)).stdout for after in range(4)] == [b"A", b"B", b"C", b"D"]
+
+    run(task, story)
+
+
+def test_a_request_that_comes_again_late_takes_nothing_new(task):
+    async def story(agent):
+        for after, data in enumerate((b"one", b"two")):
+            task.write(data)
+            await agent.read(after, 0)
+        await agent.read(2, 0)
+        task.write(b"three")
+        assert (await agent.read(0, 0)).sequence == 2
+        assert (await agent.read(2, 0)).stdout == b"three"
 
     run(task, story)
 
@@ -121,7 +150,7 @@ def test_each_byte_comes_once_at_whichever_system_call_an_agent_dies(task, monke
     async def story(_):
         written, read = ({"stdout": b"", "stderr": b""} for _ in range(2))
         after, arrived = 0, {}
-        for turn in range(2000):
+        for turn in range(5000):
             if turn < 200:
                 task.write(data := dice.randbytes(dice.randrange(100)), name := dice.choice(list(written)))
                 written[name] += data
@@ -129,7 +158,7 @@ def test_each_byte_comes_once_at_whichever_system_call_an_agent_dies(task, monke
                 task.end()
             piece = await ask(after, ahead := dice.randrange(3))
             # Some replies are lost.
-            if piece and piece.sequence == after + ahead + 1 and dice.random() < 0.8:
+            if piece and piece.sequence == after + ahead + 1 and dice.random() < (0.8 if seed % 2 else 0.3):
                 arrived[piece.sequence] = piece
             while piece := arrived.pop(after + 1, None):
                 after += 1

@@ -80,6 +80,39 @@ def test_a_limit_is_held_by_the_first_that_waits_for_it_and_could_ever_start():
     assert lab.states(lab.submit(queue="other", mem=2 * G, time=5000)) == "pending"
 
 
+def test_a_limit_is_held_for_the_earliest_of_all_lanes():
+    lab = Lab(
+        toml(hosts=HOSTS, limits={"*": {"total": {"slots": 8}}}, queues={"normal": {}, "other": {}}), "a b c"
+    )
+    lab.close("c")
+    lab.submit(slots=3, time=100), lab.submit(slots=3, time=1000), lab.submit(slots=3, hosts=["c"])
+    lab.submit(pe="mpi", slots=8, time=10), lab.submit(slots=3, time=10)
+    assert lab.states(lab.submit(queue="other", time=5000)) == "pending"
+
+
+UNLIKE_HOSTS = {"a": {"slots": 4, "mem": "4G"}, "b": {"slots": 2, "mem": "16G"}}
+
+
+def test_a_larger_job_may_preempt_where_a_hold_refuses_the_smaller_ones():
+    lab = Lab(
+        toml(hosts=UNLIKE_HOSTS, queues={"normal": {}, "high": {"priority": 5, "preempts": ["normal"]}}),
+        "a b",
+    )
+    lab.submit(slots=2, hosts=["b"])
+    lab.submit(queue="high", time=5000), lab.submit(queue="high", slots=4)
+    for n in range(20):
+        lab.submit(queue="high", mem=G + n, time=9000)
+    assert lab.where(lab.submit(queue="high", mem=8 * G, time=9000)) == {"b": 1}
+
+
+def test_a_larger_job_may_take_a_whole_host_that_is_within_its_limit():
+    lab = Lab(toml(hosts=UNLIKE_HOSTS | {"c": {"slots": 4}}, limits={"*": {"total": {"slots": 7}}}), "a b c")
+    lab.submit(slots=4, hosts=["c"])
+    for n in range(20):
+        lab.submit(whole_hosts=True, mem=G + n)
+    assert lab.where(lab.submit(whole_hosts=True, mem=8 * G)) == {"b": 2}
+
+
 def test_room_that_has_come_free_while_nothing_waited_is_found():
     lab = Lab(toml({"fair_share": False}, hosts=HOSTS), "a")
     first, *waiting = backlog(lab)
@@ -142,5 +175,4 @@ def test_jobs_start_as_they_would_if_every_request_were_tried(monkeypatch, seed)
     monkeypatch.setattr(ruledout, "SHORT_LANE", 10**6)
     monkeypatch.setattr(walk.Walk, "_is_tight", lambda *_: True)
     monkeypatch.setattr(walk.Walk, "is_full", lambda *_: False)
-    monkeypatch.setattr(walk.Walk, "rest_over_limit", lambda *_: ())
     assert starts_of(seed) == passing_over

@@ -8,9 +8,7 @@ A pass that has used up a turn's looks at hosts stops, and begins again in the n
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterable
-from itertools import chain, islice
+from itertools import islice
 
 from rmgr.core.jobs import attempts, dependencies, ledger, lifecycle, pending, revisions
 from rmgr.core.scheduler import preempt
@@ -54,8 +52,6 @@ class _Pass:
         self.finder, self.foresight = Finder(state, self.memo), Finder(state, self.memo)
         self.ruled_out = RuledOut(state, memo)
         self.lent = sorted(state.lent.values(), key=self._seniority, reverse=True)
-        # Those that wait for a limit of their own user or project, by its pool.
-        self.limited: defaultdict[Pool, list[Iterable[JobClass]]] = defaultdict(list)
         # One for each queue, by its name, and one for each of those pools.
         self.holds: dict[str | Pool, BackfillHold] = {}
         self.starts = 0
@@ -103,7 +99,7 @@ class _Pass:
             if self.lent:
                 self._return_slots(klass.queue.config.priority)
             if self._try_first(klass) and klass.size:
-                if klass.is_plain and walk.is_alone() and not (self.holds or self.limited or self.lent):
+                if klass.is_plain and walk.is_alone() and not (self.holds or self.walk.limited or self.lent):
                     self._start_alike(klass)
                 if klass.size:
                     walk.try_again()
@@ -162,10 +158,8 @@ class _Pass:
         if cap := cap_in_the_way(state, klass):
             if self._waits_for_everyones(klass, cap):
                 self.walk.set_aside()
-            elif cap.pool in self.limited:
-                self.limited[cap.pool].append(self.walk.rest_over_limit(cap))
             return False
-        if (self.limited or self.holds) and self._is_behind_its_own(klass):
+        if (self.walk.limited or self.holds) and self._is_behind_its_own(klass):
             return False
         if self.ruled_out.has(klass):
             self.walk.set_aside()
@@ -187,18 +181,17 @@ class _Pass:
         if self.state.pools[cap.pool] >= cap.limit:
             return False
         if is_private(cap.pool):
-            self.limited[cap.pool].append([klass])
+            self.walk.wait_for_limit(klass, cap)
         return not is_private(cap.pool)
 
     def _is_behind_its_own(self, klass: JobClass) -> bool:
         """An earlier job has what is left of their user's or project's limit. Then this one must hold no host."""
         for pool in klass.private_pools:
-            for limited in chain.from_iterable(self.limited.pop(pool, ())):
-                if pool not in self.holds and (hold := self._reserve(limited)):
+            for limited in () if pool in self.holds else self.walk.earlier_limited(pool):
+                if hold := self._reserve(limited):
                     self.memo.of(limited).hopeless = False
                     self.holds[pool] = hold.of_pool(pool)
                     self.walk.note_held(pool)
-                if pool in self.holds:
                     break
             own = self.holds.get(pool)
             if own and own.binds(self.state, klass) and not own.leaves_room_for(klass):
@@ -223,10 +216,13 @@ class _Pass:
                 progress.sounded.add(klass)
             if self.memo.of(klass).stuck:
                 self.ruled_out.note_stuck(klass)
-            elif (count := progress.passed_over.get(klass)) is not None:
-                binding = self._holds_against(klass) if count else []
+            # A larger one may get further where it has to preempt, or takes other hosts under a limit.
+            elif progress.passed_over.get(klass) and not (
+                klass.queue.config.preempts or limits_may_be_the_cause(state, klass)
+            ):
+                binding = self._holds_against(klass)
                 # In an earlier turn, the pass may have come further.
-                if len(binding) == count:
+                if len(binding) == progress.passed_over[klass]:
                     self.ruled_out.note_passed_over(klass, binding)
 
     def _room_for(self, klass: JobClass) -> tuple[Placement | None, list[Victim]]:

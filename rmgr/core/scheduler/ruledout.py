@@ -28,7 +28,7 @@ _FEW_FAMILIES = 16
 class _Failure(NamedTuple):
     time: float
     mem: int
-    # It had room, but for a hold or a limit.
+    # It had room, but for a hold.
     is_passing: bool
 
 
@@ -85,7 +85,7 @@ class RuledOut:
         self._note(klass, self._failure(klass, 0.0, False))
 
     def note_passed_over(self, klass: JobClass, binding: list[BackfillHold]) -> None:
-        by_holds_alone = binding and not any(cap.pool[0] == "time" for cap in klass.shapes[0].caps)
+        by_holds_alone = not any(cap.pool[0] == "time" for cap in klass.shapes[0].caps)
         from_time = max(hold.binds_from(self._state) for hold in binding) if by_holds_alone else math.inf
         self._note(klass, self._failure(klass, from_time, True))
 

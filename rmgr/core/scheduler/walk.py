@@ -12,7 +12,7 @@ from __future__ import annotations
 import heapq
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import count, takewhile
+from itertools import count
 
 from rmgr.core.scheduler.memo import Memo
 from rmgr.core.scheduler.ranking import Rank, Ranking
@@ -36,6 +36,8 @@ class Walk:
         self._state, self._ruled_out, self._ranking, self._serials = state, ruled_out, Ranking(state), count()
         self._ahead: list[_Next] = []
         self._aside: defaultdict[Queue, list[_Next]] = defaultdict(list)
+        # Those that wait for a limit of their own user or project, by its pool.
+        self.limited: defaultdict[Pool, list[_Next]] = defaultdict(list)
         self._current: _Next | None = None
         # Of the current class's lane.
         self._rest = _NO_MORE
@@ -112,20 +114,20 @@ class Walk:
         self._tight.discard(pool)
         self._held.add(pool)
 
-    def rest_over_limit(self, cap: Cap) -> Iterator[JobClass]:
-        """The current class waits for that limit. If so does all of its lane, this takes them out of the walk.
-
-        It gives those that stand before whichever class is current when it is read.
-        """
+    def wait_for_limit(self, klass: JobClass, cap: Cap) -> None:
+        """It waits for a private one. So does the rest of the current class's lane, if none of that asks for less."""
         assert self._current
-        lane, rest = self._current[3], self._rest
-        if not lane or lane.draws.get(cap.pool, [0])[0] <= cap.limit - self._state.pools[cap.pool]:
-            return iter(())
-        self._rest = _NO_MORE
-        classes = (klass for at in rest if (klass := lane.entries[at][2]).size)
-        return takewhile(
-            lambda klass: self._current and self._ranking.rank(klass) < self._current[0], classes
-        )
+        rank, _, current, lane, _ = self._current
+        rest = _NO_MORE
+        if klass is not current:
+            rank = min(rank, self._ranking.rank(klass))
+        elif lane and lane.draws.get(cap.pool, [0])[0] > cap.limit - self._state.pools[cap.pool]:
+            rest, self._rest = self._rest, _NO_MORE
+        heapq.heappush(self.limited[cap.pool], (rank, next(self._serials), klass, lane, rest))
+
+    def earlier_limited(self, pool: Pool) -> Iterator[JobClass]:
+        """Takes those that wait for it and stand before the current class."""
+        return (klass for klass, _ in self._take_earlier(self.limited.get(pool, [])))
 
     def is_alone(self) -> bool:
         """The current class has no other before or behind it."""
@@ -150,8 +152,10 @@ class Walk:
 
     def earlier(self, queue: Queue) -> Iterator[tuple[JobClass, bool]]:
         """Takes those set aside that stand before the current class, each with whether it was tried."""
+        return self._take_earlier(self._aside[queue])
+
+    def _take_earlier(self, heap: list[_Next]) -> Iterator[tuple[JobClass, bool]]:
         assert self._current
-        heap = self._aside[queue]
         while heap and heap[0][0] <= self._current[0]:
             _, _, klass, lane, rest = heapq.heappop(heap)
             if lane:

@@ -14,6 +14,9 @@ def family_key(klass: JobClass) -> ClassKey:
     if klass.is_hooked or klass.key.troubled:
         return klass.key
     needs = klass.needs
+    # So may a bound on its hosts, where those that come first have little memory.
+    if klass.most_hosts is not None and not klass.on_one_host:
+        return klass.key._replace(needs=replace(needs, time=None))
     forms = {name: 1 for name in ("mem", "mem_per_host", "mem_per_slot") if getattr(needs, name)}
     return klass.key._replace(needs=replace(needs, time=None, mem_limit=None, **forms))
 

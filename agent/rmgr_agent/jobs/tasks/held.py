@@ -53,7 +53,9 @@ class HeldOutput:
         return os.lseek(self.fd, 0, os.SEEK_CUR)
 
     def gather(self) -> None:
-        """Adds stdout to the piece that is being filled."""
+        """Adds stdout to the piece that is being filled, if that has a region."""
+        if len(self._pieces) == MAX_PIECES_UNDER_WAY:
+            return
         if not self._start <= self._position() < self._start + _REGION_BYTES:
             os.lseek(self.fd, self._start, os.SEEK_SET)
         if not self._split:

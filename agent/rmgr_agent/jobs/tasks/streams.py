@@ -51,7 +51,7 @@ class Streams:
         self._given: list[TaskOutput] = []
         # A keeper from before an upgrade holds no pieces, but only a mark of how far they have got.
         self._marks = False
-        self._read_up_to = 0
+        self._read_up_to = self._released = 0
         self._notice = b""
         self._change = asyncio.Event()
 
@@ -153,19 +153,18 @@ class Streams:
             room -= moved
 
     def _give(self, output: TaskOutput) -> TaskOutput:
-        self._given.append(output)
+        self._given = [*(it for it in self._given if it.sequence > self._released), output]
         self._read_up_to = output.sequence
         self._mark()
         self.wake()
         return output
 
-    def _given_after(self, after: int) -> list[TaskOutput]:
-        """The others are released."""
-        self.used_at = self._loop.time()
+    def _release(self, up_to: int) -> None:
+        self.used_at, self._released = self._loop.time(), max(self._released, up_to)
         if self._output:
-            self._output.release(after)
-        self._given = [output for output in self._given if output.sequence > after]
-        return self._given
+            self._output.release(up_to)
+        # The last stays, or a request that its own repetition has overtaken would take new bytes under an old number.
+        self._given = [it for it in self._given if it.sequence > self._released] or self._given[-1:]
 
     def _outputs(self) -> list[int]:
         return [fd for name, fd in self._open.items() if name != "stdin"]
@@ -173,8 +172,9 @@ class Streams:
     async def read_ahead(self, after: int, ahead: int, wait: float) -> TaskOutput:
         """The piece behind that many, once those are on their way. A task's end is told only by `read`."""
         deadline, before, has_paused = self._loop.time() + wait, after + ahead, False
-        self._given_after(after)
-        while self._output and not self._marks and self._read_up_to <= before:
+        self._release(after)
+        # An agent that has just started cannot tell which are on their way.
+        while self._given and self._output and not self._marks and self._read_up_to <= before:
             is_its_turn = self._read_up_to == before
             if is_its_turn and not has_paused:
                 self._output.gather()
@@ -191,8 +191,9 @@ class Streams:
     async def read(self, after: int, wait: float) -> TaskOutput:
         deadline = self._loop.time() + wait
         while True:
-            if given := self._given_after(after):
-                return given[0]
+            self._release(after)
+            if again := next((it for it in self._given if it.sequence > after), None):
+                return again
             self.acknowledged = self.delivered
             notice, self._notice = (
                 self._notice + (_LOST % b"output" if self._read_up_to > after else b""),
