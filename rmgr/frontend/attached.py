@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import signal
 import sys
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from rmgr.frontend.following import Announce
 
 _MOMENT_SECONDS = 1
+_UNREAD_SECONDS = 3.0
 _PAUSE_SECONDS = 0.1
 _FORWARDED_SIGNALS = (signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 
@@ -58,10 +60,17 @@ class Session:
         self._task: RemoteTask | None = None
         self._interrupted = False
         self._killing = False
+        self._output: _Output | None = None
+        self._ended_by = 0
         self._terminal = Terminal()
 
     def run(self) -> int:
-        signals = [*ENDING_SIGNALS, *_FORWARDED_SIGNALS, *([signal.SIGWINCH] if self._pty else [])]
+        signals = [
+            *ENDING_SIGNALS,
+            *_FORWARDED_SIGNALS,
+            signal.SIGALRM,
+            *([signal.SIGWINCH] if self._pty else []),
+        ]
         try:
             return supervise(self._follow, signals, self._react)
         except OSError:
@@ -119,7 +128,8 @@ class Session:
         """Passes on the attempt's input and output. Returns False if the output could not be read to its end."""
         if self._task is None or self._task.attempt != job["attempt"]:
             self._task = RemoteTask(self._connection, job["id"], "main", job["attempt"])
-        task, output = self._task, _Output(self._connection, job["id"])
+        task = self._task
+        output = self._output = _Output(self._connection, job["id"])
         try:
             if self._pty:
                 self._terminal.make_raw()
@@ -143,6 +153,8 @@ class Session:
             if number == signal.SIGWINCH:
                 if task:
                     task.control(terminal=window_size())
+            elif number == signal.SIGALRM:
+                self._leave_if_unread()
             elif number in _FORWARDED_SIGNALS:
                 if task:
                     task.control(signal=number)
@@ -156,13 +168,21 @@ class Session:
                 # The job has been told to end, and the user will not wait for that.
                 raise KeyboardInterrupt
             else:
-                self._killing = True
+                self._killing, self._ended_by = True, number
                 self._kill()
+                self._leave_if_unread()
         except Refusal as refusal:
             if self._killing:
                 raise Refusal(refusal.code, f"the job could not be killed: {refusal.message}") from None
             if number != signal.SIGWINCH:
                 warn(f"the signal was not passed on: {refusal.message}")
+
+    def _leave_if_unread(self) -> None:
+        """Once the job has been told to end, a reader that takes nothing must not keep this command alive."""
+        if self._ended_by:
+            if self._output and time.monotonic() - self._output.writing_since > _UNREAD_SECONDS:
+                raise SystemExit(128 + self._ended_by)
+            signal.alarm(1)
 
     def _kill(self) -> None:
         if self._follower is not None:
@@ -181,6 +201,7 @@ class _Output:
         self._job = job
         self._suspended = False
         self._mid_line = False
+        self.writing_since = math.inf
         self._onto_stderr = {2}
         with suppress(OSError):
             if os.path.sameopenfile(1, 2):
@@ -189,7 +210,9 @@ class _Output:
     def write(self, fd: int, data: bytes) -> None:
         if self._suspended:
             self.report_suspension()
+        self.writing_since = time.monotonic()
         write_all(fd, data)
+        self.writing_since = math.inf
         if fd in self._onto_stderr:
             self._mid_line = not data.endswith(b"\n")
 

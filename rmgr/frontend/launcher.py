@@ -108,8 +108,6 @@ class Tasks:
             self._signal = signal.SIGKILL
             self._signal_all(signal.SIGKILL)
             raise
-        finally:
-            signal.alarm(0)
         return status or (128 + self._signal if self._signal and self._by_lines else 0)
 
     def _work(self) -> int:

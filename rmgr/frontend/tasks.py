@@ -35,6 +35,8 @@ _QUIET_SECONDS = 3
 _PAUSE_SECONDS = 0.2
 _AGENT_RESTART_SECONDS = 60
 _LARGE_BYTES = 2**17
+# For writing a large piece. A slower reader gains nothing by pieces ahead, and would wait for them after a Ctrl-C.
+_QUICK_SECONDS = 0.1
 _BYTES = "application/octet-stream"
 
 
@@ -77,6 +79,8 @@ def supervise(work: Callable[[], int], signals: Iterable[int], react: Callable[[
             if number in previous:
                 react(number)
     finally:
+        # One that `react` has asked for would end the process once its handler is gone.
+        signal.alarm(0)
         for number, handler in previous.items():
             signal.signal(number, handler)
         signal.set_wakeup_fd(earlier_fd)
@@ -149,13 +153,16 @@ class RemoteTask:
     def _pull(self, on_output: Callable[[int, bytes], None]) -> Json:
         reuse_large_buffers()
         with ReadAhead(self._next_piece) as coming:
+            is_quick = False
             while True:
                 piece = coming.take(self._after) or self._next_piece(self._after)
-                if len(piece["stdout"]) >= _LARGE_BYTES and not piece["finished"]:
+                is_large, began = len(piece["stdout"]) >= _LARGE_BYTES, time.monotonic()
+                if is_large and is_quick and not piece["finished"]:
                     coming.ask(piece["sequence"])
                 for fd, name in ((1, "stdout"), (2, "stderr")):
                     if piece[name]:
                         on_output(fd, piece[name])
+                is_quick = is_large and time.monotonic() - began < _QUICK_SECONDS
                 if self.on_quiet and piece["sequence"] == self._after and not piece["finished"]:
                     self.on_quiet()
                 self._after = piece["sequence"]

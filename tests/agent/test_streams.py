@@ -7,6 +7,7 @@ import random
 
 import pytest
 
+from rmgr.model.errors import Refusal
 from rmgr.model.reasons import Reason
 from rmgr.model.records import Result
 from rmgr_agent.jobs.tasks import held, streams
@@ -110,6 +111,19 @@ def test_a_new_agent_writes_over_no_piece_that_is_still_held(task):
         await agent.read(0, 0), await agent.read_ahead(0, 1, 0)
         agent = task.new_agent()
         assert [(await agent.read(after, 0)).stdout for after in range(4)] == [b"A", b"B", b"C", b"D"]
+
+    run(task, story)
+
+
+def test_a_piece_that_was_never_given_releases_nothing(task):
+    async def story(agent):
+        task.write(b"one")
+        await agent.read(0, 0)
+        for _ in range(2):
+            with pytest.raises(Refusal, match="the last piece that was given is 1"):
+                await task.agent.read(50, 0)
+            task.new_agent()
+        assert (await task.agent.read(0, 0)).stdout == b"one"
 
     run(task, story)
 

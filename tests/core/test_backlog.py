@@ -176,3 +176,14 @@ def test_jobs_start_as_they_would_if_every_request_were_tried(monkeypatch, seed)
     monkeypatch.setattr(walk.Walk, "_is_tight", lambda *_: True)
     monkeypatch.setattr(walk.Walk, "is_full", lambda *_: False)
     assert starts_of(seed) == passing_over
+
+
+def test_hosts_that_a_kill_frees_one_after_the_other_go_to_the_wide_job():
+    lab = Lab(toml(hosts=HOSTS), "a b")
+    quick, slow = lab.submit_many(2, slots=8, time=3600)
+    wide, later = lab.submit(pe="mpi", slots=16), lab.submit(time=3000)
+    (host,) = lab.where(slow)
+    lab.agents[host].slow = True
+    lab.apply(actions.kill, ADMIN, lab.job(slow))
+    lab.act(actions.kill, quick)
+    assert lab.states(quick, slow, wide, later) == "cancelled running pending pending"

@@ -101,3 +101,12 @@ def test_large_output_stays_whole_when_daemons_are_killed_with_pieces_on_their_w
             daemon.start()
         received += run.stdout.read()
     assert (run.returncode, received == data) == (0, True)
+
+
+def test_run_ends_on_a_signal_although_nobody_reads_its_output(lab):
+    lab.start()
+    with lab.spawn("run", "--", "yes", stdin=subprocess.DEVNULL, stdout=-1) as run:
+        run.stdout.read(2**18)
+        run.terminate()
+        assert run.wait(60) == 143
+    assert lab.wait("1")["state"] == "cancelled"

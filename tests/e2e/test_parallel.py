@@ -90,8 +90,8 @@ def test_exec_streams_both_ways_and_a_slow_reader_holds_the_task_back(lab):
     writer = f"while :; do head -c 65536 /dev/zero; echo >>{written.path}; done"
     lab.submit(f"rmgr exec c '{writer}' | sleep 100", pe="mpi", slots=5, hosts=list(HOSTS), env=lab.env)
     eventually(lambda: written.count() and written.stands_still())
-    # 1 MiB in the task's pipe, three pieces of 2 MiB on their way, and one being written.
-    assert written.count() < 16 + 4 * 32 + 4
+    # 1 MiB in the task's pipe, and a piece of up to 2 MiB being written.
+    assert written.count() < 3 * 16 + 4
 
 
 def test_remote_tasks_are_frozen_limited_accounted_and_killed_with_the_job(lab, cgroup):

@@ -167,6 +167,7 @@ def end(state: State, job: Job, ending: Ending) -> None:
         ending = replace(ending, at=(record.ending and record.ending.at) or state.now.wall)
     record.ending = ending
     ledger.follow_ending(state, job)
+    ledger.follow_timeline(state, job, moved=True)
     for part in record.parts:
         if part.stage == "booked":
             part.stage = "ended"

@@ -10,6 +10,7 @@ from rmgr.core.state.facts import State
 from rmgr.core.state.fairshare import accounts_of
 from rmgr.core.state.hosts import Host
 from rmgr.core.state.job import Job, Pool
+from rmgr.core.state.leaving import Leaving
 from rmgr.core.state.limits import holders
 from rmgr.model.records import JobRecord, Needs, Part
 from rmgr.policy.controlled import ControlledJob, JobOnHost
@@ -225,6 +226,8 @@ def follow_timeline(state: State, job: Job, moved: bool = False) -> None:
         job.timeline_key = None
     if advancing and not job.timeline_key:
         left = math.inf if record.needs.time is None else record.needs.time - job.run_seconds(state.now.mono)
+        if record.ending:
+            left = min(left, Leaving.of(record).to_move(state.queues[record.queue].config))
         job.timeline_key = (state.now.mono + left, state.serial())
         insort(state.timeline, (*job.timeline_key, job))
     _follow_charge(state, job)

@@ -142,7 +142,6 @@ class Launcher:
             self._kill_all()
             raise
         finally:
-            signal.alarm(0)
             self._terminal.restore()
 
     def _work(self) -> int:

@@ -78,14 +78,18 @@ class HeldOutput:
     def release(self, up_to: int) -> None:
         self._pieces = [piece for piece in self._pieces if piece.sequence > up_to]
 
+    @property
+    def newest(self) -> int:
+        return self._pieces[-1].sequence if self._pieces else 0
+
     def has_after(self, sequence: int) -> bool:
         """Whole, or begun."""
         is_begun = self._start < self._position() < self._start + _REGION_BYTES
-        return is_begun or (bool(self._pieces) and self._pieces[-1].sequence > sequence)
+        return is_begun or self.newest > sequence
 
     def piece(self, after: int) -> tuple[int, bytes, bytes] | None:
         """The one that follows `after`. The caller has released enough to leave it a region."""
-        if not (self._pieces and self._pieces[-1].sequence > after):
+        if self.newest <= after:
             self._add(after + 1)
         for sequence, start, split, end in self._pieces:
             if sequence > after:

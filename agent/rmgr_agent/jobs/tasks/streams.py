@@ -9,6 +9,7 @@ import os
 import termios
 from collections.abc import Callable, Iterable
 
+from rmgr.model.errors import invalid
 from rmgr.model.records import Result
 from rmgr.model.views import InputTaken, TaskOutput
 from rmgr.wire.messages import WriteTask
@@ -160,6 +161,12 @@ class Streams:
         return output
 
     def _release(self, up_to: int) -> None:
+        # A new agent that holds nothing does not know how far the last one had got.
+        newest = max(
+            self._given[-1].sequence if self._given else 0, self._output.newest if self._output else 0
+        )
+        if newest and up_to > max(newest, self._released):
+            raise invalid(f"`after` is {up_to}, and the last piece that was given is {newest}")
         self.used_at, self._released = self._loop.time(), max(self._released, up_to)
         if self._output:
             self._output.release(up_to)
