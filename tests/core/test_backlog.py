@@ -187,3 +187,16 @@ def test_hosts_that_a_kill_frees_one_after_the_other_go_to_the_wide_job():
     lab.apply(actions.kill, ADMIN, lab.job(slow))
     lab.act(actions.kill, quick)
     assert lab.states(quick, slow, wide, later) == "cancelled running pending pending"
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_another_users_failure_does_not_keep_jobs_from_their_own_host(restarts):
+    lab = Lab(toml({"fair_share": False}, hosts=HOSTS), "a")
+    lab.submit(slots=8)
+    lab.join("b", only_user=BOB.user)
+    lab.close("b")
+    _, bobs, *_ = backlog(lab)
+    if restarts:
+        lab.restart()
+    lab.open("b")
+    assert lab.where(bobs) == {"b": 1}

@@ -155,7 +155,7 @@ def open_link(state: State, host: Host, link: int, hello: Hello) -> None:
     rebooted = before is not None and before.boot_id != hello.machine.boot_id
     if hello.machine != before:
         host.record.machine = hello.machine.shared()
-        host.fit_out(host.profile)
+        state.hosts.fit_out(host, host.profile)
         state.changes.hardware += 1
         state.save_host(host)
     if state.now.mono < state.patient_until:

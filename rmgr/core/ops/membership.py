@@ -89,7 +89,7 @@ def add(state: State, host: Host) -> None:
 
 
 def configure(state: State, host: Host) -> None:
-    host.fit_out(state.compiled.profile(host.aliases))
+    state.hosts.fit_out(host, state.compiled.profile(host.aliases))
     if host.controlled.owner_rules:
         liveness.follow_load(state, host)
     state.changes.hardware += 1

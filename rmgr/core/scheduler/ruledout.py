@@ -6,14 +6,15 @@ only grow.
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 from rmgr.core.scheduler.hold import BackfillHold
 from rmgr.core.scheduler.memo import Memo
 from rmgr.core.scheduler.room import Room
-from rmgr.core.state.classes import JobClass
+from rmgr.core.state.classes import ClassKey, JobClass
 from rmgr.core.state.facts import State
 from rmgr.core.state.families import Family
 from rmgr.core.state.hosts import Host
@@ -43,7 +44,9 @@ class RuledOut:
 
     def __init__(self, state: State, memo: Memo) -> None:
         self._state, self._memo = state, memo
-        self._failures: dict[Family, list[_Failure]] = {}
+        # A family's own, and those that it shares with the like families of other users.
+        self._failures: dict[Family, tuple[list[_Failure], list[_Failure]]] = {}
+        self._shared: defaultdict[ClassKey, list[_Failure]] = defaultdict(list)
         # For each queue, of its first open host.
         self._samples: dict[Queue, Room] = {}
 
@@ -52,15 +55,22 @@ class RuledOut:
         # Besides holds and limits, only reservations ask for how long.
         return _Failure(time if self._state.reservations else min(time, from_time), mem, is_passing)
 
-    def _failures_of(self, family: Family) -> list[_Failure]:
+    def _failures_of(self, family: Family) -> tuple[list[_Failure], list[_Failure]]:
         if family not in self._failures:
-            self._failures[family] = [
-                self._failure(it, 0.0, False) for it in family.smallest() if self._memo.is_stuck(it)
-            ]
+            state = self._state
+            is_alone = state.reservations or family.key.user in state.hosts.sole_users
+            self._failures[family] = [], [] if is_alone else self._shared[family.of_anyone]
+            for klass in filter(self._memo.is_stuck, family.smallest()):
+                self._add(family, self._failure(klass, 0.0, False), is_anyones=True)
         return self._failures[family]
 
+    def _add(self, family: Family, failure: _Failure, is_anyones: bool) -> None:
+        if not self._has_failed(family, failure.time, failure.mem):
+            self._failures[family][is_anyones].append(failure)
+
     def _has_failed(self, family: Family, time: float, mem: float) -> bool:
-        for failure in self._failures_of(family):  # noqa: SIM110
+        own, shared = self._failures_of(family)
+        for failure in shared + own if own else shared:  # noqa: SIM110
             if failure.time <= time and failure.mem <= mem:
                 return True
         return False
@@ -82,17 +92,23 @@ class RuledOut:
         return [other for other in self._family_of(klass).smallest() if other.size]
 
     def note_stuck(self, klass: JobClass) -> None:
-        self._note(klass, self._failure(klass, 0.0, False))
+        self._note(klass, self._failure(klass, 0.0, False), is_anyones=True)
 
     def note_passed_over(self, klass: JobClass, binding: list[BackfillHold]) -> None:
-        by_holds_alone = not any(cap.pool[0] == "time" for cap in klass.shapes[0].caps)
-        from_time = max(hold.binds_from(self._state) for hold in binding) if by_holds_alone else math.inf
-        self._note(klass, self._failure(klass, from_time, True))
+        held = {
+            cap.pool
+            for shape in klass.shapes
+            for cap in shape.caps
+            for hold in binding
+            if cap.pool in hold.capped
+        }
+        is_by_time = any(pool[0] == "time" for pool in held)
+        from_time = math.inf if is_by_time else max(hold.binds_from(self._state) for hold in binding)
+        self._note(klass, self._failure(klass, from_time, True), is_anyones=not held)
 
-    def _note(self, klass: JobClass, failure: _Failure) -> None:
-        family, rooms = self._family_of(klass), self._memo.rooms
-        if not self._has_failed(family, failure.time, failure.mem):
-            self._failures[family].append(failure)
+    def _note(self, klass: JobClass, failure: _Failure, is_anyones: bool) -> None:
+        self._add(self._family_of(klass), failure, is_anyones)
+        rooms = self._memo.rooms
         # They may have shrunk.
         self._samples.pop(klass.queue, None)
         if (room := rooms.get(klass.queue.name)) and room.version != self._state.changes.version:
@@ -108,8 +124,8 @@ class RuledOut:
 
     def is_only_for_now(self, klass: JobClass) -> bool:
         """It may be ruled out although there is room for it."""
-        lane, (time, mem) = self._state.line.lane_of(klass), klass.demand
-        failures = self._failures.get(lane.family_of[klass], ()) if lane else ()
+        lane, (time, mem) = self._lane_of(klass), klass.demand
+        failures = chain(*self._failures_of(lane.family_of[klass])) if lane else ()
         return any(it.is_passing and it.time <= time and it.mem <= mem for it in failures)
 
     def has_all(self, lane: Lane) -> bool:

@@ -22,10 +22,12 @@ def family_key(klass: JobClass) -> ClassKey:
 
 
 class Family:
-    __slots__ = ("_by_mem", "_by_time", "key")
+    __slots__ = ("_by_mem", "_by_time", "key", "of_anyone")
 
-    def __init__(self, key: ClassKey) -> None:
+    def __init__(self, key: ClassKey, is_personal: bool) -> None:
         self.key = key
+        # What it has in common with the like families of other users.
+        self.of_anyone = key if is_personal else key._replace(user="", project=None)
         self._by_time: list[tuple[float, float, int, JobClass]] = []
         self._by_mem: list[tuple[float, float, int, JobClass]] = []
 

@@ -298,6 +298,8 @@ class HostTable:
         self._ordered: list[Host] = []
         # A copy, which never changes, so that a listing can keep it between turns.
         self._sorted: list[Host] | None = None
+        # Those who have had a host that runs only their jobs.
+        self.sole_users: set[str] = set()
 
     def __len__(self) -> int:
         return len(self._by_name)
@@ -310,6 +312,11 @@ class HostTable:
 
     def exactly(self, name: str) -> Host | None:
         return self._by_name.get(name.lower())
+
+    def fit_out(self, host: Host, profile: Profile) -> None:
+        host.fit_out(profile)
+        if host.machine.only_user:
+            self.sole_users.add(host.machine.only_user)
 
     def in_order(self) -> list[Host]:
         if self._sorted is None:

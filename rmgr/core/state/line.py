@@ -60,7 +60,9 @@ class Lane:
     def count(self, klass: JobClass, is_in: bool) -> None:
         if is_in:
             key = family_key(klass)
-            self.family_of[klass] = self.families.get(key) or self.families.setdefault(key, Family(key))
+            self.family_of[klass] = self.families.get(key) or self.families.setdefault(
+                key, Family(key, klass.is_hooked or bool(key.troubled))
+            )
         family = self.family_of[klass] if is_in else self.family_of.pop(klass)
         family.count(klass, is_in)
         if not family:
