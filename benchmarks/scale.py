@@ -237,7 +237,9 @@ def _behind_distinct(count: int, trials: int, host: str, field: str, least: int,
             _start_fleet(each, 10, "run")
             each.submit(["work"], queue="full", array="1-10", mem=2**30, time=1800)
             if wide:
-                each.submit(["work"], queue="full", pe="mpi", slots=wide)
+                # Of a user with no usage, so that it stays first in line.
+                token = each.api.post("/v1/tokens", {"user": "wide"})["token"]
+                each.submit_many([(each.request(["work"], queue="full", pe="mpi", slots=wide), token)])
         tokens = [running.api.post("/v1/tokens", {"user": f"user{n}"})["token"] for n in range(100)]
         request = running.request(["work"], queue="full")
         running.submit_many((request | {field: least + n}, tokens[n % 100]) for n in range(count))
