@@ -92,7 +92,8 @@ def make_folders(path: str, fixed: str | None) -> None:
     A missing mount must not get a local folder in its place. So for a path that leads out of the job's directory,
     `fixed` is its part before any pattern, of which only the last folder is made, and not in an empty one.
     """
-    if os.path.isdir(path):
+    # Not `isdir`, whose result would touch a dozen more pages.
+    if access(path + "/.", 0):
         return
     if fixed and not os.path.isdir(fixed):
         above = os.path.dirname(fixed) or "."
