@@ -30,7 +30,7 @@ from rmgr.model.records import ShareRecord
 
 P = ParamSpec("P")
 R = TypeVar("R")
-_DEFERRED_PER_TURN, _CLASSES_PER_TURN = 100, 250
+_DEFERRED_PER_TURN, _CLASSES_PER_TURN = 100, 200
 
 
 class Cluster:

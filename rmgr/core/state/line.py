@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right, insort
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Mapping
+from operator import itemgetter
 from typing import TypeVar
 
 from rmgr.core.state.classes import Cap, ClassKey, Groups, JobClass, Standing
@@ -33,8 +34,8 @@ class Lane:
     """
 
     __slots__ = (
-        "caps", "draws", "entries", "families", "family_of", "furthest", "key", "loose_up_to", "mems", "private_pools",
-        "queue", "reordered",
+        "caps", "draws", "entries", "families", "family_of", "furthest", "is_current", "key", "loose_up_to", "mems",
+        "private_pools", "queue", "reordered",
     )  # fmt: skip
 
     def __init__(self, key: _LaneKey, klass: JobClass) -> None:
@@ -43,6 +44,8 @@ class Lane:
             cap for cap in klass.shapes[0].caps if all(cap.pool in pools for pools in key[3])
         ]
         self.entries: list[Entry] = []
+        # Else its classes are leaving it, as they are compiled again.
+        self.is_current = True
         self.families: dict[ClassKey, Family] = {}
         self.family_of: dict[JobClass, Family] = {}
         # In rising order: the memory of its classes, by their slots and GPUs, and what they draw from private pools.
@@ -96,7 +99,7 @@ class Line:
         self.also_in: dict[Job, list[JobClass]] = {}
         # How many of the classes any load vector may let start.
         self.watching_load = 0
-        # Those of them that are in no lane have yet to be compiled again. No job starts until there are none.
+        # Those of them that are in no current lane have yet to be compiled again. No job starts until there are none.
         self.outdated: deque[JobClass] = deque()
         self._compile: Callable[[JobClass], None]
         self._lanes: dict[_LaneKey, Lane] = {}
@@ -123,21 +126,24 @@ class Line:
     def outdate(self, compiled: CompiledConfig, groups: Groups, users: Container[str] | None = None) -> None:
         """The classes of those users, or all. `catch_up` compiles them again."""
         self._compile = lambda klass: klass.compile(compiled, groups)
-        if users is None:
-            self._lanes, self._filed, self.outdated = {}, {}, deque(self.classes.values())
-            return
-        self.outdated += [klass for klass in self._moved if klass.user in users and klass not in self._filed]
-        for key in [key for key in self._lanes if key[1] in users]:
-            for _, _, klass in self._lanes.pop(key).entries:
-                del self._filed[klass]
-                self.outdated.append(klass)
+        self.outdated += [
+            klass
+            for klass in self._moved
+            if klass not in self._filed and (users is None or klass.user in users)
+        ]
+        for key in [key for key in self._lanes if users is None or key[1] in users]:
+            lane = self._lanes.pop(key)
+            lane.is_current = False
+            self.outdated += map(itemgetter(2), lane.entries)
 
     def catch_up(self, count: int) -> None:
         for _ in range(min(count, len(self.outdated))):
             self._update(self.outdated.popleft())
 
     def _update(self, klass: JobClass) -> None:
-        if klass.size and klass not in self._filed:
+        if klass.size and not self.lane_of(klass):
+            # One by one, since even to free the old lanes takes time.
+            self._unfile(klass)
             self.watching_load -= klass.watches_load
             self._compile(klass)
             self.watching_load += klass.watches_load
@@ -145,7 +151,7 @@ class Line:
 
     def lane_of(self, klass: JobClass) -> Lane | None:
         filed = self._filed.get(klass)
-        return filed[0] if filed else None
+        return filed[0] if filed and filed[0].is_current else None
 
     def lanes(self) -> Iterable[Lane]:
         """They change only here, so that a pass can walk them while it starts jobs."""
@@ -157,27 +163,31 @@ class Line:
         return self._lanes.values()
 
     def _file(self, klass: JobClass) -> None:
-        position = (klass.standing(), klass.key.choice) if klass.size else None
+        if not klass.size:
+            self._unfile(klass)
+            return
+        position = klass.standing(), klass.key.choice
         if filed := self._filed.get(klass):
             lane, entry = filed
             if entry[0] == position:
                 return
-            del lane.entries[bisect_left(lane.entries, entry[:2])], self._filed[klass]
-            if not position:
-                lane.count(klass, False)
-        elif position:
+            del lane.entries[bisect_left(lane.entries, entry[:2])]
+        else:
             key = _lane_key(klass)
             lane = self._lanes.get(key) or self._lanes.setdefault(key, Lane(key, klass))
             lane.count(klass, True)
+        entry = (position, id(klass), klass)
+        lane.entries.insert(bisect_left(lane.entries, entry[:2]), entry)
+        if lane.furthest is None or position > lane.furthest:
+            lane.furthest = position
         else:
-            return
-        if position:
-            entry = (position, id(klass), klass)
-            lane.entries.insert(bisect_left(lane.entries, entry[:2]), entry)
-            if lane.furthest is None or position > lane.furthest:
-                lane.furthest = position
-            else:
-                lane.reordered += 1
-            self._filed[klass] = lane, entry
-        elif not lane.entries:
-            del self._lanes[lane.key]
+            lane.reordered += 1
+        self._filed[klass] = lane, entry
+
+    def _unfile(self, klass: JobClass) -> None:
+        if filed := self._filed.pop(klass, None):
+            lane, entry = filed
+            del lane.entries[bisect_left(lane.entries, entry[:2])]
+            lane.count(klass, False)
+            if not lane.entries and lane.is_current:
+                del self._lanes[lane.key]
