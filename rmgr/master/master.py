@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import gc
 import ipaddress
 import logging
 import os
@@ -391,6 +392,8 @@ class Master:
         await term.committed()
         while term.state.todo.to_refit or term.state.line.outdated:
             await term.committed()
+            # It frees as much as it makes, so none would be due until all that it has made had to be gone through.
+            gc.collect(1)
 
     async def _learn_groups(self, term: Term) -> None:
         """Of the users who have unfinished jobs. Each submission brings its own user's."""
