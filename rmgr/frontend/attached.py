@@ -59,8 +59,8 @@ class Session:
         self._follower: Follower | None = None
         self._task: RemoteTask | None = None
         self._interrupted = False
-        self._killing = False
         self._output: _Output | None = None
+        # The signal on which the job was told to end.
         self._ended_by = 0
         self._terminal = Terminal()
 
@@ -164,15 +164,15 @@ class Session:
             elif self._follower is None:
                 # The master has not answered. If it made a job, the watchdog ends that.
                 raise SystemExit(NOT_RUN)
-            elif self._killing and number == signal.SIGINT:
+            elif self._ended_by and number == signal.SIGINT:
                 # The job has been told to end, and the user will not wait for that.
                 raise KeyboardInterrupt
             else:
-                self._killing, self._ended_by = True, number
+                self._ended_by = number
                 self._kill()
                 self._leave_if_unread()
         except Refusal as refusal:
-            if self._killing:
+            if self._ended_by:
                 raise Refusal(refusal.code, f"the job could not be killed: {refusal.message}") from None
             if number != signal.SIGWINCH:
                 warn(f"the signal was not passed on: {refusal.message}")

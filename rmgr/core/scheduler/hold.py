@@ -37,17 +37,19 @@ class BackfillHold:
     def keeps_anything(self) -> bool:
         return bool(self.spare or self.capped)
 
+    def _binds_any_time(self, state: State) -> bool:
+        return not state.compiled.cluster.backfill or self.start == math.inf
+
     def binds(self, state: State, klass: JobClass) -> bool:
         if not self.spare and not any(cap.pool in self.capped for it in klass.shapes for cap in it.caps):
             return False
-        if not state.compiled.cluster.backfill or klass.needs.time is None or self.start == math.inf:
+        if klass.needs.time is None or self._binds_any_time(state):
             return True
         return state.now.mono + klass.needs.time > self.start
 
     def binds_from(self, state: State) -> float:
         """The least time limit of the jobs that it binds."""
-        binds_all = not state.compiled.cluster.backfill or self.start == math.inf
-        return 0.0 if binds_all else max(self.start - state.now.mono + 0.001, 0.0)
+        return 0.0 if self._binds_any_time(state) else max(self.start - state.now.mono + 0.001, 0.0)
 
     def slots_left(self, klass: JobClass, shape: Shape) -> int | Cap:
         """The most that the limits leave to a later job, or the one that leaves it too few."""

@@ -52,7 +52,7 @@ class _Pass:
         self.finder, self.foresight = Finder(state, self.memo), Finder(state, self.memo)
         self.ruled_out = RuledOut(state, memo)
         self.lent = sorted(state.lent.values(), key=self._seniority, reverse=True)
-        # One for each queue, by its name, and one for each of those pools.
+        # One for each queue, by its name, and one for each limit of a user or project that a job waits for.
         self.holds: dict[str | Pool, BackfillHold] = {}
         self.starts = 0
         # A job has moved to a class that this pass does not have, so the next pass takes over.
@@ -99,7 +99,7 @@ class _Pass:
             if self.lent:
                 self._return_slots(klass.queue.config.priority)
             if self._try_first(klass) and klass.size:
-                if klass.is_plain and walk.is_alone() and not (self.holds or self.walk.limited or self.lent):
+                if klass.is_plain and walk.is_alone() and not (self.holds or walk.limited or self.lent):
                     self._start_alike(klass)
                 if klass.size:
                     walk.try_again()

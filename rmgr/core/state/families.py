@@ -9,12 +9,16 @@ from msgspec.structs import replace
 from rmgr.core.state.classes import ClassKey, JobClass
 
 
+def _stands_alone(klass: JobClass) -> bool:
+    """A site's function, or the hosts that it avoids, may favour a larger request or another user's."""
+    return klass.is_hooked or bool(klass.key.troubled)
+
+
 def family_key(klass: JobClass) -> ClassKey:
-    # A site's function, or the hosts that it avoids, may favour the larger.
-    if klass.is_hooked or klass.key.troubled:
+    if _stands_alone(klass):
         return klass.key
     needs = klass.needs
-    # So may a bound on its hosts, where those that come first have little memory.
+    # A bound on its hosts may favour the larger too, where those that come first have little memory.
     if klass.most_hosts is not None and not klass.on_one_host:
         return klass.key._replace(needs=replace(needs, time=None))
     forms = {name: 1 for name in ("mem", "mem_per_host", "mem_per_slot") if getattr(needs, name)}
@@ -24,10 +28,10 @@ def family_key(klass: JobClass) -> ClassKey:
 class Family:
     __slots__ = ("_by_mem", "_by_time", "key", "of_anyone")
 
-    def __init__(self, key: ClassKey, is_personal: bool) -> None:
+    def __init__(self, key: ClassKey, first: JobClass) -> None:
         self.key = key
         # What it has in common with the like families of other users.
-        self.of_anyone = key if is_personal else key._replace(user="", project=None)
+        self.of_anyone = key if _stands_alone(first) else key._replace(user="", project=None)
         self._by_time: list[tuple[float, float, int, JobClass]] = []
         self._by_mem: list[tuple[float, float, int, JobClass]] = []
 

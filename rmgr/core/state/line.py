@@ -64,7 +64,7 @@ class Lane:
         if is_in:
             key = family_key(klass)
             self.family_of[klass] = self.families.get(key) or self.families.setdefault(
-                key, Family(key, klass.is_hooked or bool(key.troubled))
+                key, Family(key, klass)
             )
         family = self.family_of[klass] if is_in else self.family_of.pop(klass)
         family.count(klass, is_in)
