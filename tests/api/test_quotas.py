@@ -8,9 +8,13 @@ from pathlib import Path
 
 import pytest
 
+from rmgr.api.credentials import _UnknownGroups
 from rmgr.client import Client
 from rmgr.client.discovery import local_endpoints
 from rmgr.client.transport import Connection
+from rmgr.core.state.limits import LimitTable
+from rmgr.model.configfile import parse_config
+from rmgr.model.errors import Refusal
 from rmgr.model.limits import MAX_BODY_BYTES, MAX_BYTES_UNDER_WAY
 from rmgr.system.accounts import own_name
 from rmgr.system.daemon import allow_many_files
@@ -169,3 +173,11 @@ def test_a_directory_that_is_down_refuses_only_what_depends_on_it(lab):
         lab.submit("true", token, queue="strict")
     directory.set("up")
     assert lab.job(eventually(lambda: submit().stdout.strip()))["user"] == USER
+
+
+def test_a_limit_of_a_group_is_not_passed_over_while_a_users_groups_cannot_be_looked_up():
+    limits = LimitTable(parse_config('[limits."%lab"]\nmax_pending = 1'))
+    assert limits.on("normal", "ada", frozenset(), None) == []
+    with pytest.raises(Refusal) as caught:
+        limits.on("normal", "ada", _UnknownGroups(), None)
+    assert caught.value.code == "lookup_failed"

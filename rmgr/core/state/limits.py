@@ -68,7 +68,7 @@ class LimitTable:
         self._of_queue = {n: _rows(it, ("queue", n), "queues", n) for n, it in config.queues.items()}
         self._of_project = {n: _rows(it, ("project", n), "projects", n) for n, it in config.projects.items()}
         self._groups = [who for who in config.limits if who.startswith("%")]
-        self._on = lru_cache(maxsize=4096)(self._all_on)
+        self._shared = lru_cache(maxsize=4096)(self._of_project_and_queue)
 
     def of_user(self, user: str, groups: Collection[str]) -> list[Limit]:
         """Key by key: the user's own table, or else the most generous of their groups', or else `*`."""
@@ -100,10 +100,12 @@ class LimitTable:
 
     def on(self, queue: str, user: str, groups: Collection[str], project: str | None) -> list[Limit]:
         """All that bear on a job. The private ones come first, so that it is blocked by those if by any."""
-        return self._on(queue, user, frozenset(groups), project)
+        if self._config.limits:
+            return [*self.of_user(user, groups), *self._shared(queue, user, project)]
+        return self._shared(queue, user, project)
 
-    def _all_on(self, queue: str, user: str, groups: frozenset[str], project: str | None) -> list[Limit]:
-        return [*self.of_user(user, groups), *self.of_project(project), *self.of_queue(queue, user)]
+    def _of_project_and_queue(self, queue: str, user: str, project: str | None) -> list[Limit]:
+        return [*self.of_project(project), *self.of_queue(queue, user)]
 
     def projects_of(self, user: str, groups: Collection[str]) -> list[str]:
         return [name for name, it in self._config.projects.items() if is_listed(user, groups, it.members)]
